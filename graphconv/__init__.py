@@ -1,0 +1,1 @@
+"""Convolution for any OpenCL device, awaited from Python."""

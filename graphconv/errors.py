@@ -1,0 +1,31 @@
+"""The exceptions that graphconv raises."""
+
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every graphconv error."""
+
+
+class ProblemError(Error, ValueError):
+    """Shapes, types or options make no sense together, or exceed a stated limit."""
+
+
+class SolverError(Error):
+    """The named solver is unknown or does not apply."""
+
+
+class WorkspaceError(Error):
+    """The temporaries cannot fit `workspace_limit`; `required_bytes` is a limit that would."""
+
+    def __init__(self, message: str, required_bytes: int) -> None:
+        super().__init__(message)
+        self.required_bytes = required_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Worker pools send exceptions between processes.
+        return type(self), (str(self), self.required_bytes)
+
+
+class DeviceError(Error):
+    """There is no usable device, or a build, an allocation or a node failed."""

@@ -1,0 +1,1 @@
+"""What a convolution is: shapes, types and geometry."""

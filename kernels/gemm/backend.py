@@ -1,0 +1,62 @@
+"""What every GEMM back end provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from graphconv.kernels.gemm.spec import Gemm
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import TaskGraph
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig:
+    """A back end's tuning parameters. Subclasses add fields of type int or bool."""
+
+    backend: ClassVar[str]
+    splits: int = 1
+    """Parts of the reduction, each summed by its own work-groups. One if there are phases."""
+    atomic: bool = False
+    """Add the parts atomically into one float32 result, instead of storing each."""
+
+
+Config = TypeVar("Config", bound=GemmConfig)
+
+
+class Backend(ABC, Generic[Config]):
+    """Tiles and multiplies. All methods are pure functions of their arguments."""
+
+    config_type: type[Config]
+
+    @property
+    def name(self) -> str:
+        return self.config_type.backend
+
+    @abstractmethod
+    def refusal(self, gemm: Gemm, target: Target) -> str | None:
+        """Why no configuration can run `gemm`, or None."""
+
+    @abstractmethod
+    def configs(self, gemm: Gemm, target: Target) -> Iterator[Config]:
+        """Valid configurations worth timing, none of them atomic."""
+
+    @abstractmethod
+    def accepts(self, gemm: Gemm, target: Target, config: Config) -> bool:
+        """Whether `config`, which may come from a user or a file, is valid for `gemm`."""
+
+    @abstractmethod
+    def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> Config | None:
+        """The best guess. Without `workspace`: unsplit and with no temporaries, if that exists."""
+
+    @abstractmethod
+    def estimate_s(self, gemm: Gemm, target: Target, config: Config) -> float:
+        """The time of the nodes that `emit` adds, without launches or the sum of split parts."""
+
+    @abstractmethod
+    def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Config) -> None:
+        """Add a `gemm` node called `name`, after any nodes that pack its operands.
+
+        A split `gemm` has no bias, addend or ReLU, and a result of the accumulator's type. Part i
+        is stored whole at `i * gemm.split_stride`, or added to the result if `config.atomic`.
+        """

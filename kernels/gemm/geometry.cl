@@ -1,0 +1,54 @@
+/* The addressing that all GEMM back ends share; spec.py defines the terms.
+ *
+ * GATHER    1 to compute the grid, 0 to compute the filter
+ * RANK      spatial axes, outermost first
+ * PHASES    GATHERs that share the launch
+ * INPUT     element type of both operands, as in types.cl
+ * RESULT    element type of the result, the bias and the addend
+ * OFFSET    int or long: holds any offset within a view
+ * ATOMIC    1 to add split parts atomically
+ */
+
+#include "divisor.cl"
+
+typedef STORAGE(INPUT) input_t;
+typedef STORAGE(RESULT) result_t;
+typedef ACCUMULATOR(INPUT) sum_t;
+typedef OFFSET offset_t;
+
+typedef struct {
+    long offset, outer, group, channel, axis[3];
+} View;
+
+typedef struct {
+    long filter_offset, grid_offset;
+    int positions[3], origin[3];
+    Divisor taps[3];
+    int tap_count; /* may be zero, which `taps` cannot say */
+} Phase;
+
+typedef struct {
+    View image, filter, grid;
+    long split_stride;
+    Phase phase[PHASES];
+    int batch, groups, features, position_count;
+    int splits, has_bias, has_addend, relu;
+    Divisor channels, positions[3];
+    int size[3], stride[3], dilation[3];
+} Geometry;
+
+/* `other` is the filter in a GATHER, and the grid otherwise. */
+#define GEMM_PARAMETERS \
+    global const input_t *restrict image, global const input_t *restrict other, \
+    global result_t *restrict result, global const result_t *restrict bias, \
+    global const result_t *restrict addend, const Geometry geometry
+
+/* OpenCL 1.2 has no floating-point atomics. */
+INLINE void add_atomically(volatile global float *cell, float value) {
+    volatile global uint *bits = (volatile global uint *)cell;
+    uint expected, found = *bits;
+    do {
+        expected = found;
+        found = atomic_cmpxchg(bits, expected, as_uint(as_float(expected) + value));
+    } while (found != expected);
+}

@@ -1,0 +1,75 @@
+/* Loads and stores for every element type, with no need for cl_khr_fp16.
+ *
+ * T is f16, bf16, f32, f64, i8 or i32. Memory holds STORAGE(T); values are ACCUMULATOR(T).
+ * The vector forms take a width n of 2, 4, 8 or 16 and need only an element's alignment.
+ */
+
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+#define PASTE_(a, b) a##b
+#define PASTE(a, b) PASTE_(a, b)
+#define INLINE static inline __attribute__((always_inline))
+
+#define STORAGE(T) PASTE(storage_, T)
+#define ACCUMULATOR(T) PASTE(accumulator_, T)
+#define LOAD(T, p) PASTE(load_, T)(p)
+#define STORE(T, p, value) PASTE(store_, T)(p, value)
+#define LOAD_VECTOR(T, n, p) PASTE(load_vector_, T)(n, p)
+#define STORE_VECTOR(T, n, p, value) PASTE(store_vector_, T)(n, p, value)
+
+/* Scalars or vectors. PoCL does not always fuse a * b + c. */
+#define MULTIPLY_ADD(T, a, b, c) PASTE(multiply_add_, ACCUMULATOR(T))(a, b, c)
+#define multiply_add_float(a, b, c) fma(a, b, c)
+#define multiply_add_double(a, b, c) fma(a, b, c)
+#define multiply_add_int(a, b, c) ((a) * (b) + (c))
+
+/* Unlike max(), this keeps NaN. */
+#define RELU(value) ((value) < 0 ? 0 : (value))
+
+#define storage_f16 ushort
+#define accumulator_f16 float
+#define load_f16(p) vload_half(0, (global const half *)(p))
+#define store_f16(p, value) vstore_half_rte(value, 0, (global half *)(p))
+#define load_vector_f16(n, p) vload_half##n(0, (global const half *)(p))
+#define store_vector_f16(n, p, value) vstore_half##n##_rte(value, 0, (global half *)(p))
+
+/* Rounds to nearest even. A NaN is replaced, as the carry could turn it into another value. */
+#define BFLOAT_BITS(bits) \
+    (((bits) & 0x7FFFFFFFu) > 0x7F800000u ? 0x7FC0u : ((bits) + 0x7FFFu + ((bits) >> 16 & 1u)) >> 16)
+#define storage_bf16 ushort
+#define accumulator_bf16 float
+#define load_bf16(p) as_float((uint)*(p) << 16)
+#define store_bf16(p, value) (*(p) = (ushort)BFLOAT_BITS(as_uint((float)(value))))
+#define load_vector_bf16(n, p) as_float##n(convert_uint##n(vload##n(0, p)) << 16)
+#define store_vector_bf16(n, p, value) \
+    vstore##n(convert_ushort##n(BFLOAT_BITS(as_uint##n(value))), 0, p)
+
+#define storage_f32 float
+#define accumulator_f32 float
+#define load_f32(p) (*(p))
+#define store_f32(p, value) (*(p) = (value))
+#define load_vector_f32(n, p) vload##n(0, p)
+#define store_vector_f32(n, p, value) vstore##n(value, 0, p)
+
+#define storage_f64 double
+#define accumulator_f64 double
+#define load_f64 load_f32
+#define store_f64 store_f32
+#define load_vector_f64 load_vector_f32
+#define store_vector_f64 store_vector_f32
+
+#define storage_i32 int
+#define accumulator_i32 int
+#define load_i32 load_f32
+#define store_i32 store_f32
+#define load_vector_i32 load_vector_f32
+#define store_vector_i32 store_vector_f32
+
+#define storage_i8 char
+#define accumulator_i8 int
+#define load_i8(p) ((int)*(p))
+#define store_i8(p, value) (*(p) = (char)(value))
+#define load_vector_i8(n, p) convert_int##n(vload##n(0, p))
+#define store_vector_i8(n, p, value) vstore##n(convert_char##n(value), 0, p)

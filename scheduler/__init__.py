@@ -1,0 +1,1 @@
+"""Plans and runs graphs of OpenCL kernels. Knows nothing of convolution."""

@@ -1,0 +1,76 @@
+"""Runs a task graph one node at a time, so that kernels are tested apart from the scheduler."""
+
+import os
+from functools import cache
+
+import numpy as np
+import pyopencl as cl
+
+from graphconv.kernels.target import Target
+from graphconv.scheduler.device_info import describe
+from graphconv.scheduler.ptx import build_retargeted
+from graphconv.scheduler.tasks import Access, Role
+
+GUARD_BYTES = 256
+POISON = 0xFF  # NaN in every float type
+
+
+@cache
+def queue():
+    """On a GPU if there is one, unless GRAPHCONV_DEVICE is "cpu"."""
+    devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    wanted = cl.device_type.CPU if os.getenv("GRAPHCONV_DEVICE") == "cpu" else cl.device_type.GPU
+    device = max(devices, key=lambda device: bool(device.type & wanted))
+    profiling = cl.command_queue_properties.PROFILING_ENABLE
+    return cl.CommandQueue(cl.Context([device]), properties=profiling)
+
+
+def target(**overrides):
+    return Target(describe(queue().device), **overrides)
+
+
+@cache
+def built(program):
+    if program.ptx_target:
+        return build_retargeted(queue().context, queue().device, program)
+    return cl.Program(queue().context, program.source).build(list(program.options))
+
+
+def upload(tasks, arrays):
+    """A buffer per tensor, followed by guard bytes. What `arrays` does not give is poisoned."""
+    buffers = {}
+    for name, tensor in tasks.tensors.items():
+        content = np.full(tensor.nbytes + GUARD_BYTES, POISON, np.uint8)
+        if name in arrays:
+            given = np.ascontiguousarray(arrays[name], tensor.dtype)
+            content[: tensor.nbytes] = given.reshape(-1).view(np.uint8)
+        elif tensor.role is Role.CONSTANT:
+            content[: tensor.nbytes] = np.frombuffer(tensor.data, np.uint8)
+        buffers[name] = cl.Buffer(queue().context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
+    return buffers
+
+
+def bind(node, buffers):
+    kernel = cl.Kernel(built(node.program), node.kernel)
+    for index, argument in enumerate(node.arguments):
+        if isinstance(argument, Access):
+            kernel.set_arg(index, buffers[argument.tensor.name])
+        else:
+            kernel.set_arg(index, None if argument is None else argument.tobytes())
+    return kernel
+
+
+def run(tasks, arrays):
+    """Return every output tensor by name."""
+    buffers = upload(tasks, arrays)
+    for node in tasks.nodes.values():
+        kernel = bind(node, buffers)
+        cl.enqueue_nd_range_kernel(queue(), kernel, node.global_size, node.local_size).wait()
+    outputs = {}
+    for name, tensor in tasks.tensors.items():
+        content = np.empty(tensor.nbytes + GUARD_BYTES, np.uint8)
+        cl.enqueue_copy(queue(), content, buffers[name])
+        assert (content[tensor.nbytes :] == POISON).all(), f"a node wrote past the end of {name}"
+        if tensor.role is Role.OUTPUT:
+            outputs[name] = content[: tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+    return outputs
