@@ -22,4 +22,6 @@ def build_retargeted(context: cl.Context, device: cl.Device, program: Program) -
     first = cl.Program(context, program.source).build(options, devices=[device])
     ptx = first.binaries[first.devices.index(device)].decode()
     binary = retarget_ptx(ptx, program.ptx_target).encode()
-    return cl.Program(context, [device], [binary]).build(options, devices=[device])
+    second = cl.Program(context, [device], [binary])
+    second.build(options, devices=[device])
+    return second

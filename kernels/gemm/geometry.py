@@ -97,8 +97,8 @@ def gemm_arguments(gemm: Gemm, config: GemmConfig) -> tuple[Argument, ...]:
         read(gemm.image.tensor, gemm.image.part),
         read(gemm.other.tensor, gemm.other.part),
         store(gemm.result.tensor, gemm.result.part),
-        gemm.bias and read(gemm.bias),
-        gemm.addend and read(gemm.addend),
+        None if gemm.bias is None else read(gemm.bias),
+        None if gemm.addend is None else read(gemm.addend),
         geometry(gemm, config.splits),
     )
 
