@@ -1,0 +1,130 @@
+"""Turns a task graph into a schedule: edges, workspace offsets, queues and waits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+from graphconv.errors import Error
+from graphconv.scheduler.queues import assign_queues
+from graphconv.scheduler.tasks import Node, TaskGraph
+from graphconv.scheduler.validator import find_fault
+from graphconv.scheduler.workspace import WorkspacePlanner
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch, and where it is enqueued."""
+
+    node: Node
+    queue: int
+    waits: tuple[int, ...]
+    """Indices of earlier steps on other queues."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A temporary's bytes in the workspace, and the nodes that use them."""
+
+    offset: int
+    size: int
+    users: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Edge:
+    source: str
+    target: str
+    buffers: tuple[str, ...]
+    """Empty if the edge only orders the reuse of memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """All that a run needs besides the device."""
+
+    tasks: TaskGraph = field(repr=False)
+    steps: tuple[Step, ...] = field(repr=False)
+    """In enqueue order."""
+    edges: tuple[Edge, ...] = field(repr=False)
+    buffers: Mapping[str, Buffer] = field(repr=False)
+    """For each temporary that some node uses."""
+    workspace_bytes: int
+    lower_bound_bytes: int
+    """No layout for these edges is smaller."""
+    queue_count: int
+    """The queues in use, numbered from 0. At least one."""
+
+    @cached_property
+    def graph(self) -> nx.DiGraph[str]:
+        """Frozen. Node ids are node names."""
+        import networkx as nx  # slow to import, and a run does not need it
+
+        graph: nx.DiGraph[str] = nx.DiGraph()
+        for step in self.steps:
+            graph.add_node(
+                step.node.name,
+                kind=step.node.kind,
+                kernel=step.node.kernel,
+                queue=step.queue,
+                global_size=step.node.global_size,
+                local_size=step.node.local_size,
+            )
+        for edge in self.edges:
+            graph.add_edge(edge.source, edge.target, buffers=edge.buffers)
+        nx.freeze(graph)
+        return graph
+
+
+def minimum_workspace(tasks: TaskGraph, alignment: int) -> int:
+    """The least `workspace_limit` that `make_schedule` accepts."""
+    return WorkspacePlanner(tasks, alignment).minimum_bytes()
+
+
+def make_schedule(
+    tasks: TaskGraph,
+    *,
+    alignment: int,
+    queues: int,
+    workspace_limit: int | None = None,
+    concurrent_writes: bool = False,
+    hop_s: float = 0.0,
+) -> Schedule:
+    """Plan and validate a run on at most `queues` queues, or raise `WorkspaceError`.
+
+    With `concurrent_writes`, disjoint parts of one buffer may be used from different queues at
+    once. `hop_s` is the cost of waiting for another queue: shorter branches do not fan out.
+    """
+    if queues < 1 or alignment < 1:
+        raise ValueError(f"queues={queues} and alignment={alignment} must both be at least 1")
+    planner = WorkspacePlanner(tasks, alignment)
+    nodes = planner.nodes
+    offsets = planner.place(workspace_limit, serial=queues == 1)
+    edges = planner.with_reuse_edges(offsets)
+    assigned = assign_queues(nodes, edges, queues, concurrent_writes, hop_s)
+    buffers = {
+        tensor.name: Buffer(offset, tensor.nbytes, tuple(nodes[user].name for user in users))
+        for tensor, offset, users in zip(planner.tensors, offsets, planner.users, strict=True)
+    }
+    schedule = Schedule(
+        tasks=tasks,
+        steps=tuple(Step(node, *where) for node, where in zip(nodes, assigned, strict=True)),
+        edges=tuple(
+            Edge(nodes[source].name, node.name, direct[source])
+            for node, direct in zip(nodes, edges, strict=True)
+            for source in sorted(direct)
+        ),
+        buffers=MappingProxyType(buffers),
+        workspace_bytes=max(map(sum, zip(offsets, planner.padded, strict=True)), default=0),
+        lower_bound_bytes=planner.lower_bound(edges),
+        queue_count=1 + max((queue for queue, _ in assigned), default=0),
+    )
+    if fault := find_fault(schedule, alignment=alignment, concurrent_writes=concurrent_writes):
+        raise Error(f"the scheduler made an unsafe plan, which is a bug in graphconv: {fault}")
+    return schedule

@@ -1,0 +1,96 @@
+"""Task graphs for the scheduler's tests. No kernel in them is ever built."""
+
+import random
+
+import numpy as np
+
+from graphconv.scheduler.schedule import make_schedule
+from graphconv.scheduler.tasks import Node, Program, Role, TaskGraph, read, update, write
+
+BYTE = np.dtype("uint8")
+UNIT = 256
+PROGRAM = Program("kernel void work() {}\n", (("TILE", "8"),), ("-cl-mad-enable",))
+
+
+def plan(tasks, queues=4, **options):
+    return make_schedule(tasks, alignment=UNIT, queues=queues, **options)
+
+
+def add(tasks, name, *arguments, kind="gemm", estimate_s=0.0):
+    tasks.add(Node(name, kind, PROGRAM, "work", arguments, (64, 2), (8, 1), estimate_s))
+
+
+def tensor(tasks, name, size=UNIT, role=Role.TEMPORARY):
+    return tasks.tensor(name, (size,), BYTE, role)
+
+
+def with_ends():
+    tasks = TaskGraph()
+    return tasks, tensor(tasks, "x", role=Role.INPUT), tensor(tasks, "y", role=Role.OUTPUT)
+
+
+def fork_join(branches=2, length=1, estimate_s=0.0):
+    """Chains that start from x and meet in one node, emitted breadth first."""
+    tasks, x, y = with_ends()
+    heads = [x] * branches
+    for depth in range(length):
+        for branch, head in enumerate(heads):
+            heads[branch] = tensor(tasks, f"t{branch}.{depth}")
+            name = f"n{branch}.{depth}"
+            add(tasks, name, read(head), write(heads[branch]), estimate_s=estimate_s)
+    add(tasks, "join", *map(read, heads), write(y))
+    return tasks
+
+
+def slices(count, size=4 * UNIT):
+    """A product into columns, then a scatter into one part of y, for each slice."""
+    tasks, x, y = with_ends()
+    for index in range(count):
+        columns = tensor(tasks, f"columns{index}", size)
+        add(tasks, f"gemm{index}", read(x), write(columns))
+        add(tasks, f"col2im{index}", read(columns), write(y, (("slice", index),)), kind="col2im")
+    return tasks
+
+
+def network(node_count, seed=0):
+    """Residual and multi-branch blocks, whose tensors shrink from stage to stage."""
+    rng = random.Random(seed)
+    tasks, head, y = with_ends()
+
+    def layer(kind, size, *inputs):
+        name = f"{kind}{len(tasks.nodes)}"
+        result = tensor(tasks, f"{name}.out", size)
+        add(tasks, name, *map(read, inputs), write(result), kind=kind, estimate_s=size * 1e-10)
+        return result
+
+    while len(tasks.nodes) < node_count - 1:
+        size = 3136 * 1024 >> 4 * len(tasks.nodes) // node_count
+        ends = []
+        for _ in range(rng.choice((1, 1, 2, 4))):
+            ends.append(head)
+            for _ in range(rng.randint(1, 3)):
+                ends[-1] = layer("gemm", size // rng.choice((1, 2, 4)), ends[-1])
+        head = layer("add", size, head, *ends) if len(ends) == 1 else layer("concat", size, *ends)
+    add(tasks, "store", read(head), write(y), kind="cast")
+    return tasks
+
+
+def random_graph(seed, node_count=12):
+    """Any mix of reads, writes and updates, of whole tensors and of parts in two partitions."""
+    rng = random.Random(seed)
+    tasks, x, y = with_ends()
+    pool = [x, y]
+
+    def part():
+        return tuple((name, rng.randrange(3)) for name in ("row", "tile") if rng.random() < 0.3)
+
+    for index in range(node_count):
+        accesses = [read(rng.choice([*pool[-5:], x]), part()) for _ in range(rng.randint(0, 2))]
+        for output in range(rng.choice((1, 1, 2))):
+            if rng.random() < 0.6:
+                pool.append(tensor(tasks, f"t{index}.{output}", rng.randint(1, 8 * UNIT)))
+                accesses.append(write(pool[-1], part()))
+            else:
+                accesses.append(rng.choice((write, update))(rng.choice(pool[1:]), part()))
+        add(tasks, f"n{index}", *accesses, estimate_s=rng.choice((0, 1e-5, 1e-3)))
+    return tasks
