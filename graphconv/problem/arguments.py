@@ -1,0 +1,127 @@
+"""From the text of a driver line to its `Settings`."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from graphconv.errors import ProblemError
+from graphconv.problem.flags import FLAGS, Flag, Settings
+
+SUB_COMMANDS = {
+    "conv": "float32",
+    "convfp32": "float32",
+    "convfp16": "float16",
+    "convbfp16": "bfloat16",
+    "convint8": "int8",
+}
+AXES = "dhw"
+
+# "graphconv converts ..." is prose; "convfp8" and "convv -n 1" are commands, to be refused.
+PROGRAM = re.compile(
+    r"""(?:MIOpenDriver|graphconv)(?:\.exe)?["']?\s+"""
+    r"(?=conv(?:b?fp\d|bf\d|int\d|\b)|conv\w{1,20}\s+-)"
+)
+_SHELL_SYNTAX = re.compile(r"[#|;&<>]|[12]>")
+_BY_SPELLING = {
+    spelling: flag
+    for flag in FLAGS.values()
+    for spelling in (flag.short, f"--{flag.name}", f"--{flag.name.replace('_', '-')}")
+    if spelling
+}
+
+
+def split_line(line: str) -> list[str]:
+    """The words from the sub-command on, up to any comment, pipe or redirection."""
+    line = re.sub(r"\\\r?\n", " ", line)
+    if program := PROGRAM.search(line):
+        line = line[program.end() :]
+    words: list[str] = []
+    try:
+        for word in _shell_words(line) if re.search(r"""["'\\]""", line) else line.split():
+            if _SHELL_SYNTAX.match(word):
+                break
+            words.append(word.removesuffix(";"))
+            if word.endswith(";"):
+                break
+    except ValueError as error:
+        raise ProblemError(f"cannot split the driver line into words: {error}") from None
+    return words
+
+
+def _shell_words(line: str) -> Iterable[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split = True
+    lexer.commenters = ""  # -# is a flag
+    return lexer
+
+
+def read_flags(words: Sequence[str]) -> dict[str, str]:
+    """Each flag's text by its name. The last repeat wins."""
+    texts = {}
+    remaining = iter(words)
+    for word in remaining:
+        spelling, equals, text = word.partition("=") if word.startswith("--") else (word, "", "")
+        flag = _BY_SPELLING.get(spelling)
+        if flag is None:
+            raise ProblemError(_unknown_flag(spelling))
+        if flag.parse is None and equals:
+            raise ProblemError(f"{flag.label} takes no value")
+        if flag.parse is not None and not equals:
+            following = next(remaining, None)
+            if following is None or following in _BY_SPELLING:
+                raise ProblemError(f"{flag.label} needs a value")
+            text = following
+        texts[flag.name] = text
+    return texts
+
+
+def parse_values(texts: Mapping[str, str]) -> dict[str, Any]:
+    return {name: _value(FLAGS[name], text) for name, text in texts.items()}
+
+
+def make_settings(sub_command: str, texts: Mapping[str, str]) -> Settings:
+    """Settings with `dtype` and `rank` filled in."""
+    if sub_command not in SUB_COMMANDS:
+        raise ProblemError(
+            f"unknown sub-command {quoted(sub_command)}; use one of {', '.join(SUB_COMMANDS)}"
+        )
+    counts = parse_values({name: texts[name] for name in ("rank", "spatial_dim") if name in texts})
+    rank = counts.get("rank", counts.get("spatial_dim", Settings.spatial_dim))
+    # Real 2D lines hold anything in their depth flags, a stride of 0 most often.
+    unused = tuple(f"_{axis}" for axis in AXES[:-rank])
+    values = parse_values({name: text for name, text in texts.items() if not name.endswith(unused)})
+    return Settings(**{"dtype": SUB_COMMANDS[sub_command], **values, "rank": rank})
+
+
+def parse_words(words: Sequence[str]) -> Settings:
+    if not words:
+        raise ProblemError("the driver line is empty; it should read like 'conv -n 16 -c 64 ...'")
+    return make_settings(words[0], read_flags(words[1:]))
+
+
+def quoted(text: str) -> str:
+    """Untrusted text for a message: on one line, and short."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def _value(flag: Flag, text: str) -> Any:
+    if flag.parse is None:
+        return True
+    try:
+        return flag.parse(text)
+    except ValueError as error:
+        raise ProblemError(f"{flag.label} must be {error}, not {quoted(text)}") from None
+
+
+def _unknown_flag(word: str) -> str:
+    if not word.startswith("-") or word[1:].isdigit():
+        return f"expected a flag, not {quoted(word)}"
+    if word[:2] in _BY_SPELLING and word[2:].lstrip("=").isdigit():
+        return f"unknown flag {quoted(word)}; did you mean {word[:2]} {word[2:30].lstrip('=')}?"
+    name = word.lstrip("-")[:60]
+    nearest = _BY_SPELLING.get(f"-{name}") or _BY_SPELLING.get(f"-{name.swapcase()}")
+    if nearest is None:
+        nearest = FLAGS[difflib.get_close_matches(name.lower(), FLAGS, n=1, cutoff=0)[0]]
+    return f"unknown flag {quoted(word)}; did you mean {nearest.label}?"
