@@ -27,7 +27,7 @@ def source_text(path: str) -> str:
     return expand(path)
 
 
-def program(path: str, *, ptx_target: str | None = None, **defines: int | str) -> Program:
+def program(path: str, **defines: int | str) -> Program:
     """The program of one .cl file, with a `#define` for each keyword."""
     texts = {k: v if isinstance(v, str) else str(int(v)) for k, v in defines.items()}
-    return Program(source_text(path), tuple(sorted(texts.items())), ptx_target=ptx_target)
+    return Program(source_text(path), tuple(sorted(texts.items())))

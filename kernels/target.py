@@ -13,6 +13,8 @@ class Target:
     device: DeviceInfo
     backend: str | None = None
     """A GEMM back end to use wherever it applies. Off NVIDIA, tensor cores are emulated."""
+    excluded: frozenset[str] = frozenset()
+    """Back ends to leave out, because the driver could not build them."""
     offset_limit: int = 2**31 - 1
     """The most elements that 32-bit offsets may span."""
 
