@@ -1,0 +1,147 @@
+"""The CPU back end's kernel, against the definition of a `Gemm`."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from graphconv.kernels.gemm.cpu import BACKEND
+from graphconv.kernels.gemm.cpu_blocks import FOLD_SLICES, CpuConfig
+from graphconv.kernels.gemm.spec import Axis, Form, Phase, View
+from graphconv.scheduler.tasks import Role, Tensor
+from tests.support import serial
+from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
+
+LAYOUTS = pytest.mark.parametrize("channels_last", [True, False], ids=["NHWC", "NCHW"])
+FORMS = pytest.mark.parametrize("form", Form)
+
+
+def random_config(rng, gemm, target, **fixed):
+    """Blocks of any size, so that small cases have many blocks, slices and ragged edges."""
+    while True:
+        sizes = {name: int(rng.integers(1, 130)) for name in ("rows", "columns", "depth")}
+        config = CpuConfig(**sizes, transposed=bool(rng.integers(2)), **fixed)
+        if BACKEND.accepts(gemm, target, config):
+            return config
+
+
+def check_random_cases(seed, count, form, dtype, target, **options):
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        gathers = form is Form.GATHER
+        case = random_case(
+            rng,
+            form,
+            dtype,
+            rank=int(rng.integers(1, 4)),
+            phases=int(rng.choice([1, 1, 2, 9])) if gathers else 1,
+            epilogue=gathers and rng.random() < 0.5,
+            channels_last=tuple(rng.random(3) < rng.choice([0, 0.5, 1])),
+            channel_unit=int(rng.choice([1, 8])),
+            **options,
+        )
+        default = BACKEND.default_config(case.gemm, target, workspace=False)
+        for config in (default, random_config(rng, case.gemm, target)):
+            assert_exact(BACKEND, case, target, config)
+
+
+def layer(form, channels_last, *, size=9, taps=3, stride=1, batch=2, channels=16, features=24):
+    padding = taps // 2
+    positions = (size + 2 * padding - taps) // stride + 1
+    return make_case(
+        np.random.default_rng(0),
+        form,
+        FLOAT32,
+        batch=batch,
+        groups=1,
+        channels=channels,
+        features=features,
+        axes=[Axis(size, stride)] * 2,
+        phases=[Phase((positions,) * 2, (taps,) * 2, (-padding,) * 2)],
+        channels_last=(channels_last,) * 3,
+    )
+
+
+@FORMS
+def test_random_float32_cases_are_exact(form):
+    check_random_cases(1, 150, form, FLOAT32, serial.target())
+
+
+@FORMS
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT64, INT8], ids=str)
+def test_other_types_are_exact(form, dtype):
+    check_random_cases(2, 25, form, dtype, serial.target())
+
+
+@FORMS
+@pytest.mark.parametrize(("width", "local_kib"), [(16, 32), (4, 32)])
+def test_other_vector_widths_and_small_local_memory(form, width, local_kib):
+    target = serial.target()
+    device = replace(target.device, vector_width=width, local_bytes=local_kib * 1024)
+    check_random_cases(3, 30, form, FLOAT32, replace(target, device=device), most_channels=80)
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("dtype", "atomic"), [(FLOAT32, False), (FLOAT32, True), (FLOAT16, True)], ids=str
+)
+def test_split_parts_add_up(form, dtype, atomic):
+    rng, target = np.random.default_rng(4), serial.target()
+    for splits in (2, 3, 7, 40):
+        case = random_case(rng, form, dtype, channels_last=(splits % 2 == 0,) * 3)
+        config = random_config(rng, case.gemm, target, splits=splits, atomic=atomic)
+        assert_exact(BACKEND, case, target, config)
+
+
+@FORMS
+@LAYOUTS
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"size": 14, "channels": 70, "features": 150},
+        {"size": 30, "taps": 7, "stride": 2, "channels": 3},
+        {"size": 20, "taps": 1, "channels": 300, "features": 40},
+    ],
+    ids=["3x3", "stem", "1x1"],
+)
+def test_every_tuning_candidate_is_exact(form, channels_last, shape):
+    case, target = layer(form, channels_last, **shape), serial.target()
+    for config in BACKEND.configs(case.gemm, target):
+        assert_exact(BACKEND, case, target, config)
+
+
+@pytest.mark.parametrize("slices", [0, 1, 2, FOLD_SLICES + 1, FOLD_SLICES + 2])
+def test_no_slice_is_lost_where_the_sums_fold(slices):
+    case = layer(Form.GATHER, True, size=3, taps=1, channels=FOLD_SLICES + slices)
+    assert_exact(BACKEND, case, serial.target(), CpuConfig(rows=12, columns=16, depth=1))
+
+
+@FORMS
+@pytest.mark.parametrize("transposed", [False, True])
+def test_image_views_may_overlap_and_start_anywhere(form, transposed):
+    case, target = layer(form, True), serial.target()
+    tensor = Tensor("image", (60,), FLOAT32, Role.INPUT)
+    case.gemm = replace(case.gemm, image=View(tensor, 2, 0, 1, (3, 2), offset=2))
+    case.arrays["image"] = case.arrays["image"][:60]
+    config = CpuConfig(rows=24, columns=32, depth=32, transposed=transposed)
+    assert_exact(BACKEND, case, target, config)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_nan_in_the_image_stays_in_its_windows(channels_last, stride, transposed):
+    case = layer(Form.GATHER, channels_last, stride=stride, channels=5)
+    case.arrays["image"][::131] = np.nan
+    assert 0.05 < np.isnan(expected(case)).mean() < 0.5
+    config = CpuConfig(rows=24, columns=32, depth=32, transposed=transposed)
+    assert_exact(BACKEND, case, serial.target(), config)
+
+
+def test_a_long_sum_of_positive_terms_stays_accurate():
+    case = layer(Form.CORRELATE, True, size=112, taps=1, batch=128, channels=2, features=2)
+    rng, target = np.random.default_rng(5), serial.target()
+    case.arrays = {name: rng.random(a.size, np.float32) for name, a in case.arrays.items()}
+    config = BACKEND.default_config(case.gemm, target, workspace=False)
+    np.testing.assert_allclose(computed(BACKEND, case, target, config), expected(case), rtol=1e-6)
