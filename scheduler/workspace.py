@@ -1,6 +1,5 @@
 """Lays a graph's temporaries out in one workspace, and orders the reuse of its bytes."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
 from itertools import accumulate
@@ -13,7 +12,6 @@ from graphconv.scheduler.edges import Predecessors, ancestors_of, derive_edges, 
 from graphconv.scheduler.offsets import Flags, Integers, extent, heaviest_clique, pack, spread
 from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
 
-MIN_ALIGNMENT = 256
 _CLIQUE_SEEDS = 16
 
 
@@ -30,9 +28,9 @@ class WorkspacePlanner:
         self.tensors: list[Tensor] = [tasks.tensors[name] for name in users]
         self.users = [list(numbers) for numbers in users.values()]
 
-        unit = math.lcm(alignment, MIN_ALIGNMENT)
         # An empty tensor takes one unit, because a sub-buffer cannot be empty.
-        self.padded = [max(-(-tensor.nbytes // unit), 1) * unit for tensor in self.tensors]
+        units = (max(-(-tensor.nbytes // alignment), 1) for tensor in self.tensors)
+        self.padded = [count * alignment for count in units]
         self.total = sum(self.padded)
         changes = [0] * (len(self.nodes) + 1)
         for numbers, size in zip(self.users, self.padded, strict=True):

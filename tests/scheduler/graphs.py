@@ -6,6 +6,7 @@ import numpy as np
 
 from graphconv.scheduler.schedule import make_schedule
 from graphconv.scheduler.tasks import Node, Program, Role, TaskGraph, read, update, write
+from graphconv.scheduler.timeline import NodeTime, RunTimes
 
 BYTE = np.dtype("uint8")
 UNIT = 256
@@ -94,3 +95,16 @@ def random_graph(seed, node_count=12):
                 accesses.append(rng.choice((write, update))(rng.choice(pool[1:]), part()))
         add(tasks, f"n{index}", *accesses, estimate_s=rng.choice((0, 1e-5, 1e-3)))
     return tasks
+
+
+def simulated_run(schedule, title="plan", start_ms=0.0):
+    """Times as if each node took its estimate, between a 1 ms upload and a 1 ms download."""
+    free_ms = [start_ms + 1] * schedule.queue_count
+    times = []
+    for step in schedule.steps:
+        begin_ms = max([free_ms[step.queue], *(times[wait].end_ms for wait in step.waits)])
+        node = step.node
+        times.append(NodeTime(node.name, node.kind, step.queue, begin_ms, node.estimate_s * 1e3))
+        free_ms[step.queue] = times[-1].end_ms
+    copies = NodeTime("x", "upload", 0, start_ms, 1), NodeTime("y", "download", 0, max(free_ms), 1)
+    return RunTimes(title, schedule, tuple(times), copies)

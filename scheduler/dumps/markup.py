@@ -1,0 +1,33 @@
+"""Builds HTML and SVG in which text stays text: whatever is not `Markup` is escaped."""
+
+from html import escape
+
+from graphconv.scheduler.dumps.labels import printable
+
+
+class Markup(str):
+    """Finished markup."""
+
+
+def element(name: str, /, *children: str, **attributes: str | float | None) -> Markup:
+    """An attribute such as `class_` or `data_step` is written `class` or `data-step`."""
+    opening = [name]
+    for key, value in attributes.items():
+        if value is not None:
+            text = f"{value:.1f}" if isinstance(value, float) else escape(printable(str(value)))
+            opening.append(f'{key.rstrip("_").replace("_", "-")}="{text}"')
+    body = "".join(
+        child if isinstance(child, Markup) else escape(printable(child)) for child in children
+    )
+    return Markup(f"<{' '.join(opening)}>{body}</{name}>")
+
+
+def lines(*texts: str) -> Markup:
+    """Text on several lines, for a tooltip or a `pre`."""
+    return Markup("\n".join(escape(printable(text)) for text in texts))
+
+
+def svg(width: float, height: float, label: str, *children: str, class_: str) -> Markup:
+    box = f"0 0 {width:.0f} {height:.0f}"
+    size = {"width": round(width), "height": round(height), "viewBox": box}
+    return element("svg", *children, **size, role="img", aria_label=label, class_=class_)
