@@ -37,6 +37,13 @@ typedef struct {
     int size[3], stride[3], dilation[3];
 } Geometry;
 
+/* A required size makes NVIDIA's compiler ignore a limit on registers. */
+#ifdef REGISTER_LIMIT
+#define WORK_GROUP_SIZE(threads)
+#else
+#define WORK_GROUP_SIZE(threads) __attribute__((reqd_work_group_size(threads, 1, 1)))
+#endif
+
 /* `other` is the filter in a GATHER, and the grid otherwise. */
 #define GEMM_PARAMETERS \
     global const input_t *restrict image, global const input_t *restrict other, \
@@ -51,4 +58,13 @@ INLINE void add_atomically(volatile global float *cell, float value) {
         expected = found;
         found = atomic_cmpxchg(bits, expected, as_uint(as_float(expected) + value));
     } while (found != expected);
+}
+
+/* A run-time index would copy the whole argument to private memory on a GPU. */
+INLINE Phase select_phase(const Geometry *g, int index) {
+    Phase phase = g->phase[0];
+    _Pragma("unroll") for (int i = 1; i < PHASES; i++) {
+        if (index == i) phase = g->phase[i];
+    }
+    return phase;
 }

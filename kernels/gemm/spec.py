@@ -152,17 +152,20 @@ class Gemm:
         )
 
     @cached_property
+    def padded_axes(self) -> tuple[bool, ...]:
+        """On each axis, whether any window reaches outside the image."""
+
+        def leaves(phase: Phase, i: int) -> bool:
+            axis, origin = self.axes[i], phase.origin[i]
+            reach = max(phase.taps[i] - 1, 0) * axis.dilation
+            last = origin + (phase.positions[i] - 1) * axis.stride + max(reach, 0)
+            return origin + min(reach, 0) < 0 or last >= axis.size
+
+        return tuple(any(leaves(phase, i) for phase in self.phases) for i in range(self.rank))
+
+    @property
     def padded(self) -> bool:
-        """Whether any window reaches outside the image."""
-        for phase in self.phases:
-            for axis, positions, taps, origin in zip(
-                self.axes, phase.positions, phase.taps, phase.origin, strict=True
-            ):
-                reach = max(taps - 1, 0) * axis.dilation
-                last = origin + (positions - 1) * axis.stride + max(reach, 0)
-                if origin + min(reach, 0) < 0 or last >= axis.size:
-                    return True
-        return False
+        return any(self.padded_axes)
 
     @cached_property
     def span(self) -> int:

@@ -1,0 +1,95 @@
+"""What the GPU back ends share: the search over tiles and splits, and NVIDIA's limits."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, accumulator
+from graphconv.kernels.gemm.backend import Backend, Config
+from graphconv.kernels.gemm.spec import Gemm
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import Program
+
+HOPPER = (9, 0)
+HOPPER_LOCAL_BYTES = 227 * 1024
+"""What a static `local` array may take on Hopper, whose driver reports 48 KB."""
+REGISTERS_PER_UNIT = 65536
+MAX_SPLITS = 4096
+
+
+class GpuBackend(Backend[Config]):
+    """Chooses among a few tile shapes, each with the splits that fill the device, by estimate."""
+
+    @abstractmethod
+    def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[Config]:
+        """Unsplit configurations, valid or not: those that are ever defaults, or many more."""
+
+    @abstractmethod
+    def split_choices(self, gemm: Gemm, target: Target, config: Config) -> Iterable[int]:
+        """The numbers of parts worth trying with this shape."""
+
+    def configs(self, gemm: Gemm, target: Target) -> Iterator[Config]:
+        return self._candidates(gemm, target, tuning=True, split=True)
+
+    def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> Config | None:
+        def total_s(config: Config) -> float:
+            return self.estimate_s(gemm, target, config) + _reduce_s(gemm, target, config.splits)
+
+        candidates = self._candidates(gemm, target, tuning=False, split=workspace)
+        return min(candidates, key=total_s, default=None)
+
+    def _candidates(
+        self, gemm: Gemm, target: Target, *, tuning: bool, split: bool
+    ) -> Iterator[Config]:
+        split = split and len(gemm.phases) == 1
+        for shape in self.shapes(gemm, target, tuning=tuning):
+            for splits in self.split_choices(gemm, target, shape) if split else (1,):
+                config = replace(shape, splits=splits)
+                if self.accepts(gemm, target, config):
+                    yield config
+
+
+def _reduce_s(gemm: Gemm, target: Target, splits: int) -> float:
+    if splits == 1:
+        return 0.0
+    return target.launch_s + result_bytes(gemm, splits) / target.bandwidth
+
+
+def result_bytes(gemm: Gemm, splits: int) -> int:
+    dtype = gemm.result.tensor.dtype if splits == 1 else accumulator(gemm.dtype)
+    return splits * gemm.groups * gemm.rows * gemm.features * dtype.itemsize
+
+
+def traffic_s(gemm: Gemm, target: Target, splits: int) -> float:
+    extra = result_bytes(gemm, splits) - result_bytes(gemm, 1)
+    return (gemm.traffic_bytes + extra) / target.bandwidth
+
+
+def valid_split(gemm: Gemm, config: Config) -> bool:
+    return 1 <= config.splits <= (MAX_SPLITS if len(gemm.phases) == 1 else 1)
+
+
+def filling_splits(tiles: int, slots: int, most: int) -> list[int]:
+    """The splits that come closest to filling `slots` work-groups once, twice or three times."""
+    fills = {1, *(rounds * slots // tiles for rounds in (0.5, 1, 2, 3))}
+    return sorted({max(1, min(int(splits), most, MAX_SPLITS)) for splits in fills})
+
+
+def tensor_core_refusal(gemm: Gemm) -> str | None:
+    if gemm.dtype not in (FLOAT16, BFLOAT16):
+        return f"tensor cores take float16 and bfloat16, not {gemm.dtype}"
+    return None
+
+
+def limit_registers(program: Program, target: Target, threads: int) -> Program:
+    """Cap NVIDIA's registers so that `threads` work-items fit one compute unit."""
+    if target.device.compute_capability is None:
+        return program
+    # Each quarter of a unit has its own registers, and takes whole warps.
+    warps_per_quarter = -(-threads // 128)
+    limit = min(255, REGISTERS_PER_UNIT // (128 * warps_per_quarter) // 8 * 8)
+    return replace(
+        program,
+        defines=(*program.defines, ("REGISTER_LIMIT", str(limit))),
+        options=(f"-cl-nv-maxrregcount={limit}",),
+    )

@@ -1,0 +1,109 @@
+"""The back end for NVIDIA's tensor cores from sm_80, through `mma.sync`. See mma.cl."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from graphconv.kernels.gemm import gpu
+from graphconv.kernels.gemm.spec import Gemm
+from graphconv.kernels.gemm.staged import StagedBackend, StagedConfig, table_bytes
+from graphconv.kernels.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaConfig(StagedConfig):
+    backend = "mma"
+    warp_rows: int
+    warp_columns: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.rows * self.columns // (self.warp_rows * self.warp_columns)
+
+
+def _shape(
+    tile: tuple[int, int, int], warp: tuple[int, int], stages: int, resident: int
+) -> MmaConfig:
+    rows, columns, depth = tile
+    return MmaConfig(
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        warp_rows=warp[0],
+        warp_columns=warp[1],
+        stages=stages,
+        resident=resident,
+    )
+
+
+_DEFAULTS = (
+    _shape((128, 128, 32), (64, 32), 4, 2),
+    _shape((128, 128, 32), (64, 32), 2, 2),
+    _shape((128, 64, 32), (64, 32), 2, 3),
+    _shape((64, 64, 32), (32, 32), 3, 4),
+    _shape((128, 16, 32), (32, 16), 2, 4),
+)
+_MORE = (
+    _shape((128, 128, 32), (64, 64), 4, 2),
+    _shape((128, 128, 64), (64, 64), 2, 2),
+    _shape((128, 128, 64), (64, 32), 2, 2),
+    _shape((128, 64, 32), (64, 32), 4, 3),
+    _shape((256, 64, 32), (64, 32), 3, 2),
+)
+
+
+def _is_native(target: Target) -> bool:
+    return (target.device.compute_capability or (0, 0)) >= (8, 0)
+
+
+class Mma(StagedBackend[MmaConfig]):
+    config_type = MmaConfig
+    operand_vector = 8
+    result_vector = 2
+    # Tensor cores truncate as they add, which costs about 2^-24 for each 16 terms.
+    block_terms = 16384
+
+    def refusal(self, gemm: Gemm, target: Target) -> str | None:
+        if not _is_native(target) and target.backend != self.name:
+            return "mma.sync needs an NVIDIA GPU from sm_80"
+        return gpu.tensor_core_refusal(gemm)
+
+    def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[MmaConfig]:
+        return _DEFAULTS + _MORE if tuning else _DEFAULTS
+
+    def fits(self, gemm: Gemm, target: Target, config: MmaConfig) -> bool:
+        walks = self.walks(gemm)
+        cells = sum(
+            outer * (config.depth + 8) if walk.along_second else config.depth * (outer + 8)
+            for outer, walk in ((config.rows, walks.image), (config.columns, walks.other))
+        )
+        is_hopper = target.device.compute_capability == gpu.HOPPER
+        available = gpu.HOPPER_LOCAL_BYTES if is_hopper else target.device.local_bytes
+        return (
+            {config.warp_rows, config.warp_columns} <= {16, 32, 64}
+            and config.warp_rows <= config.rows
+            and config.warp_columns <= config.columns
+            and 16 <= config.depth <= 64
+            and 2 <= config.stages <= 6
+            and 2 * cells * config.stages + table_bytes(gemm, target, config) <= available
+        )
+
+    def defines(self, gemm: Gemm, target: Target, config: MmaConfig) -> dict[str, int | str]:
+        return {
+            "WARP_ROWS": config.warp_rows,
+            "WARP_COLUMNS": config.warp_columns,
+            "STAGES": config.stages,
+            "EMULATED": not _is_native(target),
+        }
+
+    def step_s(self, gemm: Gemm, target: Target, config: MmaConfig) -> float:
+        """Tensor-core time, plus the local-memory traffic and addressing that it fails to hide."""
+        walks = self.walks(gemm)
+        products = config.rows * config.columns
+        fragments = products * (1 / config.warp_rows + 1 / config.warp_columns)
+        loads = config.rows / walks.image.vector + config.columns / walks.other.vector
+        clocks = config.depth * (products / 2048 + fragments / 160 + loads / 8)
+        return clocks * (1 + 0.3 / config.stages) / target.clock_hz
+
+
+BACKEND = Mma()

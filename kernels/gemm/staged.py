@@ -1,0 +1,172 @@
+"""The host's half of staged.cl, which the portable and mma back ends are built on."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor, round_up
+from graphconv.kernels.gemm import gpu
+from graphconv.kernels.gemm.access import Walks, taps_inner, walks
+from graphconv.kernels.gemm.backend import GemmConfig
+from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, struct
+from graphconv.kernels.gemm.spec import MAX_RANK, Gemm
+from graphconv.kernels.source import program
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import Node, TaskGraph
+
+MASK_BITS = 30
+SECTOR_BYTES = 32
+_TILING = np.dtype(
+    [
+        *((name, DIVISOR) for name in ("column_tiles", "row_tiles", "groups")),
+        ("split_depth", "i4"),
+        ("taps_inner", "i4"),
+        ("tap_bit", "i4", MAX_RANK),
+    ],
+    align=True,
+)
+
+_cached_walks = lru_cache(maxsize=64)(walks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagedConfig(GemmConfig):
+    rows: int
+    columns: int
+    depth: int
+    resident: int
+    """Work-groups meant to share a compute unit. On NVIDIA it caps the registers."""
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+
+Staged = TypeVar("Staged", bound=StagedConfig)
+
+
+class StagedBackend(gpu.GpuBackend[Staged]):
+    operand_vector: ClassVar[int]
+    result_vector: ClassVar[int]
+    block_terms: ClassVar[int]
+    """Of a long sum, between two moves into the totals."""
+
+    @abstractmethod
+    def fits(self, gemm: Gemm, target: Target, config: Staged) -> bool:
+        """The subclass's own conditions on a configuration, local memory among them."""
+
+    @abstractmethod
+    def defines(self, gemm: Gemm, target: Target, config: Staged) -> dict[str, int | str]:
+        """The parameters that the subclass's kernel adds."""
+
+    @abstractmethod
+    def step_s(self, gemm: Gemm, target: Target, config: Staged) -> float:
+        """The time of one work-group's step on a compute unit that is kept busy."""
+
+    def walks(self, gemm: Gemm) -> Walks:
+        return _cached_walks(gemm, self.operand_vector, self.result_vector)
+
+    def accepts(self, gemm: Gemm, target: Target, config: Staged) -> bool:
+        sizes = (config.rows, config.columns, config.depth)
+        return (
+            gpu.valid_split(gemm, config)
+            and all(8 <= size <= 256 and size.bit_count() == 1 for size in sizes)
+            and self.fits(gemm, target, config)
+            and max(sizes) <= config.threads <= min(target.device.max_work_group_size, 512)
+            and 1 <= config.resident * config.threads <= 1024
+            and round_up(gemm.reduction, config.depth) + config.splits * config.depth < 2**31 - 1024
+        )
+
+    def split_choices(self, gemm: Gemm, target: Target, config: Staged) -> Iterable[int]:
+        slots = target.device.compute_units * config.resident
+        return gpu.filling_splits(_tiles(gemm, config), slots, gemm.reduction // (8 * config.depth))
+
+    def estimate_s(self, gemm: Gemm, target: Target, config: Staged) -> float:
+        terms = sum(math.prod(phase.taps) for phase in gemm.phases) * gemm.channels
+        depth = terms / len(gemm.phases) if gemm.gathers else gemm.reduction
+        steps = math.ceil(depth / config.splits / config.depth)
+        per_unit = ceil_div(_tiles(gemm, config) * config.splits, target.device.compute_units)
+        # Too few warps cannot cover each other's barriers and loads.
+        warps = min(per_unit, config.resident) * config.threads / 32
+        crowding = 1 + 0.9 / warps + 4 / warps**2
+        setup_steps = 1.5 * self.operand_vector**2 / config.depth
+        compute = per_unit * (steps + setup_steps) * self.step_s(gemm, target, config) * crowding
+        latency = ceil_div(per_unit, config.resident) * (2e-6 + steps * 0.35e-6)
+
+        itemsize = gemm.result.tensor.dtype.itemsize
+        scatter = min(self.walks(gemm).result.stride, SECTOR_BYTES // itemsize)
+        scattered = gpu.result_bytes(gemm, config.splits) * len(gemm.phases) * (scatter - 1)
+        memory = gpu.traffic_s(gemm, target, config.splits) + scattered / (2 * target.bandwidth)
+        return max(compute, memory, latency) + 0.4 * min(compute, memory)
+
+    def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Staged) -> None:
+        image, other, result = (found := self.walks(gemm)).image, found.other, found.result
+        stores_vectors = not config.atomic and (self.result_vector > 2 or not result.along_second)
+        source = program(
+            f"gemm/{self.name}.cl",
+            **gemm_defines(gemm, target, config),
+            **self.defines(gemm, target, config),
+            ROWS=config.rows,
+            COLUMNS=config.columns,
+            DEPTH=config.depth,
+            THREADS=config.threads,
+            IMAGE_VECTOR=image.vector,
+            IMAGE_ALONG_DEPTH=image.along_second,
+            OTHER_VECTOR=other.vector,
+            OTHER_ALONG_DEPTH=other.along_second,
+            RESULT_VECTOR=result.vector if stores_vectors else 1,
+            RESULT_ALONG_ROWS=result.along_second,
+            MANY_TAPS=_many_taps(gemm),
+            BLOCK_STEPS=self.block_terms // config.depth,
+            ON_GPU=target.device.is_gpu,
+        )
+        tasks.add(
+            Node(
+                name,
+                "gemm",
+                gpu.limit_registers(source, target, config.resident * config.threads),
+                f"{self.name}_gemm",
+                (*gemm_arguments(gemm, config), _tiling(gemm, config)),
+                (_tiles(gemm, config) * config.splits * config.threads,),
+                (config.threads,),
+                self.estimate_s(gemm, target, config),
+            )
+        )
+
+
+def table_bytes(gemm: Gemm, target: Target, config: StagedConfig) -> int:
+    """The size of staged.cl's DepthTable."""
+    offset = 8 if gemm.span > target.offset_limit else 4
+    place = round_up(offset + 4 + 4 * gemm.rank * _many_taps(gemm), 8)
+    return 4 * max(4 * config.depth, 128) * place
+
+
+def _tiles(gemm: Gemm, config: StagedConfig) -> int:
+    tiles = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.features, config.columns)
+    return tiles * gemm.groups * len(gemm.phases)
+
+
+def _masked_taps(gemm: Gemm) -> list[int]:
+    return [max(t, 1) * padded for t, padded in zip(gemm.taps, gemm.padded_axes, strict=True)]
+
+
+def _many_taps(gemm: Gemm) -> bool:
+    return sum(_masked_taps(gemm)) > MASK_BITS
+
+
+def _tiling(gemm: Gemm, config: StagedConfig) -> np.void:
+    bits = _masked_taps(gemm) + [0] * (MAX_RANK - gemm.rank)
+    return struct(
+        _TILING,
+        divisor(ceil_div(gemm.features, config.columns)),
+        divisor(ceil_div(gemm.rows, config.rows)),
+        divisor(gemm.groups),
+        round_up(ceil_div(gemm.reduction, config.splits), config.depth),
+        taps_inner(gemm),
+        [sum(bits[:axis]) if bits[axis] else -1 for axis in range(MAX_RANK)],
+    )
