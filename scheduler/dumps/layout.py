@@ -123,14 +123,15 @@ def _route(
 
 def _arrange(rows: list[list[Place]]) -> None:
     """Sweep down and up, drawing each place towards its neighbours in the row before."""
+    widest = max((sum(place.width + _COLUMN_GAP for place in row) for row in rows), default=0.0)
     for row in rows:
-        _settle(row, [0.0] * len(row))
+        _settle(row, [0.0] * len(row), widest / 2)
     for sweep in range(_SWEEPS + 1):
         downwards = sweep % 2 == 0
         for row in rows if downwards else reversed(rows):
             wishes = {place: _wish(place, downwards) for place in row}
             row.sort(key=wishes.__getitem__)
-            _settle(row, [wishes[place] for place in row])
+            _settle(row, [wishes[place] for place in row], widest / 2)
 
 
 def _wish(place: Place, downwards: bool) -> float:
@@ -138,11 +139,11 @@ def _wish(place: Place, downwards: bool) -> float:
     return fmean([other.x for other in neighbours]) if neighbours else place.x
 
 
-def _settle(row: list[Place], wishes: list[float]) -> None:
-    """Move the places as near to `wishes` as their order and widths allow."""
-    if len(row) == 1:
-        row[0].x = 0.0  # on the axis, or a long graph would drift sideways
-        return
+def _settle(row: list[Place], wishes: list[float], bound: float) -> None:
+    """Move the places as near to `wishes` as their order and widths allow.
+
+    They stay within `bound` of the axis, or a long graph would drift sideways.
+    """
     packed = [0.0]
     for left, right in pairwise(row):
         packed.append(packed[-1] + (left.width + right.width) / 2 + _COLUMN_GAP)
@@ -155,5 +156,6 @@ def _settle(row: list[Place], wishes: list[float]) -> None:
             total, count = total + more_total, count + more_count
         blocks.append((total, count))
     shifts = [total / count for total, count in blocks for _ in range(count)]
+    least, most = row[0].width / 2 - bound, bound - packed[-1] - row[-1].width / 2
     for place, position, shift in zip(row, packed, shifts, strict=True):
-        place.x = position + shift
+        place.x = position + min(max(shift, least), most)

@@ -1,6 +1,7 @@
 """Task graphs for the scheduler's tests. No kernel in them is ever built."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,6 +41,13 @@ def fork_join(branches=2, length=1, estimate_s=0.0):
             name = f"n{branch}.{depth}"
             add(tasks, name, read(head), write(heads[branch]), estimate_s=estimate_s)
     add(tasks, "join", *map(read, heads), write(y))
+    return tasks
+
+
+def uneven_branches(first_s=1e-3, second_s=3e-3):
+    tasks = fork_join()
+    for name, estimate_s in (("n0.0", first_s), ("n1.0", second_s), ("join", 1e-3)):
+        tasks.nodes[name] = replace(tasks.nodes[name], estimate_s=estimate_s)
     return tasks
 
 
@@ -97,14 +105,32 @@ def random_graph(seed, node_count=12):
     return tasks
 
 
-def simulated_run(schedule, title="plan", start_ms=0.0):
+def simulated_run(schedule, title="plan", start_ms=0.0, durations_ms=()):
     """Times as if each node took its estimate, between a 1 ms upload and a 1 ms download."""
     free_ms = [start_ms + 1] * schedule.queue_count
     times = []
     for step in schedule.steps:
         begin_ms = max([free_ms[step.queue], *(times[wait].end_ms for wait in step.waits)])
         node = step.node
-        times.append(NodeTime(node.name, node.kind, step.queue, begin_ms, node.estimate_s * 1e3))
+        duration_ms = dict(durations_ms).get(node.name, node.estimate_s * 1e3)
+        times.append(NodeTime(node.name, node.kind, step.queue, begin_ms, duration_ms))
         free_ms[step.queue] = times[-1].end_ms
     copies = NodeTime("x", "upload", 0, start_ms, 1), NodeTime("y", "download", 0, max(free_ms), 1)
     return RunTimes(title, schedule, tuple(times), copies)
+
+
+HOSTILE = 'a"b\' <script>document.title="ran"</script>\n\\N &lt; ]]> --> \0\ud800\\'
+HOSTILE_SHOWN = 'a"b\' <script>document.title="ran"</script>\\n\\N &lt; ]]> --> \\x00\\ud800\\'
+
+
+def hostile():
+    """A graph with markup in every name that a user can choose."""
+    tasks = TaskGraph()
+    x = tensor(tasks, f"x{HOSTILE}", role=Role.INPUT)
+    y = tensor(tasks, f"y{HOSTILE}", role=Role.OUTPUT)
+    t = tensor(tasks, HOSTILE)
+    program = Program(f"// </pre>{HOSTILE}", options=(HOSTILE,))
+    add(tasks, "first", read(x), write(t), estimate_s=1e-3)
+    arguments = read(t), write(y, ((HOSTILE, 0),))
+    tasks.add(Node(HOSTILE, HOSTILE, program, HOSTILE, arguments, (1,), None, 1e-3))
+    return tasks
