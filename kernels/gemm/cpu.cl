@@ -9,7 +9,7 @@
  * WIDTH            sums in a vector
  * TILE_ROWS, TILE_VECTORS   the register tile
  * MAX_LANES        the longest side of a packed block
- * PHASES, OFFSET   as in geometry.cl: the most that any launch needs
+ * RANK, PHASES, OFFSET   as in geometry.cl: the most that any launch needs
  * LOCAL_VECTORS    the size of the local memory
  * FOLD_SLICES      slices summed before they are added to the totals
  * READS_IN_PLACE   1 if the input needs no conversion

@@ -61,6 +61,7 @@ def _program(core: Core, dtype: DType, result: DType) -> Program:
         MAX_LANES=core.max_lanes,
         PHASES=MAX_PHASES,
         OFFSET="long",
+        RANK=MAX_RANK,
         LOCAL_VECTORS=core.local_vectors,
         FOLD_SLICES=FOLD_SLICES,
         READS_IN_PLACE=dtype == accumulator(dtype),
