@@ -1,0 +1,247 @@
+"""Picks a solver and a configuration by estimate. Nothing here touches a device."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphconv.errors import SolverError, WorkspaceError
+from graphconv.kernels.target import Target
+from graphconv.problem import options
+from graphconv.problem.options import Layout, Shape
+from graphconv.problem.problem import Problem
+from graphconv.scheduler.schedule import minimum_workspace
+from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
+from graphconv.selection.candidates import Choice, best_fit, build_from_text, least_workspace
+from graphconv.selection.request import (
+    Allow,
+    Request,
+    SolverChoice,
+    check_dtype,
+    checked_allow,
+    checked_limit,
+    make_request,
+    solver_named,
+    workspace_room,
+)
+from graphconv.selection.solution import Solution
+from graphconv.solvers.bias_gradient import emit_bias_gradient, gradient_tensors
+from graphconv.solvers.builder import Builder, Copies, Tally
+from graphconv.solvers.convolution import convolution_of
+from graphconv.solvers.registry import SOLVERS
+from graphconv.solvers.slicing import emit_sliced
+from graphconv.solvers.solver import Solver
+
+_OPERANDS = (Role.INPUT, Role.OUTPUT)
+_MARGIN = 0.999
+"""A later solver must win by more than rounding."""
+
+
+def choose(
+    problem: Problem,
+    target: Target,
+    *,
+    solver: SolverChoice = None,
+    allow: Allow = (),
+    workspace_limit: int | None = None,
+) -> Choice:
+    """The graph with the best estimate among those that the options permit."""
+    request = make_request(problem, target, allow, workspace_limit)
+    if solver is None:
+        return _forced(request, request.solvers()) or _fastest(request)
+    named = solver_named(solver)
+    if refusal := request.refusal(named, named=True):
+        others = ", ".join(other.name for other in request.solvers()) or "none"
+        raise SolverError(f"solver {named.name!r} does not apply: {refusal}; these do: {others}")
+    if isinstance(solver, Solution):
+        exact = build_from_text(request, named, solver.config)
+        if not exact.fits(request.room):
+            raise _too_large(request, f"this solution of {named.name}", exact.workspace_bytes)
+        return exact
+    if choice := _forced(request, [named]) or best_fit(request, named):
+        return choice
+    raise _too_large(request, f"solver {named.name!r}", least_workspace(request, named))
+
+
+def ranked_choices(request: Request) -> list[Choice]:
+    """Each permitted solver's best default graph, fastest first."""
+    found = [choice for solver in request.solvers() if (choice := best_fit(request, solver))]
+    ranked = []
+    while found:
+        best = found[0]
+        for choice in found:
+            best = choice if choice.time_s < _MARGIN * best.time_s else best
+        ranked.append(best)
+        found.remove(best)
+    return ranked
+
+
+def rank_solutions(
+    problem: Problem, target: Target, *, allow: Allow = (), workspace_limit: int | None = None
+) -> list[Solution]:
+    request = make_request(problem, target, allow, workspace_limit)
+    return [choice.solution for choice in ranked_choices(request)]
+
+
+def explain_problem(
+    problem: Problem, target: Target, *, allow: Allow = (), workspace_limit: int | None = None
+) -> str:
+    """A line for every solver: its rank, or why it is not used."""
+    request = make_request(problem, target, allow, workspace_limit)
+    solutions = [choice.solution for choice in ranked_choices(request)]
+    width = max(len(solver.name) for solver in SOLVERS)
+    lines = [problem.command, f"on {target.device.name}:"]
+    for rank, found in enumerate(solutions, 1):
+        lines.append(
+            f"{rank:>3}. {found.solver:<{width}}  about {found.time_ms:.4f} ms, "
+            f"workspace {found.workspace_bytes} bytes, {found.config}"
+        )
+    for solver in SOLVERS:
+        if all(found.solver != solver.name for found in solutions):
+            reason = request.refusal(solver) or (
+                f"it needs {least_workspace(request, solver)} bytes of workspace, "
+                f"and the limit is {request.room}"
+            )
+            lines.append(f"   - {solver.name:<{width}}  not used: {reason}")
+    return "\n".join(lines)
+
+
+def emit_choice(
+    tasks: TaskGraph,
+    prefix: str,
+    problem: Problem,
+    choice: Choice,
+    tensors: Mapping[str, Tensor],
+    target: Target,
+    *,
+    addend: Tensor | None = None,
+    copies: Copies | None = None,
+) -> None:
+    """Add `choice` to a larger graph, on that graph's `tensors`, with `prefix` on every new name.
+
+    `tensors` is keyed by the problem's names. `addend` is laid out like the result, and is added
+    before the activation. Calls that are given one `copies` share and cancel their transposes.
+    """
+    conv = convolution_of(problem, tensors, addend)
+    shared = {} if copies is None else copies
+    tally = Tally(counted_nodes=len(tasks.nodes))
+    emit_sliced(Builder(tasks, target, choice.config, prefix, shared, tally), choice.solver, conv)
+
+
+def _fastest(request: Request) -> Choice:
+    best, solvers = None, request.solvers()
+    for solver in solvers:
+        best = best_fit(request, solver, _MARGIN * best.time_s if best else math.inf) or best
+    if best:
+        return best
+    if not solvers:
+        raise SolverError(
+            "GRAPHCONV_DISABLE lists every solver that applies; take implicit_gemm out of it"
+        )
+    raise _too_large(request, "every solver", min(least_workspace(request, s) for s in solvers))
+
+
+def _forced(request: Request, solvers: Sequence[Solver]) -> Choice | None:
+    """The fastest of `solvers` under GRAPHCONV_CONFIG, if it is set and valid for any."""
+    text = os.environ.get("GRAPHCONV_CONFIG", "").strip()
+    if not text or not solvers:
+        return None
+    valid, reasons = [], []
+    for solver in solvers:
+        try:
+            choice = build_from_text(request, solver, text)
+        except SolverError as error:
+            reasons.append(str(error))
+            continue
+        if missing := choice.config.needs - request.allow:
+            reasons.append(f"it needs allow={min(missing)!r}")
+        elif not choice.fits(request.room):
+            reasons.append(f"it needs {choice.workspace_bytes} bytes of workspace")
+        else:
+            valid.append(choice)
+    if not valid:
+        warnings.warn(f"ignoring GRAPHCONV_CONFIG: {reasons[0]}", RuntimeWarning, stacklevel=1)
+    return min(valid, key=lambda choice: choice.time_s, default=None)
+
+
+def _too_large(request: Request, what: str, required: int) -> WorkspaceError:
+    largest = request.target.device.max_allocation_bytes
+    if required > largest:
+        cause = f"the device's largest allocation is {largest}; use another solver or less data"
+    else:
+        cause = f"workspace_limit is {request.workspace_limit}; raise it, or leave solver out"
+    return WorkspaceError(f"{what} needs {required} bytes of workspace, but {cause}", required)
+
+
+def choose_bias_gradient(
+    shape: Shape, dtype: Any, layout: Layout, target: Target, workspace_limit: int | None = None
+) -> TaskGraph:
+    """The graph from "dy" to "db". Of a triple of layouts, the last counts."""
+    tasks = TaskGraph()
+    _add_bias_gradient(tasks, "", shape, dtype, layout, target, workspace_limit)
+    return tasks
+
+
+def choose_backward(
+    problems: Sequence[Problem],
+    bias: bool,
+    target: Target,
+    *,
+    solver: SolverChoice = None,
+    allow: Allow = (),
+    workspace_limit: int | None = None,
+    dy: tuple[Shape, Any, Layout] | None = None,
+) -> TaskGraph:
+    """One graph for a backward_data, a backward_weights and a bias gradient, or some of them.
+
+    `solver` serves the problems that it applies to, which must be one at least. `dy` is its
+    shape, type and layout, and is needed only when there are no problems to tell them.
+    """
+    allow, limit = checked_allow(allow), checked_limit(workspace_limit)
+    wishes: list[SolverChoice] = [solver] * len(problems)
+    if solver is not None:
+        named = solver_named(solver)
+        refused = [
+            make_request(p, target, allow, limit).refusal(named, named=True) for p in problems
+        ]
+        if not all(refused):
+            wishes = [None if refusal else solver for refusal in refused]
+    if problems:
+        dy = problems[0].output_shape, problems[0].dtype, problems[0].layout
+
+    def combined(each: int | None, share: bool) -> TaskGraph:
+        tasks, copies = TaskGraph(), Copies()
+        for problem, wish in zip(problems, wishes, strict=True):
+            choice = choose(problem, target, solver=wish, allow=allow, workspace_limit=each)
+            tensors = {n: t for n, t in choice.tasks.tensors.items() if t.role in _OPERANDS}
+            tasks.tensors.update(tensors)
+            prefix, shared = f"{problem.result[0]}.", copies if share else None
+            emit_choice(tasks, prefix, problem, choice, tensors, target, copies=shared)
+        if bias and dy:
+            _add_bias_gradient(tasks, "db.", *dy, target, each)
+        return tasks
+
+    # Unshared, the parts can take the same bytes in turn, unless the planner packs them worse.
+    room, alignment = workspace_room(limit, target), target.device.alignment
+    tasks, each = combined(limit, share=True), room
+    while minimum_workspace(tasks, alignment) > room:
+        tasks, each = combined(each, share=False), each // 2
+    return tasks
+
+
+def _add_bias_gradient(
+    tasks: TaskGraph,
+    prefix: str,
+    shape: Shape,
+    dtype: Any,
+    layout: Layout,
+    target: Target,
+    limit: int | None,
+) -> None:
+    layout = options.layout_triple(layout)[2]
+    dy, db = gradient_tensors(shape, dtype, layout)
+    check_dtype(dy.dtype, target)
+    tasks.tensors.update(dy=dy, db=db)
+    room = workspace_room(checked_limit(limit), target)
+    emit_bias_gradient(tasks, prefix, dy, layout, db, target, room)

@@ -1,0 +1,118 @@
+"""What a solver adds its nodes and temporaries through."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import TypeAlias
+
+from graphconv.kernels.copy import emit_copy
+from graphconv.kernels.elementwise import emit_fill
+from graphconv.kernels.gemm import lowering
+from graphconv.kernels.gemm.backend import GemmConfig
+from graphconv.kernels.gemm.lowering import GemmPolicy, strided
+from graphconv.kernels.gemm.simplify import simplified
+from graphconv.kernels.gemm.spec import Gemm, View
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import DType, TaskGraph, Tensor
+from graphconv.solvers.config import SolverConfig
+from graphconv.solvers.convolution import Convolution
+
+Copies: TypeAlias = dict[Hashable, View]
+"""The rearranged copies that a graph holds, by what they were made from and how.
+
+Convolutions that are built with one such dict share their transposes. A channels-last result is
+entered too, so its consumer reads it directly and the transpose back may be left with no reader.
+"""
+
+
+class TooSlowError(Exception):
+    """The graph's estimate has passed the builder's budget."""
+
+
+@dataclass
+class Tally:
+    """What has been added so far."""
+
+    budget_s: float = math.inf
+    time_s: float = 0.0
+    counted_nodes: int = 0
+    gemms: list[tuple[Gemm, GemmConfig]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Names that are passed to its methods get the prefix."""
+
+    tasks: TaskGraph
+    target: Target
+    config: SolverConfig
+    prefix: str = ""
+    copies: Copies = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+
+    def within(self, scope: str) -> "Builder":
+        return replace(self, prefix=f"{self.prefix}{scope}.")
+
+    def without_workspace(self) -> "Builder":
+        """A builder whose GEMMs take no temporaries by default."""
+        return replace(self, config=replace(self.config, lean=1))
+
+    def option(self, name: str) -> int:
+        """One of the solver's own parameters."""
+        return dict(self.config.variant).get(name, 0)
+
+    def temporary(self, name: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        return self.tasks.temporary(self.prefix + name, shape, dtype)
+
+    def temporary_view(
+        self, name: str, shape: Sequence[int], order: Sequence[int], dtype: DType
+    ) -> View:
+        """A dense view of `shape`, whose indices lie in memory in `order`, outermost first."""
+        strides, size = [0] * len(shape), 1
+        for index in reversed(order):
+            strides[index], size = size, size * shape[index]
+        stored = tuple(shape[index] for index in order if index != 1 or shape[1] > 1)
+        outer, group, channel, *axes = strides
+        tensor = self.temporary(name, stored, dtype)
+        return View(tensor, outer, group if shape[1] > 1 else 0, channel, tuple(axes))
+
+    def gemm(self, name: str, gemm: Gemm) -> None:
+        """Add a `gemm` node, and whatever its configuration needs around it."""
+        gemm, config = simplified(gemm), self.config.gemm
+        if config is None or not lowering.accepts(gemm, self.target, config):
+            wish = self.config
+            policy = GemmPolicy(not wish.lean, wish.max_splits, bool(wish.atomics))
+            config = lowering.default_config(gemm, self.target, policy)
+        lowering.emit_gemm(self.tasks, self.prefix + name, gemm, self.target, config)
+        self.tally.gemms.append((gemm, config))
+        self.estimate_s()
+
+    def copy(
+        self,
+        name: str,
+        kind: str,
+        shape: Sequence[int],
+        source: View,
+        destination: View,
+        padding: Sequence[tuple[int, int]] | None = None,
+    ) -> None:
+        """Add a node that copies and casts `shape` cells, with `padding` zeros around them."""
+        where = (self.tasks, self.prefix + name, shape, strided(source), strided(destination))
+        emit_copy(*where, self.target, padding=padding, kind=kind)
+        self.estimate_s()
+
+    def fill_result(self, conv: Convolution) -> None:
+        """Add a `set_zero` node that gives the whole result the value of an empty sum."""
+        name, shape = self.prefix + "set_zero", conv.shape(conv.result_role)
+        emit_fill(self.tasks, name, shape, strided(conv.result), self.target, conv.epilogue)
+
+    def estimate_s(self) -> float:
+        """The time of the graph so far, with launches. Raises TooSlowError past the budget."""
+        tally, nodes = self.tally, self.tasks.nodes
+        for node in islice(reversed(nodes.values()), len(nodes) - tally.counted_nodes):
+            tally.time_s += node.estimate_s + self.target.launch_s
+        tally.counted_nodes = len(nodes)
+        if tally.time_s > tally.budget_s:
+            raise TooSlowError
+        return tally.time_s

@@ -1,0 +1,170 @@
+"""A problem as solvers see it: strided views, with transposition already swapped away."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graphconv.kernels.elementwise import Epilogue
+from graphconv.kernels.gemm.lowering import channel_epilogue
+from graphconv.kernels.gemm.spec import View
+from graphconv.kernels.strided import dense_strides
+from graphconv.problem.options import Shape, channels_first
+from graphconv.problem.problem import Problem
+from graphconv.scheduler.tasks import DType, Tensor
+
+_RESULTS = {"forward": "y", "backward_data": "x", "backward_weights": "w"}
+_SWAPPED = {"forward": "backward_data", "backward_data": "forward"}
+
+
+class Window(NamedTuple):
+    """One spatial axis. Tap r of position p meets cell `p * stride + r * dilation - padding`.
+
+    `positions` is given, not derived: a transposed convolution can have more cells than its
+    windows reach. Cells outside [0, size) are zero.
+    """
+
+    size: int
+    positions: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """y[n, g, k, position] pairs with x[n, g, c, cell] through w[k, g, c, tap].
+
+    The direction says which of the three is the result. Each stands for its gradient too.
+    """
+
+    direction: str
+    batch: int
+    groups: int
+    channels: int
+    """c, in one group."""
+    features: int
+    """k, in one group."""
+    windows: tuple[Window, ...]
+    x: View
+    w: View
+    y: View
+    labels: Mapping[str, str]
+    """What the user calls "x", "w" and "y", for naming nodes."""
+    bias: Tensor | None = None
+    """One for each channel of the result. Never in backward_weights, like the next two."""
+    addend: Tensor | None = None
+    """Laid out like the result's tensor, and added after the bias."""
+    relu: bool = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.windows)
+
+    @property
+    def result_role(self) -> str:
+        """Which of "x", "w" and "y" is written."""
+        return _RESULTS[self.direction]
+
+    @property
+    def operand_roles(self) -> list[str]:
+        return [role for role in "xwy" if role != self.result_role]
+
+    @property
+    def result(self) -> View:
+        """Its tensor has the operands' type or their accumulator's."""
+        return self.view(self.result_role)
+
+    @property
+    def dtype(self) -> DType:
+        """Of the operands."""
+        return self.view(self.operand_roles[0]).tensor.dtype
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(window.size for window in self.windows)
+
+    @property
+    def positions(self) -> Shape:
+        return tuple(window.positions for window in self.windows)
+
+    @property
+    def taps(self) -> Shape:
+        return tuple(window.taps for window in self.windows)
+
+    @property
+    def epilogue(self) -> Epilogue:
+        """For a kernel that writes the result by the indices of `shape`."""
+        channels = self.shape(self.result_role)[2]
+        return channel_epilogue(self.bias, self.addend, self.relu, channels, self.rank)
+
+    def view(self, role: str) -> View:
+        return {"x": self.x, "w": self.w, "y": self.y}[role]
+
+    def shape(self, role: str) -> Shape:
+        """The counts of a view's indices: [outer, group, channel, *axes]."""
+        if role == "w":
+            return (self.features, self.groups, self.channels, *self.taps)
+        if role == "x":
+            return (self.batch, self.groups, self.channels, *self.sizes)
+        return (self.batch, self.groups, self.features, *self.positions)
+
+    def size(self, role: str) -> int:
+        return math.prod(self.shape(role))
+
+    def with_views(self, **views: View) -> "Convolution":
+        x, w, y = (views.get(role) or self.view(role) for role in "xwy")
+        return replace(self, x=x, w=w, y=y)
+
+    def batch_slice(self, index: int, images: int) -> "Convolution":
+        """The `index`th run of `images` images. The last may be shorter."""
+        first = index * images
+
+        def cut(view: View) -> View:
+            part = (*view.part, ("slice", index)) if view is self.result else view.part
+            return replace(view, offset=view.offset + first * view.outer, part=part)
+
+        return replace(self, batch=min(images, self.batch - first), x=cut(self.x), y=cut(self.y))
+
+
+def convolution_of(
+    problem: Problem, tensors: Mapping[str, Tensor], addend: Tensor | None = None
+) -> Convolution:
+    """`tensors` has the problem's operands and result, by the names that the problem gives them."""
+    names = (*problem.operands, problem.result[0])
+    labels = {name[-1]: name for name in names if name != "bias"}
+    layouts = dict(zip("xwy", problem.layout, strict=True))
+    given = {"x": problem.input_shape, "w": problem.weight_shape, "y": problem.output_shape}
+    shapes = {role: channels_first(given[role], layouts[role]) for role in "xwy"}
+    groups, direction = problem.groups, problem.direction
+
+    def view(role: str) -> View:
+        outer, channel, *axes = channels_first(dense_strides(given[role]), layouts[role])
+        shape = shapes[role]
+        group = shape[0] // groups * outer if role == "w" else shape[1] // groups * channel
+        return View(tensors[labels[role]], outer, group if groups > 1 else 0, channel, tuple(axes))
+
+    x, y = "yx" if problem.transposed else "xy"
+    windows = map(
+        Window,
+        *(shapes[role][2:] for role in (x, y, "w")),
+        problem.stride,
+        problem.dilation,
+        (before for before, _ in problem.padding),
+    )
+    return Convolution(
+        direction=_SWAPPED.get(direction, direction) if problem.transposed else direction,
+        batch=shapes["x"][0],
+        groups=groups,
+        channels=shapes["w"][1],
+        features=shapes["w"][0] // groups,
+        windows=tuple(windows),
+        x=view(x),
+        w=view("w"),
+        y=view(y),
+        labels={"x": labels[x], "w": labels["w"], "y": labels[y]},
+        bias=tensors["bias"] if problem.bias else None,
+        addend=addend,
+        relu=problem.activation == "relu",
+    )

@@ -1,0 +1,27 @@
+"""Every solver. Between equal estimates, the earlier one wins.
+
+Numbers are never reused: 1008 is `depthwise`, 1009 is `winograd`, and 1010 to 1022 are the
+`winograd_wrw_*` solvers.
+"""
+
+from graphconv.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmTilda
+from graphconv.solvers.implicit_gemm_nhwc import ImplicitGemmNhwc
+from graphconv.solvers.pointwise import Gemm1x1, Gemm1x1Strided, Wrw1x1
+from graphconv.solvers.solver import Solver
+
+SOLVERS: tuple[Solver, ...] = (
+    ImplicitGemm(),
+    ImplicitGemmNhwc(),
+    ImplicitGemmTilda(),
+    Gemm1x1(),
+    Gemm1x1Strided(),
+    Wrw1x1(),
+)
+
+
+def lookup(key: str | int) -> Solver | None:
+    """The solver with this name, number or MIOpen name."""
+    for solver in SOLVERS:
+        if key in (solver.name, solver.number, str(solver.number), *solver.aliases):
+            return solver
+    return None

@@ -1,0 +1,80 @@
+"""Channels-last copies of the tensors of a convolution that are not channels-last already."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from graphconv.kernels.gemm.spec import View
+from graphconv.problem.options import Shape
+from graphconv.scheduler.tasks import DType
+from graphconv.solvers.builder import Builder
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A dense arrangement of `shape` cells with zeros around them. Indices are a View's."""
+
+    shape: Shape
+    padded: Shape
+    """The counts with the zeros."""
+    order: Shape
+    """The indices, outermost first."""
+    leading: int = 0
+    """Zeros before the cells of the last axis. All others come after."""
+
+    @property
+    def padding(self) -> list[tuple[int, int]]:
+        pairs = [(0, total - count) for count, total in zip(self.shape, self.padded, strict=True)]
+        pairs[-1] = (self.leading, pairs[-1][1] - self.leading)
+        return pairs
+
+    def found_in(self, view: View) -> View | None:
+        """`view` with this arrangement's strides, if they lead to the same cells."""
+        if self.shape != self.padded:
+            return None
+        given = (view.outer, view.group, view.channel, *view.axes)
+        strides = [0] * len(given)
+        for place, index in enumerate(self.order):
+            strides[index] = math.prod(self.shape[i] for i in self.order[place + 1 :])
+        if any(n > 1 and a != b for n, a, b in zip(self.shape, given, strides, strict=True)):
+            return None
+        outer, _, channel, *axes = strides
+        return replace(view, outer=outer, channel=channel, axes=tuple(axes))
+
+
+def channels_last(role: str, shape: Shape, padded: Shape) -> Packing:
+    """NHWC for "x" and "y", and KRSC for "w"."""
+    axes = range(3, len(shape))
+    return Packing(shape, padded, (1, 0, *axes, 2) if role == "w" else (0, *axes, 1, 2))
+
+
+def _key(view: View, packing: Packing) -> Hashable:
+    return view.tensor.name, view.offset, view.outer, view.group, view.channel, view.axes, packing
+
+
+def packed(builder: Builder, label: str, view: View, packing: Packing) -> View:
+    """An operand in `packing`: itself, a copy that the graph already has, or a new `transpose`."""
+    if found := packing.found_in(view) or builder.copies.get(_key(view, packing)):
+        return found
+    copy = _temporary(builder, label, packing, view.tensor.dtype)
+    builder.copy(f"transpose_{label}", "transpose", packing.shape, view, copy, packing.padding)
+    builder.copies[_key(view, packing)] = copy
+    return copy
+
+
+def staged(builder: Builder, label: str, view: View, packing: Packing) -> View:
+    """Where to compute a result in `packing`. Call `unpack` afterwards."""
+    return packing.found_in(view) or _temporary(builder, label, packing, view.tensor.dtype)
+
+
+def unpack(builder: Builder, label: str, stage: View, view: View, packing: Packing) -> None:
+    if stage.tensor is view.tensor:
+        return
+    builder.copy(f"transpose_{label}", "transpose", packing.shape, stage, view)
+    # The padding of a result need not be zero, and a slice's sum may still be added to.
+    if packing.shape == packing.padded and label != "dw":
+        builder.copies[_key(view, packing)] = stage
+
+
+def _temporary(builder: Builder, label: str, packing: Packing, dtype: DType) -> View:
+    return builder.temporary_view(f"{label}_nhwc", packing.padded, packing.order, dtype)

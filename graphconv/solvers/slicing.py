@@ -1,0 +1,72 @@
+"""Runs a solver on one slice of the batch after another."""
+
+import math
+
+from graphconv.kernels.divisor import ceil_div
+from graphconv.kernels.dtypes import accumulator
+from graphconv.kernels.elementwise import Epilogue, emit_reduce
+from graphconv.kernels.gemm.lowering import strided
+from graphconv.kernels.gemm.spec import View
+from graphconv.kernels.target import Target
+from graphconv.problem.limits import MAX_EXTENT
+from graphconv.solvers.builder import Builder, TooSlowError
+from graphconv.solvers.convolution import Convolution
+from graphconv.solvers.solver import Solver
+
+MAX_SLICES = 256
+"""Slices get 64-bit offsets rather than exceed this, unless `most_images` demands more."""
+
+
+def most_images(conv: Convolution) -> int:
+    """The largest slice whose pixels a kernel can count."""
+    return min(conv.batch, MAX_EXTENT // max(math.prod(conv.sizes), math.prod(conv.positions)))
+
+
+def fewest_images(conv: Convolution) -> int:
+    return min(ceil_div(conv.batch, MAX_SLICES), most_images(conv))
+
+
+def default_images(solver: Solver, conv: Convolution, target: Target) -> int:
+    """What the solver likes, or fewer if that keeps offsets within 32 bits."""
+    narrow = target.offset_limit // max(conv.x.outer, conv.y.outer)
+    wanted = min(solver.slice_images(conv, target), narrow, most_images(conv))
+    images = max(wanted, fewest_images(conv))
+    return ceil_div(conv.batch, ceil_div(conv.batch, images))
+
+
+def emit_sliced(builder: Builder, solver: Solver, conv: Convolution) -> None:
+    """Add the whole of `conv`, under `builder.config`."""
+    if conv.batch == 0:
+        if conv.direction == "backward_weights":
+            builder.fill_result(conv)
+        return
+    images = builder.config.images or default_images(solver, conv, builder.target)
+    count = ceil_div(conv.batch, images)
+    if count == 1:
+        solver.emit(builder, conv)
+        return
+    if count * builder.target.launch_s > builder.tally.budget_s:
+        raise TooSlowError
+    pieces = ((builder.within(f"slice{i}"), conv.batch_slice(i, images)) for i in range(count))
+    if conv.direction != "backward_weights":
+        for scope, piece in pieces:
+            solver.emit(scope, piece)
+        return
+
+    exact = conv.w.tensor.dtype == accumulator(conv.dtype)
+    total = conv.w if exact else _sums_like(builder, "dw_total", conv)
+    shape = conv.shape("w")
+    for index, (scope, piece) in enumerate(pieces):
+        share = _sums_like(scope, "dw_share", conv) if index else total
+        solver.emit(scope, piece.with_views(w=share))
+        if index:
+            where = (scope.tasks, scope.prefix + "accumulate", shape, strided(share))
+            emit_reduce(*where, strided(total), scope.target, Epilogue(addend=total.tensor))
+    if not exact:
+        builder.copy("cast_dw", "cast", shape, total, conv.w)
+
+
+def _sums_like(builder: Builder, name: str, conv: Convolution) -> View:
+    w = conv.w
+    tensor = builder.temporary(name, w.tensor.shape, accumulator(conv.dtype))
+    return View(tensor, w.outer, w.group, w.channel, w.axes)

@@ -1,0 +1,67 @@
+"""What every solver provides. docs/adding-a-solver.md walks through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import IntEnum
+
+from graphconv.kernels.target import Target
+from graphconv.solvers.builder import Builder
+from graphconv.solvers.config import Variant
+from graphconv.solvers.convolution import Convolution
+
+
+class Algorithm(IntEnum):
+    """The families, by the numbers that the command line prints."""
+
+    GEMM = 0
+    DIRECT = 1
+    WINOGRAD = 3
+    IMPLICIT_GEMM = 5
+
+
+class Solver(ABC):
+    """One algorithm. All methods are pure functions of their arguments.
+
+    A solver sees a `Convolution` with at least one image. Slicing the batch, the workspace limit
+    and the choice of GEMM kernels are not its business. Its workspace and its estimate are read
+    off the graph that it emits.
+    """
+
+    name: str
+    number: int
+    """Fixed for ever: scripts hold it."""
+    algorithm: Algorithm
+    directions: tuple[str, ...] = ("forward", "backward_data", "backward_weights")
+    """Of the `Convolution`, in which a transposed forward is a backward_data."""
+    aliases: tuple[str, ...] = ()
+    """MIOpen's names for it."""
+    needs: frozenset[str] = frozenset()
+    """The entries of `allow` without which it is not chosen."""
+    named_only: bool = False
+    """Whether it runs only when named, whatever is allowed."""
+    error_bound: float = 0.0
+    """The rms error over the largest value, in float32. Zero if exact on small integers."""
+
+    def refusal(self, conv: Convolution, target: Target) -> str | None:
+        """Why it does not apply, such as "the filter is not 1x1", or None."""
+        return None
+
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        """The settings of its own parameters that are estimated for every problem."""
+        return ({},)
+
+    def tuning_variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        """Every valid setting, those of `variants` included."""
+        return self.variants(conv, target)
+
+    def slice_images(self, conv: Convolution, target: Target) -> int:
+        """The images that it likes to take at a time. It may be given fewer."""
+        return conv.batch
+
+    @abstractmethod
+    def emit(self, builder: Builder, conv: Convolution) -> None:
+        """Add nodes that write every cell of `conv.result`, bias, addend and ReLU included.
+
+        `conv` may be a slice of the batch, so honour each view's `offset` and `part`. The result
+        of a sliced backward_weights has the accumulator's type.
+        """

@@ -1,0 +1,41 @@
+"""The GEMM back ends, and which of them a target may use."""
+
+from typing import Any
+
+from graphconv.kernels.dtypes import BFLOAT16, FLOAT16
+from graphconv.kernels.gemm import cpu, mma, portable, wgmma
+from graphconv.kernels.gemm.backend import Backend
+from graphconv.kernels.gemm.spec import Gemm
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import DType
+
+BACKENDS: dict[str, Backend[Any]] = {
+    backend.name: backend for backend in (wgmma.BACKEND, mma.BACKEND, portable.BACKEND, cpu.BACKEND)
+}
+_TENSOR_CORES = {"wgmma": ((9, 0), (9, 0)), "mma": ((8, 0), (99, 0))}
+"""The first and last NVIDIA architecture that has each."""
+
+
+def native_backends(target: Target) -> list[str]:
+    """What the device gets when nothing is forced, fastest first. The last takes every GEMM."""
+    if not target.device.is_gpu:
+        return ["cpu"]
+    capability = target.device.compute_capability or (0, 0)
+    names = [name for name, (first, last) in _TENSOR_CORES.items() if first <= capability <= last]
+    return [*(name for name in names if name not in target.excluded), "portable"]
+
+
+def backend_tiers(gemm: Gemm, target: Target) -> list[list[Backend[Any]]]:
+    """The back ends that take `gemm`: a forced one first, then the device's own."""
+    forced = [] if target.backend is None or target.backend in target.excluded else [target.backend]
+    tiers = (
+        [BACKENDS[name] for name in names if BACKENDS[name].refusal(gemm, target) is None]
+        for names in (forced, native_backends(target))
+    )
+    return [tier for tier in tiers if tier]
+
+
+def has_tensor_cores(dtype: DType, target: Target) -> bool:
+    """Whether GEMMs of `dtype` run on tensor cores, which want channels in multiples of 8."""
+    name = target.backend or native_backends(target)[0]
+    return name in _TENSOR_CORES and dtype in (FLOAT16, BFLOAT16)

@@ -1,0 +1,175 @@
+"""From a `Gemm` to nodes: picks a back end and a configuration, and sums a split's parts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+from graphconv.kernels.divisor import round_up
+from graphconv.kernels.dtypes import FLOAT32, accumulator
+from graphconv.kernels.elementwise import Epilogue, emit_fill, emit_reduce
+from graphconv.kernels.gemm.backend import Backend, GemmConfig
+from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers
+from graphconv.kernels.gemm.spec import Gemm, View
+from graphconv.kernels.strided import Strided, memory_time_s
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import TaskGraph, Tensor
+
+_VECTOR = 8
+"""Strides that are multiples of this stay so in a split's parts."""
+_OFFSET_PERIOD = 128
+"""No back end cares for more alignment than this many elements."""
+
+
+@dataclass(frozen=True)
+class GemmPolicy:
+    """What narrows the choice of a default configuration."""
+
+    workspace: bool = True
+    """False rules out temporaries: packed operands and split parts."""
+    max_splits: int = 0
+    """Zero for no bound."""
+    atomic: bool = False
+    """Add a split's parts atomically, where the back end can."""
+
+
+@dataclass(frozen=True)
+class _Question:
+    """Equal for GEMMs that differ only in which tensors they touch, and where."""
+
+    shape: tuple[Any, ...]
+    target: Target
+    policy: GemmPolicy
+    gemm: Gemm = field(compare=False)
+
+
+def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> GemmConfig:
+    """The configuration with the best estimate, among all the back ends that may run `gemm`."""
+    views = tuple(
+        (v.tensor.dtype, v.outer, v.group, v.channel, v.axes, v.offset % _OFFSET_PERIOD)
+        for v in (gemm.image, gemm.filter, gemm.grid)
+    )
+    sizes = (gemm.batch, gemm.groups, gemm.channels, gemm.features, gemm.axes, gemm.phases)
+    shape = (gemm.form, sizes, views, gemm.bias is None, gemm.addend is None)
+    return _default_config(_Question(shape, target, policy, gemm))
+
+
+@lru_cache(maxsize=1024)
+def _default_config(question: _Question) -> GemmConfig:
+    gemm, target = question.gemm, question.target
+    for tier in backend_tiers(gemm, target):
+        found = (_backend_default(backend, gemm, target, question.policy) for backend in tier)
+        if configs := [config for config in found if config]:
+            return min(configs, key=lambda config: _total_s(gemm, target, config))
+    raise AssertionError(f"the cpu and portable back ends take every GEMM, but refused {gemm}")
+
+
+def _backend_default(
+    backend: Backend[Any], gemm: Gemm, target: Target, policy: GemmPolicy
+) -> GemmConfig | None:
+    config: GemmConfig | None
+    config = backend.default_config(gemm, target, workspace=policy.workspace)
+    if config and 0 < policy.max_splits < config.splits:
+        config = replace(config, splits=policy.max_splits)
+        if not backend.accepts(gemm, target, config):
+            return _backend_default(backend, gemm, target, GemmPolicy(workspace=False))
+    if config and policy.atomic and accepts(gemm, target, atomic := replace(config, atomic=True)):
+        return atomic
+    return config
+
+
+def _total_s(gemm: Gemm, target: Target, config: GemmConfig) -> float:
+    time_s: float = BACKENDS[config.backend].estimate_s(gemm, target, config)
+    if config.splits == 1:
+        return time_s
+    cells = config.splits * gemm.groups * gemm.rows * gemm.features
+    return (
+        time_s + target.launch_s + memory_time_s(cells * accumulator(gemm.dtype).itemsize, target)
+    )
+
+
+def accepts(gemm: Gemm, target: Target, config: GemmConfig) -> bool:
+    """Whether `config`, which may come from a user or a file, can run `gemm` on `target`."""
+    backend = BACKENDS[config.backend]
+    if config.atomic and (config.splits == 1 or accumulator(gemm.dtype) != FLOAT32):
+        return False
+    return backend in backend_tiers(gemm, target)[0] and backend.accepts(gemm, target, config)
+
+
+def tuning_configs(gemm: Gemm, target: Target, *, atomics: bool) -> Iterator[GemmConfig]:
+    """Valid configurations worth timing, best estimate first."""
+    configs = [
+        config
+        for backend in backend_tiers(gemm, target)[0]
+        for config in backend.configs(gemm, target)
+    ]
+    for config in sorted(configs, key=lambda config: _total_s(gemm, target, config)):
+        yield config
+        if atomics and accepts(gemm, target, atomic := replace(config, atomic=True)):
+            yield atomic
+
+
+def strided(view: View, offset: int = 0) -> Strided:
+    """`view` by the indices [outer, group, channel, *axes]."""
+    strides = (view.outer, view.group, view.channel, *view.axes)
+    return Strided(view.tensor, strides, view.offset + offset, view.part)
+
+
+def channel_epilogue(
+    bias: Tensor | None, addend: Tensor | None, relu: bool, channels: int, rank: int
+) -> Epilogue:
+    """For a result indexed like `strided`, with `channels` in each group."""
+    return Epilogue(bias and Strided(bias, (0, channels, 1, *(0,) * rank)), addend, relu)
+
+
+def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: GemmConfig) -> None:
+    """Add the `gemm` node `name`, with the nodes that a split reduction needs around it."""
+    backend = BACKENDS[config.backend]
+    if config.splits == 1:
+        backend.emit(tasks, name, gemm, target, config)
+        return
+
+    (phase,) = gemm.phases
+    if gemm.gathers:
+        shape = (gemm.batch, gemm.groups, gemm.features, *phase.positions)
+        result = strided(gemm.grid, phase.grid_offset)
+        phase = replace(phase, grid_offset=0)
+    else:
+        shape = (gemm.features, gemm.groups, gemm.channels, *phase.taps)
+        result = strided(gemm.filter, phase.filter_offset)
+        phase = replace(phase, filter_offset=0)
+    epilogue = channel_epilogue(gemm.bias, gemm.addend, gemm.relu, gemm.features, gemm.rank)
+    if config.atomic and result.tensor.dtype == FLOAT32 and not epilogue:
+        emit_fill(tasks, f"{name}_zero", shape, result, target)
+        backend.emit(tasks, name, gemm, target, config)
+        return
+
+    strides, size = _compact(shape, result.strides)
+    parts = 1 if config.atomic else config.splits
+    tensor = tasks.temporary(f"{name}_parts", (parts, size), accumulator(gemm.dtype))
+    sums = Strided(tensor, strides)
+    if config.atomic:
+        emit_fill(tasks, f"{name}_zero", (size,), Strided(tensor, (1,)), target)
+    partial = replace(
+        gemm.with_result(View(tensor, strides[0], strides[1], strides[2], strides[3:])),
+        phases=(phase,),
+        bias=None,
+        addend=None,
+        relu=False,
+        split_stride=0 if config.atomic else size,
+    )
+    backend.emit(tasks, name, partial, target, config)
+    kind = "cast" if config.atomic else "reduce"
+    where = (tasks, f"{name}_{kind}", shape, sums, result, target, epilogue)
+    emit_reduce(*where, parts=parts, part_stride=size, kind=kind)
+
+
+def _compact(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """Strides in the same order without the gaps, and the elements that they span."""
+    compact, size = list(strides), 1
+    for i in sorted(range(len(shape)), key=strides.__getitem__):
+        if shape[i] > 1:
+            compact[i] = round_up(size, math.gcd(strides[i], _VECTOR)) if size > 1 else 1
+            size = compact[i] * shape[i]
+    return tuple(compact), round_up(size, _VECTOR)
