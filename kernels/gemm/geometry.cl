@@ -60,11 +60,16 @@ INLINE void add_atomically(volatile global float *cell, float value) {
     } while (found != expected);
 }
 
-/* A run-time index would copy the whole argument to private memory on a GPU. */
+/* By masks, because an index or a branch makes a GPU copy the argument to private memory. */
+#define SELECT_PHASE(field) phase.field ^= (phase.field ^ g->phase[i].field) & -(index == i)
 INLINE Phase select_phase(const Geometry *g, int index) {
     Phase phase = g->phase[0];
     _Pragma("unroll") for (int i = 1; i < PHASES; i++) {
-        if (index == i) phase = g->phase[i];
+        SELECT_PHASE(filter_offset), SELECT_PHASE(grid_offset), SELECT_PHASE(tap_count);
+        _Pragma("unroll") for (int axis = 0; axis < RANK; axis++) {
+            SELECT_PHASE(positions[axis]), SELECT_PHASE(origin[axis]), SELECT_PHASE(taps[axis].value);
+            SELECT_PHASE(taps[axis].multiplier), SELECT_PHASE(taps[axis].shift);
+        }
     }
     return phase;
 }

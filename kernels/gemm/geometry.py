@@ -55,21 +55,21 @@ def struct(dtype: DType, *fields: Any) -> np.void:
     return value
 
 
-def _per_axis(values: tuple[int, ...] | list[int], unused: int) -> list[int]:
+def per_axis(values: tuple[int, ...] | list[int], unused: int) -> list[int]:
     return [*values, *[unused] * (MAX_RANK - len(values))]
 
 
 def _view_fields(view: View) -> tuple[Any, ...]:
-    return view.offset, view.outer, view.group, view.channel, _per_axis(view.axes, 0)
+    return view.offset, view.outer, view.group, view.channel, per_axis(view.axes, 0)
 
 
 def _phase_fields(phase: Phase) -> tuple[Any, ...]:
     return (
         phase.filter_offset,
         phase.grid_offset,
-        _per_axis(phase.positions, 1),
-        _per_axis(phase.origin, 0),
-        [divisor(taps) for taps in _per_axis(phase.taps, 1)],
+        per_axis(phase.positions, 1),
+        per_axis(phase.origin, 0),
+        [divisor(taps) for taps in per_axis(phase.taps, 1)],
         math.prod(phase.taps),
     )
 
@@ -83,10 +83,10 @@ def geometry(gemm: Gemm, splits: int) -> np.void:
         *(gemm.batch, gemm.groups, gemm.features, gemm.position_count),
         *(splits, gemm.bias is not None, gemm.addend is not None, gemm.relu),
         divisor(gemm.channels),
-        [divisor(positions) for positions in _per_axis(gemm.positions, 1)],
-        _per_axis([axis.size for axis in gemm.axes], 1),
-        _per_axis([axis.stride for axis in gemm.axes], 1),
-        _per_axis([axis.dilation for axis in gemm.axes], 1),
+        [divisor(positions) for positions in per_axis(gemm.positions, 1)],
+        per_axis([axis.size for axis in gemm.axes], 1),
+        per_axis([axis.stride for axis in gemm.axes], 1),
+        per_axis([axis.dilation for axis in gemm.axes], 1),
     )
 
 

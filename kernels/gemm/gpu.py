@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from graphconv.kernels.divisor import round_up
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, accumulator
 from graphconv.kernels.gemm.backend import Backend, Config
 from graphconv.kernels.gemm.spec import Gemm
@@ -81,13 +82,16 @@ def tensor_core_refusal(gemm: Gemm) -> str | None:
     return None
 
 
+def register_limit(threads: int) -> int:
+    """Each quarter of an NVIDIA compute unit has its own registers, and takes whole warps."""
+    return min(255, REGISTERS_PER_UNIT // round_up(threads, 128) // 8 * 8)
+
+
 def limit_registers(program: Program, target: Target, threads: int) -> Program:
     """Cap NVIDIA's registers so that `threads` work-items fit one compute unit."""
     if target.device.compute_capability is None:
         return program
-    # Each quarter of a unit has its own registers, and takes whole warps.
-    warps_per_quarter = -(-threads // 128)
-    limit = min(255, REGISTERS_PER_UNIT // (128 * warps_per_quarter) // 8 * 8)
+    limit = register_limit(threads)
     return replace(
         program,
         defines=(*program.defines, ("REGISTER_LIMIT", str(limit))),

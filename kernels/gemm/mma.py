@@ -102,7 +102,7 @@ class Mma(StagedBackend[MmaConfig]):
         products = config.rows * config.columns
         fragments = products * (1 / config.warp_rows + 1 / config.warp_columns)
         loads = config.rows / walks.image.vector + config.columns / walks.other.vector
-        clocks = config.depth * (products / 2048 + fragments / 160 + loads / 8)
+        clocks = config.depth * (products / 1300 + fragments / 200 + loads / 8)
         return clocks * (1 + 0.3 / config.stages) / target.clock_hz
 
 

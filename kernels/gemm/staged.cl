@@ -26,7 +26,8 @@ typedef struct {
     Divisor column_tiles, row_tiles, groups;
     int split_depth; /* a multiple of DEPTH */
     int taps_inner;  /* terms count taps within a channel, not channels within a tap */
-    int tap_bit[3];  /* each axis's first bit in a mask; negative if the axis is never padded */
+    Divisor spacing[3]; /* of the taps */
+    uint tap_bit[3], tap_mask[3]; /* each axis's first bit and all its bits; none if never padded */
 } Tiling;
 
 /* An element reads as zero when its two masks share a bit. A term sets one bit per axis, for its
@@ -48,6 +49,11 @@ typedef struct {
     bool present;
 } Places;
 
+/* One bit for each tap that lies less than `distance` cells from the first. */
+INLINE uint taps_before(int distance, Divisor spacing) {
+    return distance > 0 ? (2u << min(divide(distance - 1, spacing), 30)) - 1 : 0;
+}
+
 INLINE Places place_position(const Geometry *g, const Tiling *tiling, const Phase *phase, int index) {
     Places at = {{0}, {0}, index < g->position_count};
     index = min(index, g->position_count - 1);
@@ -60,12 +66,10 @@ INLINE Places place_position(const Geometry *g, const Tiling *tiling, const Phas
 #if MANY_TAPS
         at.image.cell[axis] = cell;
 #else
-        if (tiling->tap_bit[axis] >= 0) {
-            _Pragma("unroll 1") for (int tap = 0; tap < phase->taps[axis].value; tap++) {
-                const uint outside = (uint)(cell + tap * g->dilation[axis]) >= (uint)g->size[axis];
-                at.image.mask |= outside << (tiling->tap_bit[axis] + tap);
-            }
-        }
+        const int size = g->size[axis], from_edge = g->dilation[axis] < 0 ? size - 1 - cell : cell;
+        const uint inside = taps_before(size - from_edge, tiling->spacing[axis]) ^
+                            taps_before(-from_edge, tiling->spacing[axis]);
+        at.image.mask |= ~inside << tiling->tap_bit[axis] & tiling->tap_mask[axis];
 #endif
     }
     at.image.offset += index * (offset_t)g->image.outer;
@@ -85,7 +89,7 @@ INLINE Places place_term(const Geometry *g, const Tiling *tiling, const Phase *p
 #if MANY_TAPS
         at.image.cell[axis] = tap * g->dilation[axis];
 #else
-        if (tiling->tap_bit[axis] >= 0) at.image.mask |= 1u << (tiling->tap_bit[axis] + tap);
+        at.image.mask |= 1u << (tiling->tap_bit[axis] + tap) & tiling->tap_mask[axis];
 #endif
     }
     channel += index;

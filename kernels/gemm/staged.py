@@ -13,7 +13,7 @@ from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor, round_up
 from graphconv.kernels.gemm import gpu
 from graphconv.kernels.gemm.access import Walks, taps_inner, walks
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, struct
+from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis, struct
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
@@ -26,7 +26,9 @@ _TILING = np.dtype(
         *((name, DIVISOR) for name in ("column_tiles", "row_tiles", "groups")),
         ("split_depth", "i4"),
         ("taps_inner", "i4"),
-        ("tap_bit", "i4", MAX_RANK),
+        ("spacing", DIVISOR, MAX_RANK),
+        ("tap_bit", "u4", MAX_RANK),
+        ("tap_mask", "u4", MAX_RANK),
     ],
     align=True,
 )
@@ -160,7 +162,8 @@ def _many_taps(gemm: Gemm) -> bool:
 
 
 def _tiling(gemm: Gemm, config: StagedConfig) -> np.void:
-    bits = _masked_taps(gemm) + [0] * (MAX_RANK - gemm.rank)
+    bits = per_axis([] if _many_taps(gemm) else _masked_taps(gemm), 0)
+    first_bits = [sum(bits[:axis]) for axis in range(MAX_RANK)]
     return struct(
         _TILING,
         divisor(ceil_div(gemm.features, config.columns)),
@@ -168,5 +171,7 @@ def _tiling(gemm: Gemm, config: StagedConfig) -> np.void:
         divisor(gemm.groups),
         round_up(ceil_div(gemm.reduction, config.splits), config.depth),
         taps_inner(gemm),
-        [sum(bits[:axis]) if bits[axis] else -1 for axis in range(MAX_RANK)],
+        [divisor(abs(d)) for d in per_axis([axis.dilation for axis in gemm.axes], 1)],
+        first_bits,
+        [(1 << count) - 1 << first for count, first in zip(bits, first_bits, strict=True)],
     )

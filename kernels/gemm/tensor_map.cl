@@ -1,0 +1,100 @@
+/* Hopper's copy engine (TMA), and a slow twin for other devices (EMULATED).
+ *
+ * A map describes a five-dimensional tensor of 16-bit elements and a box to copy from it. A box
+ * lands as lines of 64 elements, whose 16-byte chunks are swizzled by the line's number. Cells
+ * outside the tensor arrive as zeros.
+ */
+
+#include "gemm/half_pairs.cl"
+
+#define MAP_BYTES 128
+
+typedef struct {
+    long offset;     /* elements */
+    ulong stride[4]; /* bytes, from the second dimension */
+    uint size[5], box[5], step[5];
+} MapFields;
+
+typedef struct {
+    int at[5];
+} Corner;
+
+#if EMULATED
+
+typedef struct {
+    MapFields fields;
+    global const ushort *start;
+} Map;
+
+INLINE uint swizzle(uint address) { return address ^ (address >> 3 & 0x70); }
+
+INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival) {
+    const MapFields *fields = &map->fields;
+    int lines = 1;
+    for (int d = 1; d < 5; d++) lines *= fields->box[d] / fields->step[d];
+    for (int line = 0; line < lines; line++) {
+        long offset = corner.at[0];
+        bool inside = true;
+        for (int d = 1, rest = line; d < 5; d++) {
+            const int count = fields->box[d] / fields->step[d];
+            const int at = corner.at[d] + rest % count * fields->step[d];
+            rest /= count;
+            inside &= (uint)at < fields->size[d];
+            offset += at * (long)(fields->stride[d - 1] / 2);
+        }
+        for (int i = 0; i < 64; i++) {
+            const bool present = inside && (uint)(corner.at[0] + i) < fields->size[0];
+            *(local ushort *)(memory + swizzle(to + 128 * line + 2 * i)) = present ? map->start[offset + i] : 0;
+        }
+    }
+}
+
+#else
+
+typedef struct {
+    global uchar *descriptor;
+} Map;
+
+/* Hidden from the first compile, whose target lacks the instruction. See scheduler/ptx.py. */
+#define DEFERRED(text) "//DEFERRED " text
+
+#define SET_FIELD(name, operands, ...) \
+    asm volatile(DEFERRED("tensormap.replace.tile." name " [%0], " operands ";") :: "r"(draft), __VA_ARGS__ : "memory")
+#define SET_CONSTANT(name, value) SET_FIELD(name ".shared::cta.b1024.b32", "%1", "n"(value))
+#define SET_DIMENSION(d) \
+    SET_FIELD("global_dim.shared::cta.b1024.b32", #d ", %1", "r"(fields->size[d])); \
+    SET_FIELD("box_dim.shared::cta.b1024.b32", #d ", %1", "r"(fields->box[d])); \
+    SET_FIELD("element_stride.shared::cta.b1024.b32", #d ", %1", "r"(fields->step[d]))
+#define SET_STRIDE(d) SET_FIELD("global_stride.shared::cta.b1024.b64", #d ", %1", "l"(fields->stride[d]))
+
+/* The host cannot see device addresses, so a whole warp builds the descriptor in local memory at
+ * `draft` and publishes it. Zeros already mean no interleaving, and zero fill. */
+INLINE void publish_map(Map map, uint draft, const MapFields *fields, global const ushort *tensor) {
+    const uint lane = get_local_id(0) % 32;
+    asm volatile("st.shared.u32 [%0], 0; bar.warp.sync -1;" :: "r"(draft + 4 * lane) : "memory");
+    if (lane == 0) {
+        SET_FIELD("global_address.shared::cta.b1024.b64", "%1", "l"(tensor + fields->offset));
+        SET_CONSTANT("rank", 4);         /* five dimensions */
+        SET_CONSTANT("elemtype", 1);     /* 16 bits */
+        SET_CONSTANT("swizzle_mode", 3); /* 128 bytes */
+        SET_DIMENSION(0); SET_DIMENSION(1); SET_DIMENSION(2); SET_DIMENSION(3); SET_DIMENSION(4);
+        SET_STRIDE(0); SET_STRIDE(1); SET_STRIDE(2); SET_STRIDE(3);
+    }
+    asm volatile("bar.warp.sync -1; tensormap.cp_fenceproxy.global.shared::cta"
+                 ".tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+                 :: "l"(map.descriptor), "r"(draft) : "memory");
+    /* Drop what the engine remembers of an earlier descriptor at this address, and wait for that. */
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;"
+                 " cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"
+                 :: "l"(map.descriptor) : "memory");
+}
+
+/* The box's bytes count towards the barrier at `arrival`. */
+INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+                 :: "r"(LOCAL_ADDRESS(memory) + to), "l"(map->descriptor), "r"(corner.at[0]), "r"(corner.at[1]),
+                    "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]), "r"(arrival) : "memory");
+}
+
+#endif

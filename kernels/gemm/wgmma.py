@@ -1,0 +1,304 @@
+"""The back end for Hopper: the copy engine feeds `wgmma`. See wgmma.cl."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.gemm import gpu, tensor_map
+from graphconv.kernels.gemm.backend import GemmConfig
+from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis, struct
+from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm
+from graphconv.kernels.gemm.tensor_map import ALIGNMENT, BLOCK, MAP_BYTES, MAP_FIELDS
+from graphconv.kernels.source import program
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import Node, Program, TaskGraph, write
+
+BLOCK_BYTES = 2 * BLOCK * BLOCK
+MAX_STAGES = 8
+MAX_STEPS = 512
+"""In one sum. Tensor cores truncate as they add, so a longer one must be split."""
+FIRST_DRIVER = 580
+"""The oldest that was tested. Some older ones read a map's strides in other units."""
+_SPARE_REGISTERS = 30
+"""That a consumer needs beside its sums."""
+
+_TILING = np.dtype(
+    [
+        ("rows", MAP_FIELDS),
+        ("columns", MAP_FIELDS),
+        *((name, DIVISOR) for name in ("column_tiles", "row_tiles", "groups", "chunks")),
+        ("boxes", DIVISOR, MAX_RANK),
+        ("box_shift", "i4", MAX_RANK + 1),
+        ("image_step", "i4", MAX_RANK),
+        ("tap_step", "i4", MAX_RANK),
+        ("first_tap", "i4", MAX_PHASES),
+        *((name, "i4") for name in ("box_count", "split_steps", "tile_count")),
+    ],
+    align=True,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WgmmaConfig(GemmConfig):
+    backend = "wgmma"
+    rows: int
+    columns: int
+    consumers: int
+    """Warp-groups that share the rows."""
+    resident: int
+    """Work-groups on one multiprocessor. With two, one stores while the other multiplies."""
+
+    @property
+    def sums(self) -> int:
+        """Of one consumer work-item."""
+        return self.rows * self.columns // (128 * self.consumers)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) // BLOCK * BLOCK_BYTES
+
+    @property
+    def stages(self) -> int:
+        # Each work-group also has 1 KB reserved by the driver, and its maps and barriers.
+        available = (gpu.HOPPER_LOCAL_BYTES + 1024) // self.resident - 1536
+        return min(MAX_STAGES, available // self.stage_bytes)
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether the sums fit only if the producer's warp-group gives up registers."""
+        equal_share = gpu.register_limit(self.resident * (128 * self.consumers + 32))
+        return self.sums + _SPARE_REGISTERS > equal_share
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.consumers + (128 if self.moves_registers else 32)
+
+    @property
+    def width(self) -> int:
+        """Columns in one instruction, whose sums must fit the registers before any move."""
+        at_launch = gpu.register_limit(self.resident * self.threads)
+        fits = self.columns // 2 + _SPARE_REGISTERS <= at_launch
+        return self.columns if fits else self.columns // 2
+
+    @property
+    def moved_registers(self) -> tuple[int, int]:
+        """The producer's and a consumer's, after the move."""
+        pool = gpu.register_limit(self.resident * self.threads) * (self.consumers + 1)
+        consumer = min(232, (pool - 32) // self.consumers // 8 * 8)
+        return min(64, pool - consumer * self.consumers), consumer
+
+
+def _shape(rows: int, columns: int, consumers: int, resident: int) -> WgmmaConfig:
+    return WgmmaConfig(rows=rows, columns=columns, consumers=consumers, resident=resident)
+
+
+_SHAPES = (
+    _shape(192, 256, 3, 1),
+    _shape(128, 256, 2, 1),
+    _shape(256, 128, 2, 1),
+    _shape(192, 128, 3, 1),
+    _shape(128, 192, 2, 1),
+    _shape(128, 128, 2, 1),
+    _shape(128, 128, 2, 2),
+    _shape(128, 128, 1, 2),
+    _shape(256, 64, 2, 1),
+    _shape(192, 64, 1, 2),
+    _shape(128, 64, 2, 2),
+    _shape(64, 256, 1, 1),
+    _shape(64, 192, 1, 2),
+    _shape(64, 128, 1, 2),
+    _shape(64, 64, 1, 3),
+)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """A product's size in the blocks of wgmma_tiles.cl."""
+
+    rows: int
+    columns: int
+    steps: tuple[int, ...]
+    """For each phase."""
+
+
+@lru_cache(maxsize=64)
+def _blocks(gemm: Gemm) -> _Blocks:
+    boxes, features = math.prod(tensor_map.box_counts(gemm)), ceil_div(gemm.features, BLOCK)
+    chunks = tuple(math.prod(p.taps) * ceil_div(gemm.channels, BLOCK) for p in gemm.phases)
+    if gemm.gathers:
+        return _Blocks(boxes, features, chunks)
+    return _Blocks(features, chunks[0], (boxes,))
+
+
+def _tile_grid(gemm: Gemm, config: WgmmaConfig) -> tuple[int, int]:
+    blocks = _blocks(gemm)
+    return ceil_div(blocks.rows * BLOCK, config.rows), ceil_div(
+        blocks.columns * BLOCK, config.columns
+    )
+
+
+def _tile_count(gemm: Gemm, config: WgmmaConfig) -> int:
+    return math.prod(_tile_grid(gemm, config)) * gemm.groups * len(gemm.phases) * config.splits
+
+
+def _slices(gemm: Gemm) -> int:
+    return 2 if gemm.gathers and gemm.channels <= BLOCK // 2 else 4
+
+
+def _is_native(target: Target) -> bool:
+    version = re.search(r"\b(\d{3})\b", target.device.driver)
+    is_recent = version is not None and int(version[1]) >= FIRST_DRIVER
+    return target.device.compute_capability == gpu.HOPPER and is_recent
+
+
+@lru_cache(maxsize=64)
+def _stores_vectors(gemm: Gemm) -> bool:
+    view = gemm.result
+    if gemm.gathers:
+        columns, counts = gemm.features, (gemm.batch, gemm.groups, *gemm.positions)
+    else:
+        columns, counts = gemm.channels, (gemm.features, gemm.groups, *gemm.taps)
+    strides = (view.outer, view.group, *view.axes)
+    starts = [p.grid_offset if gemm.gathers else p.filter_offset for p in gemm.phases]
+    used = [stride for stride, count in zip(strides, counts, strict=True) if count > 1]
+    common = math.gcd(columns, view.offset, gemm.split_stride, *starts, *used)
+    return view.channel == 1 and common % ALIGNMENT == 0
+
+
+class Wgmma(gpu.GpuBackend[WgmmaConfig]):
+    config_type = WgmmaConfig
+
+    def refusal(self, gemm: Gemm, target: Target) -> str | None:
+        if not _is_native(target) and (target.backend != self.name or target.device.is_gpu):
+            return f"wgmma needs an NVIDIA Hopper GPU and a driver from {FIRST_DRIVER}"
+        if refusal := gpu.tensor_core_refusal(gemm):
+            return refusal
+        if not all(operand.is_valid for operand in tensor_map.operand_maps(gemm, BLOCK)):
+            return "the copy engine needs contiguous channels and strides in multiples of 16 bytes"
+        most_splits = gpu.MAX_SPLITS if len(gemm.phases) == 1 else 1
+        if max(_blocks(gemm).steps) > MAX_STEPS * most_splits:
+            return "the reduction is too long to split"
+        return None
+
+    def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[WgmmaConfig]:
+        return _SHAPES
+
+    def split_choices(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> Iterable[int]:
+        steps, tiles = max(_blocks(gemm).steps), _tile_count(gemm, config)
+        slots = target.device.compute_units * config.resident
+        fewest = ceil_div(steps, MAX_STEPS)
+        whole_rounds = ceil_div(fewest * tiles, slots) * slots // tiles
+        choices = gpu.filling_splits(tiles, slots, steps // 4)
+        return choices if fewest <= 1 else sorted({*choices, min(whole_rounds, gpu.MAX_SPLITS)})
+
+    def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> WgmmaConfig | None:
+        """None without workspace, which the maps need."""
+        return super().default_config(gemm, target, workspace=True) if workspace else None
+
+    def accepts(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> bool:
+        return (
+            gpu.valid_split(gemm, config)
+            and replace(config, splits=1, atomic=False) in _SHAPES
+            and max(_blocks(gemm).steps) <= MAX_STEPS * config.splits
+            and (_is_native(target) or 2 * config.stage_bytes + 4096 <= target.device.local_bytes)
+        )
+
+    def estimate_s(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> float:
+        steps = _blocks(gemm).steps
+        mean_steps = math.ceil(sum(steps) / len(steps) / config.splits)
+        per_unit = ceil_div(_tile_count(gemm, config), target.device.compute_units)
+        multiply = config.rows * config.columns * 16 * _slices(gemm) / 1750
+        step_clocks = max(multiply, config.stage_bytes / 50)
+        itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
+        store_clocks = (
+            config.rows * config.columns * (itemsize if _stores_vectors(gemm) else 16) / 40
+        )
+        hidden = min(per_unit, config.resident)
+        compute = per_unit * (mean_steps * step_clocks + (store_clocks + 400) / hidden)
+        times = compute / target.clock_hz, gpu.traffic_s(gemm, target, config.splits)
+        return 3e-6 + max(times) + 0.2 * min(times)
+
+    def emit(
+        self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: WgmmaConfig
+    ) -> None:
+        groups = min(_tile_count(gemm, config), target.device.compute_units * config.resident)
+        maps = tasks.temporary(f"{name}.maps", (groups, 2, MAP_BYTES), np.dtype(np.uint8))
+        threads = config.threads if _is_native(target) else 128 * config.consumers
+        tasks.add(
+            Node(
+                name,
+                "gemm",
+                _program(gemm, target, config, threads),
+                "wgmma_gemm",
+                (*gemm_arguments(gemm, config), _tiling(gemm, config), write(maps)),
+                (groups * threads,),
+                (threads,),
+                self.estimate_s(gemm, target, config),
+            )
+        )
+
+
+@lru_cache
+def _asm_lists(columns: int) -> dict[str, str]:
+    count = columns // 2
+    return {
+        "SUM_REGISTERS": '"' + ",".join(f"%{i}" for i in range(count)) + '"',
+        "SUM_OPERANDS(sums)": ",".join(f'"+f"(sums[{i}])' for i in range(count)),
+        "DESCRIPTOR_REGISTERS": f'"%{count}, %{count + 1}"',
+    }
+
+
+def _program(gemm: Gemm, target: Target, config: WgmmaConfig, threads: int) -> Program:
+    native = _is_native(target)
+    producer, consumer = config.moved_registers if config.moves_registers else (0, 0)
+    source = program(
+        "gemm/wgmma.cl",
+        **gemm_defines(gemm, target, config),
+        **_asm_lists(config.width),
+        WIDTH=config.width,
+        CONSUMERS=config.consumers,
+        CONSUMER_BLOCKS=config.rows // (BLOCK * config.consumers),
+        COLUMNS=config.columns,
+        SLICES=_slices(gemm),
+        STAGES=config.stages if native else 2,
+        THREADS=threads,
+        PRODUCER_REGISTERS=producer,
+        CONSUMER_REGISTERS=consumer,
+        ROWS_TRANSPOSED=not gemm.gathers,
+        COLUMNS_TRANSPOSED=not gemm.gathers or tensor_map.filter_is_transposed(gemm),
+        RESULT_VECTOR=ALIGNMENT if _stores_vectors(gemm) else 1,
+        FUSED=gemm.bias is not None or gemm.addend is not None or gemm.relu,
+        EMULATED=not native,
+    )
+    if not native:
+        return source
+    limited = gpu.limit_registers(source, target, config.resident * threads)
+    return replace(limited, ptx_target="sm_90a")
+
+
+def _tiling(gemm: Gemm, config: WgmmaConfig) -> np.void:
+    row_tiles, column_tiles = _tile_grid(gemm, config)
+    *boxes, _ = counts = tensor_map.box_counts(gemm)
+    *shifts, batch_shift = (extent.bit_length() - 1 for extent in tensor_map.box_shape(gemm))
+    _, tap_steps, first_taps = tensor_map.tap_coordinates(gemm)
+    return struct(
+        _TILING,
+        *(operand.fields() for operand in tensor_map.operand_maps(gemm, config.columns)),
+        *map(divisor, (column_tiles, row_tiles, gemm.groups, ceil_div(gemm.channels, BLOCK))),
+        [divisor(count) for count in per_axis(boxes, 1)],
+        [*per_axis(shifts, 0), batch_shift],
+        per_axis(tensor_map.image_steps(gemm), 1),
+        per_axis(tap_steps, 0),
+        first_taps + [0] * (MAX_PHASES - len(first_taps)),
+        math.prod(counts),
+        ceil_div(max(_blocks(gemm).steps), config.splits),
+        _tile_count(gemm, config),
+    )
+
+
+BACKEND = Wgmma()

@@ -1,0 +1,131 @@
+/* The PTX that wgmma.cl needs beside tensor_map.cl, and slow twins for other devices (EMULATED).
+ *
+ * An operand is made of blocks of 64 lines by 64 elements, as load_box leaves them. A line runs
+ * along the depth, or if the operand is transposed along the rows or columns. In a warp-group's
+ * 64 x WIDTH product, lane l of warp w has sums[4 j + 2 h + e] for row 16 w + 8 h + l / 4 and
+ * column 8 j + 2 (l % 4) + e.
+ *
+ * WIDTH                               columns in one instruction
+ * SUM_REGISTERS, SUM_OPERANDS(sums)   its WIDTH / 2 sums as `asm` text and operands
+ * DESCRIPTOR_REGISTERS                the text of the two operands that follow them
+ */
+
+#include "gemm/tensor_map.cl"
+
+#define BLOCK_BYTES 8192
+
+#if EMULATED
+
+#define UNROLL
+
+INLINE float operand_cell(local const uchar *memory, uint start, bool transposed, int outer, int depth) {
+    const uint offset = transposed ? outer / 64 * BLOCK_BYTES + depth * 128 + outer % 64 * 2 : outer * 128 + depth * 2;
+    return widen(*(local const ushort *)(memory + swizzle(start + offset)));
+}
+
+INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, uint columns, int slice) {
+    const int lane = get_local_id(0) % 32, warp = get_local_id(0) / 32 % 4;
+    for (int i = 0; i < WIDTH / 2; i++) {
+        const int row = 16 * warp + i / 2 % 2 * 8 + lane / 4, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+        for (int depth = 16 * slice; depth < 16 * slice + 16; depth++) {
+            sums[i] += operand_cell(memory, rows, ROWS_TRANSPOSED, row, depth) *
+                       operand_cell(memory, columns, COLUMNS_TRANSPOSED, column, depth);
+        }
+    }
+}
+
+INLINE void begin_multiplies(void) {}
+INLINE void commit_multiplies(void) {}
+#define AWAIT_MULTIPLIES(groups_left)
+INLINE void pin_sums(float *sums) {}
+
+/* Without volatile, PoCL drops the store: this work-item never reads it back. */
+INLINE uint swap_lanes(uint value, int lane_bit, volatile local uint *exchange) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    exchange[get_local_id(0)] = value;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return exchange[get_local_id(0) ^ lane_bit];
+}
+
+#else
+
+#define UNROLL _Pragma("unroll")
+#define TEXT_(value) #value
+#define TEXT(value) TEXT_(value)
+
+/* Swizzled by 128 bytes, with eight lines every 1,024 bytes and a block every BLOCK_BYTES. */
+INLINE ulong operand_descriptor(uint address, bool transposed, int slice) {
+    const uint low = (address >> 4) + slice * (transposed ? 128 : 2) + ((transposed ? BLOCK_BYTES >> 4 : 1) << 16);
+    return upsample(1u << 30 | 1024 >> 4, low);
+}
+
+/* Starts adding the products of depths 16 slice to 16 slice + 15. */
+INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, uint columns, int slice) {
+    asm volatile(DEFERRED("wgmma.mma_async.sync.aligned.m64n" TEXT(WIDTH) "k16.f32." PTX_INPUT "." PTX_INPUT
+                          " {" SUM_REGISTERS "}, " DESCRIPTOR_REGISTERS ", 1, 1, 1, "
+                          TEXT(ROWS_TRANSPOSED) ", " TEXT(COLUMNS_TRANSPOSED) ";")
+                 : SUM_OPERANDS(sums)
+                 : "l"(operand_descriptor(LOCAL_ADDRESS(memory) + rows, ROWS_TRANSPOSED, slice)),
+                   "l"(operand_descriptor(LOCAL_ADDRESS(memory) + columns, COLUMNS_TRANSPOSED, slice)));
+}
+
+INLINE void begin_multiplies(void) { asm volatile(DEFERRED("wgmma.fence.sync.aligned;") ::: "memory"); }
+INLINE void commit_multiplies(void) { asm volatile(DEFERRED("wgmma.commit_group.sync.aligned;") ::: "memory"); }
+#define AWAIT_MULTIPLIES(groups_left) \
+    asm volatile(DEFERRED("wgmma.wait_group.sync.aligned " #groups_left ";") ::: "memory")
+
+/* Keeps the compiler from moving uses of the sums across a fence or a wait. */
+INLINE void pin_sums(float *sums) { asm volatile("" : SUM_OPERANDS(sums) :: "memory"); }
+
+INLINE uint swap_lanes(uint value, int lane_bit, local uint *exchange) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane_bit));
+    return value;
+}
+
+/* Tells the compiler that the whole warp has this value, so it can stay in a uniform register. */
+INLINE uint from_first_lane(uint value) {
+    asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+    return value;
+}
+
+INLINE bool elect_one_lane(void) {
+    uint elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+INLINE void init_barrier(uint address, uint arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
+}
+
+INLINE void publish_barriers(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+INLINE void arrive(uint address) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(address) : "memory");
+}
+
+INLINE void arrive_expecting(uint address, uint bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+}
+
+/* Bounded, so that a fault fails the launch and does not hang the GPU. */
+INLINE void await_barrier(uint address, uint parity) {
+    asm volatile("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
+                 "again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;\n"
+                 "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x1000000; @p bra again; trap;\n"
+                 "done: }" :: "r"(address), "r"(parity) : "memory");
+}
+
+#define GIVE_REGISTERS(left) asm volatile(DEFERRED("setmaxnreg.dec.sync.aligned.u32 " TEXT(left) ";"))
+#define TAKE_REGISTERS(total) asm volatile(DEFERRED("setmaxnreg.inc.sync.aligned.u32 " TEXT(total) ";"))
+
+#endif
+
+/* Transposes four values among four neighbouring lanes. */
+INLINE uint4 transpose_quad(uint4 v, local uint *exchange) {
+    const bool odd = get_local_id(0) & 1, upper = get_local_id(0) & 2;
+    const uint a = swap_lanes(odd ? v.x : v.y, 1, exchange), b = swap_lanes(odd ? v.z : v.w, 1, exchange);
+    v = odd ? (uint4)(a, v.y, b, v.w) : (uint4)(v.x, a, v.z, b);
+    const uint c = swap_lanes(upper ? v.x : v.z, 2, exchange), d = swap_lanes(upper ? v.y : v.w, 2, exchange);
+    return upper ? (uint4)(c, d, v.z, v.w) : (uint4)(v.x, v.y, c, d);
+}

@@ -1,0 +1,147 @@
+"""The GPU back ends against the definition of a GEMM. Off NVIDIA, tensor cores are emulated."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from graphconv.kernels.gemm import mma, portable, wgmma
+from graphconv.kernels.gemm.spec import Axis, Form, Phase
+from graphconv.kernels.target import Target
+from tests.support import devices, serial
+from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
+
+BACKENDS = {module.BACKEND.name: module.BACKEND for module in (portable, mma, wgmma)}
+TYPES = {
+    "portable": [FLOAT32, FLOAT16, FLOAT32, BFLOAT16, FLOAT64, FLOAT32, INT8],
+    "mma": [FLOAT16, FLOAT16, BFLOAT16],
+    "wgmma": [FLOAT16, FLOAT16, BFLOAT16],
+}
+every_backend = pytest.mark.parametrize("name", BACKENDS)
+
+
+def target_for(name, **overrides):
+    target = serial.target(backend=name, **overrides)
+    if name == "wgmma" and target.device.is_gpu and target.device.compute_capability != (9, 0):
+        pytest.skip("this GPU has no wgmma, and too little local memory to emulate it")
+    return target
+
+
+def default(name, case, target):
+    assert BACKENDS[name].refusal(case.gemm, target) is None
+    return BACKENDS[name].default_config(case.gemm, target, workspace=True)
+
+
+def one_axis(name, form, *, size, taps, origin=0, channels=8, features=8, batch=1, **options):
+    phase = Phase((size - taps + 1 - 2 * origin,), (taps,), (origin,))
+    sizes = {"batch": batch, "groups": 1, "channels": channels, "features": features}
+    rng = np.random.default_rng(size)
+    return make_case(
+        rng, form, TYPES[name][0], axes=[Axis(size)], phases=[phase], **sizes, **options
+    )
+
+
+@every_backend
+@pytest.mark.parametrize("seed", range(16))
+def test_random_gemms_are_exact_in_every_shape_of_tile(name, seed):
+    rng, backend = np.random.default_rng(seed), BACKENDS[name]
+    target = target_for(name, offset_limit=0 if seed % 5 == 4 else 2**31 - 1)
+    dtype, rank = TYPES[name][seed % len(TYPES[name])], 1 + seed // 2 % 3
+    options = {"channel_unit": 1 if seed % 5 > 2 else 8, "most_channels": 150}
+    if name == "wgmma":
+        options |= {"channel_multiple": 8} | ({"groups": 1} if rank == 3 else {})
+        options["channels_last"] = (True, seed % 8 != 1, seed % 8 != 0)
+    else:
+        options["channels_last"] = tuple(rng.random(3) < 0.5)
+    if seed % 4 == 2:
+        options |= {"phases": int(rng.integers(1, 5)), "epilogue": True}
+    case = random_case(rng, list(Form)[seed % 2], dtype, rank=rank, **options)
+    assert backend.refusal(case.gemm, target) is None
+    shapes = backend.shapes(case.gemm, target, tuning=True)
+    valid = [shape for shape in shapes if backend.accepts(case.gemm, target, shape)]
+    config = valid[seed % len(valid)]
+    if seed % 4 == 3 or seed == 4:
+        config = replace(config, splits=3, atomic=seed == 7)
+    assert_exact(backend, case, target, config)
+
+
+@every_backend
+def test_a_filter_contiguous_along_its_features(name):
+    case = random_case(np.random.default_rng(1), Form.GATHER, TYPES[name][0], channel_unit=8)
+    gemm = case.gemm
+    swapped = replace(
+        gemm.filter, outer=1, channel=gemm.features, group=gemm.features * gemm.channels
+    )
+    per_tap = swapped.group * gemm.groups
+    case.gemm = replace(gemm, filter=replace(swapped, axes=(per_tap * gemm.taps[1], per_tap)))
+    target = target_for(name)
+    assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
+
+
+@every_backend
+@pytest.mark.parametrize("form", Form)
+def test_more_padded_taps_than_a_mask_has_bits(name, form):
+    case, target = one_axis(name, form, size=50, taps=33, origin=-16, batch=2), target_for(name)
+    assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
+
+
+@pytest.mark.parametrize("name", ["portable", "mma"])
+@pytest.mark.parametrize("form", Form)
+def test_vectors_along_positions(name, form):
+    layout = {"channels_last": (False,) * 3}
+    case = one_axis(name, form, size=24, taps=1, channels=13, features=70, batch=7, **layout)
+    assert BACKENDS[name].walks(case.gemm).image.vector > 1
+    target = target_for(name)
+    assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
+
+
+def test_resident_work_groups_take_several_tiles():
+    target = target_for("wgmma")
+    target = replace(target, device=replace(target.device, compute_units=1))
+    case = one_axis("wgmma", Form.GATHER, size=700, taps=3, origin=-1, channels=200, features=72)
+    assert_exact(wgmma.BACKEND, case, target, replace(default("wgmma", case, target), splits=1))
+
+
+@pytest.mark.parametrize(
+    ("name", "terms", "limit"), [("portable", 400_000, 1e-6), ("mma", 100_000, 2e-4)]
+)
+def test_an_unsplit_long_sum_keeps_its_precision_and_its_infinity(name, terms, limit):
+    case = one_axis(name, Form.CORRELATE, size=terms, taps=1, result_type=FLOAT32)
+    rng, target = np.random.default_rng(0), target_for(name)
+    case.arrays = {key: rng.random(a.size).astype(a.dtype) for key, a in case.arrays.items()}
+    case.arrays["grid"][0] = np.inf
+    shapes = BACKENDS[name].shapes(case.gemm, target, tuning=False)
+    config = min(shapes, key=lambda shape: shape.rows * shape.columns)
+    got, want = computed(BACKENDS[name], case, target, config), expected(case)
+    assert np.isposinf(want).sum() == 8
+    np.testing.assert_allclose(got, want, rtol=limit)
+
+
+def test_wgmma_splits_a_sum_too_long_for_the_tensor_cores():
+    case, target = one_axis("wgmma", Form.CORRELATE, size=40_000, taps=1), Target(devices.H100)
+    splits = {config.splits for config in wgmma.BACKEND.configs(case.gemm, target)}
+    assert min(splits) > 1
+
+
+@every_backend
+def test_a_nan_reaches_only_the_windows_that_hold_it(name):
+    case = one_axis(name, Form.GATHER, size=50, taps=33, origin=-16, batch=2)
+    case.arrays["image"][0] = np.nan
+    target = target_for(name)
+    got = computed(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
+    assert np.flatnonzero(np.isnan(got)).tolist() == list(range(17 * 8))
+
+
+@pytest.mark.parametrize(
+    ("device", "usable"),
+    [
+        (devices.H100, {"portable", "mma", "wgmma"}),
+        (replace(devices.H100, driver="NVIDIA CUDA 550.54"), {"portable", "mma"}),
+        (devices.A100, {"portable", "mma"}),
+        (devices.AMD_GPU, {"portable"}),
+    ],
+)
+def test_tensor_cores_are_used_only_where_they_exist(device, usable):
+    gemm = one_axis("mma", Form.GATHER, size=64, taps=3).gemm
+    assert {n for n, b in BACKENDS.items() if not b.refusal(gemm, Target(device))} == usable
