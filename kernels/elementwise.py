@@ -182,7 +182,6 @@ def emit_elementwise(
     )
     code = program(
         f"elementwise_{path}.cl",
-        ptx_target=None,
         SOURCE=types[0],
         RESULT=types[1],
         WIDE=is_wide(count, target),
