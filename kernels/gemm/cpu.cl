@@ -59,7 +59,7 @@ INLINE void pack_right(local vector_t *strips, local vector_t *scratch, int line
 /* Multiplies the tabulated rows. Each row of tiles has its sums `sums_stride` after the last. */
 INLINE void multiply_band(const Block *block, const Source *source, const Operand *operand,
                           Pieces *pieces, local vector_t *scratch, int line_stride,
-                          local vector_t *sums, int sums_stride) {
+                          local vector_t *sums, int sums_stride, Queue *queue) {
     const Table *rows = block->rows, *depth = block->depth;
     if (!operand->along_depth && depth->count) {
         cut(pieces, rows, 0, operand->step);
@@ -67,14 +67,19 @@ INLINE void multiply_band(const Block *block, const Source *source, const Operan
     }
     local const sum_t *packed = (local const sum_t *)scratch;
     TileRows tile;
-    tile.packed_step = operand->along_depth ? 1 : WIDTH;
     for (tile.first = 0; tile.first < rows->count; tile.first += TILE_ROWS, sums += sums_stride) {
         tile.count = min(rows->count - tile.first, TILE_ROWS);
         tile.is_packed = !operand->in_place;
-        if (operand->in_place && source->padded && depth->count)
+        tile.depth = depth->count;
+        if (source->padded && operand->along_depth && depth->count) {
+            int places = 0;
             ROLLED for (int m = 0; m < tile.count; m++)
-                tile.is_packed |= locate(rows, tile.first + m, depth, source->image_size) != INSIDE;
-        if (tile.is_packed && operand->along_depth && depth->count)
+                places |= locate(rows, tile.first + m, depth, source->image_size);
+            tile.is_packed |= places != INSIDE;
+            if (places == OUTSIDE) tile.depth = 0;
+        }
+        if (!tile.depth && block->resumes && !block->finishes) continue;
+        if (tile.is_packed && operand->along_depth && tile.depth)
             pack(scratch, line_stride, 1, source, rows, 0, tile.first, tile.count, pieces);
         EACH_ROW {
             const uint line = min(m, tile.count - 1), row = tile.first + line;
@@ -85,7 +90,7 @@ INLINE void multiply_band(const Block *block, const Source *source, const Operan
             else
                 tile.packed[m] = packed + row / WIDTH * block->strip_stride * WIDTH + row % WIDTH;
         }
-        multiply_tiles(block, &tile, sums);
+        multiply_tiles(block, &tile, sums, queue);
     }
 }
 
@@ -93,14 +98,15 @@ kernel __attribute__((reqd_work_group_size(1, 1, 1))) void
 gemm_cpu(global const input_t *left, global const input_t *right, global result_t *result,
          global const result_t *bias, global const result_t *addend, const Product product) {
     local vector_t memory[LOCAL_VECTORS];
-    Table rows, columns, depth;
+    Table rows, columns, depth, later_depth;
     Pieces pieces;
+    Queue queue;
+    clear(&queue);
 
     /* Neighbours share rows of the left operand, and phases of unequal work alternate. */
     size_t item = get_global_id(0);
     const ProductPhase *phase = product.phase + take(&item, product.phases);
     const int group = take(&item, product.groups);
-    const int zero[3] = {0, 0, 0};
     int extent[10];
     for (int i = 0; i < 4; i++) extent[i] = product.extent[i];
     for (int i = 0; i < 6; i++) extent[4 + i] = phase->extent[i];
@@ -116,15 +122,21 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
     const int depth_count = whole_depth * (split + 1) / product.splits - first_depth;
     const int slices = max(ceil_div(depth_count, (int)product.block_depth), 1);
 
+    const int4 origin = (int4)(phase->origin[0], phase->origin[1], phase->origin[2], 0);
     const Source left_source =
         source_of(left, phase->left_offset, &product.left, group, product.size);
     const Source right_source =
         source_of(right, phase->right_offset, &product.right, group, product.size);
     const long result_offset =
         phase->result_offset + group * product.result_group_stride + split * product.split_stride;
-    tabulate(&columns, &product.columns, extent, zero, first_column, column_count);
+    tabulate(&columns, &product.columns, extent, 0, first_column, column_count);
+
+    long packed_offset[MAX_LANES];
+    for (int k = 0; k < product.block_depth; k++)
+        packed_offset[k] = product.left.along_depth ? k : k * WIDTH;
 
     Block block;
+    block.packed_offset = packed_offset;
     block.result = result + result_offset;
     block.bias = product.has_bias ? bias + group * product.extent[FEATURES] : bias;
     block.addend = product.has_addend ? addend + result_offset : addend;
@@ -160,18 +172,41 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
         }
 
         const int done = slice * product.block_depth;
-        tabulate(&depth, &product.depth, extent, phase->origin, first_depth + done,
+        tabulate(&depth, &product.depth, extent, origin, first_depth + done,
                  min(depth_count - done, (int)product.block_depth));
         if (depth.count)
             pack_right(memory, scratch, product.line_stride, &block, &right_source, &product.right,
                        &pieces);
         if (product.left.along_depth) cut(&pieces, &depth, 0, product.left.step);
+
+        /* After the last slice comes the next work-item, which this core is likely to run. */
+        int later_row = first_row, later_column = first_column;
+        const int later_done = block.finishes ? 0 : done + product.block_depth;
+        if (block.finishes) later_column += product.block_columns;
+        if (later_column >= index_count(&product.columns, extent)) {
+            later_column = 0;
+            later_row += product.block_rows;
+        }
+        if (product.left.prefetched || product.right.prefetched)
+            tabulate(&later_depth, &product.depth, extent, 0, first_depth + later_done,
+                     min(depth_count - later_done, (int)product.block_depth));
+
         for (int band = 0; band < row_count; band += product.band_rows) {
             block.first_row = first_row + band;
-            tabulate(&rows, &product.rows, extent, zero, block.first_row,
+            tabulate(&rows, &product.rows, extent, 0, block.first_row,
                      min(row_count - band, (int)product.band_rows));
+            const int rest = row_count - band - product.band_rows;
+            if (product.left.prefetched)
+                enqueue(&queue, &left_source, &product.left, &product.rows, extent,
+                        rest > 0 ? block.first_row + product.band_rows : later_row,
+                        min(rest > 0 ? rest : row_count, (int)product.band_rows),
+                        rest > 0 ? &depth : &later_depth, 0);
+            /* The last two bands give time enough, and no time to be evicted. */
+            if (product.right.prefetched && rest <= product.band_rows && (rest > 0 || band == 0))
+                enqueue(&queue, &right_source, &product.right, &product.columns, extent,
+                        later_column, column_count, &later_depth, 1);
             multiply_band(&block, &left_source, &product.left, &pieces, scratch,
-                          product.line_stride, sums + band / TILE_ROWS * sums_stride, sums_stride);
+                          product.line_stride, sums + band / TILE_ROWS * sums_stride, sums_stride, &queue);
         }
     }
 }

@@ -5,24 +5,22 @@ from collections.abc import Iterator
 from graphconv.kernels.divisor import ceil_div, round_up
 from graphconv.kernels.dtypes import FLOAT32, accumulator
 from graphconv.kernels.gemm.backend import Backend
-from graphconv.kernels.gemm.cpu_blocks import TILE_ROWS, Core, CpuConfig, core_of, layout_of
+from graphconv.kernels.gemm.cpu_blocks import CpuConfig, core_of, layout_of
 from graphconv.kernels.gemm.cpu_cost import estimate_s
 from graphconv.kernels.gemm.cpu_launch import gemm_node
-from graphconv.kernels.gemm.cpu_product import Product, product_of
+from graphconv.kernels.gemm.cpu_product import TILE_ROWS, product_of
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import TaskGraph
 
-_COLUMNS = 128
-_DEPTH = 256
+_STRIP_VECTORS = 4096
+"""The packed right operand: a quarter of a usual L2 cache with AVX2, and with AVX-512."""
+_MOST_COLUMNS = 256
 _MOST_ROWS = 1536
-_MOST_SPLITS = 4096
+_MOST_SPLITS = 2**16
 _LEAST_SPLIT_DEPTH = 512
-
-
-def _shape(gemm: Gemm, target: Target, transposed: bool) -> tuple[Product, Core]:
-    core = core_of(target.device, gemm.dtype)
-    return product_of(gemm, transposed, core.width), core
+_UNSPLIT_RESULT = 256 * 256
+"""Elements per core from which sharing out the result costs less than summing parts."""
 
 
 def _even_part(count: int, most: int, unit: int) -> int:
@@ -31,40 +29,70 @@ def _even_part(count: int, most: int, unit: int) -> int:
     return round_up(ceil_div(count, ceil_div(count, max(most // unit, 1) * unit)), unit)
 
 
-def _fitted(
-    gemm: Gemm, target: Target, transposed: bool, splits: int, columns: int, depth: int
-) -> CpuConfig:
-    """Blocks of at most `columns` and `depth` that fit the local memory and occupy every core."""
-    product, core = _shape(gemm, target, transposed)
-    columns, depth = min(columns, core.max_lanes), min(depth, core.max_lanes)
-    while True:
-        columns = _even_part(product.columns.count, columns, core.tile_columns)
-        depth = _even_part(ceil_div(product.depth.count, splits), depth, core.width)
-        most_rows = layout_of(product, core, columns, depth, splits).most_rows(core)
-        if most_rows >= min(product.rows.count, columns // 2):
-            break
-        if columns > max(depth // 2, core.tile_columns):
-            columns //= 2
-        elif depth > core.width:
-            depth //= 2
-        else:
-            break
-    cores = target.device.compute_units
-    others = gemm.groups * splits * ceil_div(product.columns.count, columns)
-    blocks = ceil_div(product.rows.count, min(most_rows, _MOST_ROWS))
-    if others * blocks < 8 * cores:
-        blocks = round_up(others * blocks, cores) // others
-    rows = min(round_up(ceil_div(product.rows.count, blocks), TILE_ROWS), most_rows)
-    return CpuConfig(splits=splits, rows=rows, columns=columns, depth=depth, transposed=transposed)
+class _Blocking:
+    """Chooses blocks for one orientation of a `Gemm`."""
+
+    def __init__(self, gemm: Gemm, target: Target, transposed: bool) -> None:
+        self.gemm, self.target, self.transposed = gemm, target, transposed
+        self.core = core_of(target.device, gemm.dtype)
+        self.product = product_of(gemm, transposed, self.core.width)
+
+    def estimate_s(self, config: CpuConfig) -> float:
+        return estimate_s(self.gemm, self.product, self.core, self.target, config)
+
+    def usual(self, splits: int) -> CpuConfig:
+        # Packed across the depth, a tile's rows take up two strips, and those must stay in L1.
+        depth = 256 if self.product.left.along_depth else 128
+        columns = _STRIP_VECTORS * self.core.width // max(min(depth, self.product.depth.count), 1)
+        return self.fitted(splits, min(columns, _MOST_COLUMNS), depth)
+
+    def fitted(self, splits: int, columns: int, depth: int) -> CpuConfig:
+        """Blocks up to `columns` and `depth` that fit the local memory and occupy every core."""
+        gemm, product, core = self.gemm, self.product, self.core
+        cores, copies = self.target.device.compute_units, gemm.groups * splits
+        rows = max(product.rows.count, 1)
+        terms = gemm.channels if product.skips_padding else ceil_div(product.depth.count, splits)
+        columns, depth = min(columns, core.max_lanes), min(depth, core.max_lanes)
+        while True:
+            columns = _even_part(product.columns.count, columns, core.tile_columns)
+            depth = _even_part(terms, depth, core.width)
+            most_rows = layout_of(product, core, columns, depth, splits).most_rows(core)
+            others = copies * max(ceil_div(product.columns.count, columns), 1)
+            fits = most_rows >= min(rows, columns)
+            shared = others * max(2 * rows // columns, 1) >= cores
+            if columns > core.tile_columns and not (shared and (fits or depth > columns)):
+                columns //= 2
+            elif depth > core.width and not fits:
+                depth //= 2
+            else:
+                break
+        blocks = ceil_div(rows, min(most_rows, _MOST_ROWS))
+        if others * blocks < 8 * cores:
+            counts = range(blocks, blocks + 1 + ceil_div(cores, others))
+            blocks = min(
+                counts, key=lambda n: ceil_div(others * n, cores) * (rows / n + 2 * TILE_ROWS)
+            )
+        return CpuConfig(
+            splits=splits,
+            rows=min(round_up(ceil_div(rows, blocks), TILE_ROWS), most_rows),
+            columns=columns,
+            depth=depth,
+            transposed=self.transposed,
+        )
 
 
 def _split_counts(gemm: Gemm, target: Target) -> list[int]:
-    """Splitting pays only where the result is too small to share out."""
     cores = target.device.compute_units
-    if len(gemm.phases) > 1 or gemm.groups * gemm.rows * gemm.features > cores * 256 * _COLUMNS:
+    if len(gemm.phases) > 1 or gemm.groups * gemm.rows * gemm.features > cores * _UNSPLIT_RESULT:
         return [1]
     most = gemm.reduction // _LEAST_SPLIT_DEPTH
     return sorted({1, *(max(min(count, most), 1) for count in (cores // 4, cores))})
+
+
+def _summing_s(gemm: Gemm, target: Target, splits: int) -> float:
+    """What the caller will spend on adding up the parts."""
+    part_bytes = gemm.groups * gemm.rows * gemm.features * accumulator(gemm.dtype).itemsize
+    return 0 if splits == 1 else target.launch_s + (splits + 1) * part_bytes / target.bandwidth
 
 
 class CpuBackend(Backend[CpuConfig]):
@@ -74,50 +102,45 @@ class CpuBackend(Backend[CpuConfig]):
         return None
 
     def configs(self, gemm: Gemm, target: Target) -> Iterator[CpuConfig]:
-        found = {
-            _fitted(gemm, target, transposed, splits, columns, depth): None
-            for transposed in (False, True)
+        times = {
+            config: blocking.estimate_s(config)
+            for blocking in (_Blocking(gemm, target, transposed) for transposed in (False, True))
             for splits in _split_counts(gemm, target)
-            for columns in (_COLUMNS, _COLUMNS // 2, _COLUMNS * 2)
-            for depth in (_DEPTH, _DEPTH // 2, _DEPTH * 2)
+            for columns, depth in ((128, 256), (256, 128), (128, 128), (64, 256), (64, 512))
+            for config in (blocking.usual(splits), blocking.fitted(splits, columns, depth))
         }
-        return iter(sorted(found, key=lambda config: self.estimate_s(gemm, target, config)))
+        return iter(sorted(times, key=times.__getitem__))
 
     def accepts(self, gemm: Gemm, target: Target, config: CpuConfig) -> bool:
-        product, core = _shape(gemm, target, config.transposed)
+        blocking = _Blocking(gemm, target, config.transposed)
+        core = blocking.core
         if not (0 < config.columns <= core.max_lanes and 0 < config.depth <= core.max_lanes):
             return False
         if not 0 < config.splits <= (_MOST_SPLITS if len(gemm.phases) == 1 else 1):
             return False
-        if config.atomic and (config.splits == 1 or accumulator(gemm.dtype) != FLOAT32):
+        if config.atomic and accumulator(gemm.dtype) != FLOAT32:
             return False
-        layout = layout_of(product, core, config.columns, config.depth, config.splits)
+        layout = layout_of(blocking.product, core, config.columns, config.depth, config.splits)
         return 0 < config.rows <= layout.most_rows(core)
 
     def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> CpuConfig:
-        def time_s(config: CpuConfig) -> float:
-            if config.splits == 1:
-                return self.estimate_s(gemm, target, config)
-            parts_bytes = 4 * (config.splits + 1) * gemm.groups * gemm.rows * gemm.features
-            summing_s = target.launch_s + parts_bytes / target.bandwidth
-            return self.estimate_s(gemm, target, config) + summing_s
-
-        candidates = [
-            _fitted(gemm, target, transposed, splits, _COLUMNS, _DEPTH)
-            for transposed in (False, True)
-            for splits in (_split_counts(gemm, target) if workspace else [1])
-        ]
-        return min(candidates, key=time_s)
+        times = {}
+        for transposed in (False, True):
+            blocking = _Blocking(gemm, target, transposed)
+            for splits in _split_counts(gemm, target) if workspace else [1]:
+                config = blocking.usual(splits)
+                times[config] = blocking.estimate_s(config) + _summing_s(gemm, target, splits)
+        return min(times, key=times.__getitem__)
 
     def estimate_s(self, gemm: Gemm, target: Target, config: CpuConfig) -> float:
-        return estimate_s(gemm, *_shape(gemm, target, config.transposed), target, config)
+        return _Blocking(gemm, target, config.transposed).estimate_s(config)
 
     def emit(
         self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: CpuConfig
     ) -> None:
-        product, core = _shape(gemm, target, config.transposed)
-        time_s = estimate_s(gemm, product, core, target, config)
-        tasks.add(gemm_node(name, gemm, product, core, config, time_s))
+        blocking = _Blocking(gemm, target, config.transposed)
+        time_s = blocking.estimate_s(config)
+        tasks.add(gemm_node(name, gemm, blocking.product, blocking.core, config, time_s))
 
 
 BACKEND = CpuBackend()

@@ -7,13 +7,11 @@ from typing import ClassVar
 from graphconv.kernels.divisor import ceil_div, round_up
 from graphconv.kernels.dtypes import accumulator
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.cpu_product import Product
+from graphconv.kernels.gemm.cpu_product import TILE_ROWS, Product
 from graphconv.scheduler.device_info import DeviceInfo
 from graphconv.scheduler.tasks import DType
 
-TILE_ROWS = 6
 FOLD_SLICES = 64
-_BAND_ROWS = 96
 _MOST_LOCAL_BYTES = 512 * 1024
 _RESERVED_LOCAL_BYTES = 1024  # drivers take some for alignment and arguments
 
@@ -37,6 +35,8 @@ class Core:
     width: int
     tile_vectors: int
     max_lanes: int
+    band_rows: int
+    """Rows of the left operand that are tabulated, prefetched or packed together."""
     local_vectors: int
 
     @property
@@ -52,15 +52,14 @@ def core_of(device: DeviceInfo, dtype: DType) -> Core:
     # AVX-512 and NEON have 32 registers. With NEON, four doubles already take two of them.
     tile_vectors = 4 if device.vector_width != 8 and native == width else 2
     local_bytes = min(device.local_bytes, _MOST_LOCAL_BYTES) - _RESERVED_LOCAL_BYTES
-    max_lanes = 512 if local_bytes > _MOST_LOCAL_BYTES // 4 else 64
-    return Core(width, tile_vectors, max_lanes, local_bytes // (width * itemsize))
+    max_lanes, band_rows = (512, 48) if local_bytes > _MOST_LOCAL_BYTES // 4 else (64, 12)
+    return Core(width, tile_vectors, max_lanes, band_rows, local_bytes // (width * itemsize))
 
 
 @dataclass(frozen=True)
 class Layout:
     """In vectors: the right operand's strips, scratch for the left one, and then the sums."""
 
-    band_rows: int
     strip_stride: int
     line_stride: int
     scratch_at: int
@@ -78,20 +77,17 @@ class Layout:
 
 
 def layout_of(product: Product, core: Core, columns: int, depth: int, splits: int) -> Layout:
-    band_rows = _BAND_ROWS if core.max_lanes >= _BAND_ROWS else 2 * TILE_ROWS
     vectors = ceil_div(columns, core.width)
     # The extra vectors keep strips and lines out of each other's cache sets.
     strip_stride = round_up(depth, core.width) + 2
     line_stride = ceil_div(depth, core.width) + 2
     scratch = max(core.width, TILE_ROWS) * line_stride
     if not product.left.along_depth:
-        band_rows = max(band_rows // 2, 2 * TILE_ROWS)
-        scratch = max(scratch, ceil_div(band_rows, core.width) * strip_stride)
+        scratch = max(scratch, ceil_div(core.band_rows, core.width) * strip_stride)
     slices = ceil_div(ceil_div(product.depth.count, splits), depth)
     levels = (slices > 1) + (slices > FOLD_SLICES + 1)
     scratch_at = vectors * strip_stride
     return Layout(
-        band_rows,
         strip_stride,
         line_stride,
         scratch_at,

@@ -1,38 +1,111 @@
-"""The CPU kernel's time, counted in cycles of a core with two vector FMA pipes."""
+"""The CPU kernel's time: how often each of its steps runs, times the cycles that the step takes."""
 
 import math
+from typing import NamedTuple
 
-from graphconv.kernels.divisor import ceil_div, round_up
+from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import INT8
-from graphconv.kernels.gemm.cpu_blocks import TILE_ROWS, Core, CpuConfig
-from graphconv.kernels.gemm.cpu_product import Product
+from graphconv.kernels.gemm.cpu_blocks import Core, CpuConfig
+from graphconv.kernels.gemm.cpu_product import IMAGE, TILE_ROWS, Product
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
+
+
+class Steps(NamedTuple):
+    multiply_adds: float
+    narrow_steps: float
+    """Of a tile of one vector, which has too few sums to keep the pipes full."""
+    tiles: float
+    tile_rows: float
+    """Set up for a slice."""
+    lines: float
+    loads: float
+    clipped_loads: float
+    transposed_vectors: float
+    ragged_vectors: float
+    scattered_elements: float
+    prefetched_vectors: float
+    table_entries: float
+    items: float
+    memory_bytes: float
+
+
+CYCLES = Steps(0.42, 1, 30, 60, 15, 2, 2, 3, 10, 1.5, 1, 5, 2000, 0.03)
+"""Of the base clock that OpenCL reports. Fitted to timings of varied layers on a Zen 3 core."""
+
+
+def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> Steps:
+    """For all groups, phases and split parts."""
+    rows, columns = max(product.rows.count, 1), max(product.columns.count, 1)
+    left, right = product.left, product.right
+    row_blocks, column_blocks = ceil_div(rows, config.rows), ceil_div(columns, config.columns)
+    tile_rows = _units(rows, config.rows, TILE_ROWS)
+    vectors = _units(columns, config.columns, core.width)
+    narrow = (
+        vectors - 2 * (vectors // 2) if config.columns % (2 * core.width) == 0 else column_blocks
+    )
+    depths = [gemm.channels * math.prod(phase.taps) for phase in gemm.phases]
+    if not gemm.gathers:
+        depths = [product.depth.count]
+    depth, parts = sum(depths), len(depths) * config.splits
+    slices = config.splits * sum(
+        max(ceil_div(ceil_div(count, config.splits), config.depth), 1) for count in depths
+    )
+
+    skipped = product.padding_share * (1 - 2 / gemm.batch) if product.skips_padding else 0
+    crossing = min((1 if product.skips_padding else 4) * product.padding_share, 1)
+    packed = 1 if not left.in_place else crossing if left.view == IMAGE else 0
+    lines = loads = clipped = prefetched = 0.0
+    for operand, free, repeats, share, pieces in (
+        (left, rows, column_blocks, packed, ceil_div(rows, core.band_rows)),
+        (right, columns, row_blocks, 1, column_blocks),
+    ):
+        moved = repeats * free * depth / core.width
+        lines += share * repeats * (free * slices if operand.along_depth else depth * pieces)
+        loads += share * moved * operand.loads
+        prefetched += moved * operand.prefetched
+        if operand.view == IMAGE and gemm.padded:
+            clipped += share * moved * operand.loads * (1 if gemm.image.channel != 1 else crossing)
+
+    run = product.columns.run(product.result_view)
+    ragged = 0.0 if run == columns or run % core.width == 0 else min((core.width - 1) / run, 1)
+    ragged = 1.0 if config.atomic else max(ragged, (columns % core.width > 0) / vectors)
+    stored = rows * vectors * parts
+    multiplies = tile_rows * depth * (1 - skipped) * (2 if gemm.dtype == INT8 else 1)
+    steps = Steps(
+        multiply_adds=multiplies * TILE_ROWS * (vectors - narrow),
+        narrow_steps=multiplies * narrow,
+        tiles=tile_rows * slices * ceil_div(vectors, core.tile_vectors),
+        tile_rows=tile_rows * slices * column_blocks,
+        lines=lines,
+        loads=loads,
+        clipped_loads=clipped,
+        transposed_vectors=row_blocks * vectors * depth * right.along_depth,
+        ragged_vectors=stored * min(2 * ragged + narrow / vectors, 1),
+        scattered_elements=rows * columns * parts * ragged,
+        prefetched_vectors=prefetched,
+        table_entries=row_blocks * column_blocks * (depth + parts * min(columns, config.columns)),
+        items=row_blocks * column_blocks * parts,
+        memory_bytes=gemm.traffic_bytes / gemm.groups,
+    )
+    return Steps(*(gemm.groups * count for count in steps))
+
+
+def _units(count: int, block: int, unit: int) -> int:
+    """How many units cover `count`, if each block starts a new one."""
+    return count // block * ceil_div(block, unit) + ceil_div(count % block, unit)
 
 
 def estimate_s(
     gemm: Gemm, product: Product, core: Core, target: Target, config: CpuConfig
 ) -> float:
-    row_blocks = ceil_div(product.rows.count, config.rows)
-    column_blocks = ceil_div(product.columns.count, config.columns)
-    rows = round_up(product.rows.count, TILE_ROWS)
-    vectors = ceil_div(product.columns.count, core.width)
-    depth = sum(math.prod(phase.taps) for phase in gemm.phases) * gemm.channels
-    if not gemm.gathers:
-        depth = product.depth.count
-    multiply = rows * (vectors + vectors % 2 / 3) * depth / 2 * (2 if gemm.dtype == INT8 else 1)
-    left = column_blocks * rows * depth / core.width * (1 + 2 * product.left.loads)
-    right = (
-        row_blocks * vectors * depth * (2 + 2 * product.right.loads + 3 * product.right.along_depth)
-    )
-    contiguous = product.columns.run(product.result_view) >= core.width
-    store = (
-        rows * vectors * len(gemm.phases) * config.splits * (4 if contiguous else 3 * core.width)
-    )
-    items = row_blocks * column_blocks * config.splits * gemm.groups
-    cycles = (
-        gemm.groups * (multiply + left / (1 + 2 * product.left.in_place) + right + store)
-        + 2000 * items
-    )
-    waves = ceil_div(items, target.device.compute_units)
-    return cycles * waves / items / target.clock_hz
+    steps = count_steps(gemm, product, core, config)
+    cycles = sum(count * cost for count, cost in zip(steps, CYCLES, strict=True))
+    # The phases of a block run one after another on one core, unless there are cores to spare.
+    cores, items = target.device.compute_units, int(steps.items)
+    blocks = items // len(gemm.phases)
+    if blocks >= cores:
+        share = ceil_div(blocks, cores) / blocks
+    else:
+        share = min(1 / blocks, 2 * ceil_div(items, cores) / items)
+    return max(cycles * share / target.clock_hz, gemm.traffic_bytes / target.bandwidth / 2)

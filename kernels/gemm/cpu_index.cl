@@ -8,7 +8,7 @@
 #pragma clang diagnostic ignored "-Wpsabi"
 #endif
 
-/* Each caller would get a copy, which slows the build and crowds the registers. */
+/* A copy in each caller would slow the build. */
 #define OUTLINED static __attribute__((noinline))
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
@@ -35,6 +35,7 @@ typedef struct {
     char along_depth; /* vectors are loaded along the depth, not across it */
     char step;        /* elements between the lanes of a load: 1 or 2 */
     char in_place;    /* left only: tiles without padding are not packed */
+    char prefetched;
 } Operand;
 
 typedef struct {
@@ -62,6 +63,13 @@ typedef struct {
     int count, low[3], high[3]; /* the cells' bounding box */
 } Table;
 
+typedef struct {
+    global const input_t *data;
+    long offset, size; /* of the group's first element, and of the tensor */
+    const int *image_size;
+    bool padded;
+} Source;
+
 constant int lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 INLINE int ceil_div(int numerator, int denominator) {
@@ -75,7 +83,7 @@ INLINE int index_count(const Index *index, const int *extent) {
 }
 
 /* Tabulates `count` values from `first`, one run of the fastest digit at a time. */
-OUTLINED void tabulate(Table *table, const Index *index, const int *extent, const int *origin,
+OUTLINED void tabulate(Table *table, const Index *index, const int *extent, int4 origin,
                        int first, int count) {
     table->count = count;
     int digit[DIGITS], radix[DIGITS];
@@ -93,7 +101,7 @@ OUTLINED void tabulate(Table *table, const Index *index, const int *extent, cons
 
     for (int i = 0; i < count;) {
         long offset0 = 0, offset1 = 0;
-        int4 cell = (int4)(origin[0], origin[1], origin[2], 0);
+        int4 cell = origin;
         UNROLLED for (int d = 0; d < DIGITS; d++) {
             offset0 += digit[d] * index->stride[0][d];
             offset1 += digit[d] * index->stride[1][d];
@@ -130,7 +138,7 @@ INLINE bool evenly_spaced(const long *offset, int step) {
     return differences == 0;
 }
 
-enum { INSIDE, CROSSING, OUTSIDE };
+enum { INSIDE = 1, OUTSIDE = 2, CROSSING = INSIDE | OUTSIDE };
 
 /* Where the cells of all `lanes` lie, when added to those of one of `lines`. */
 INLINE int locate(const Table *lines, int line, const Table *lanes, const int *size) {

@@ -7,8 +7,17 @@ import numpy as np
 
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import FLOAT32, FLOAT64, KERNEL_NAMES, accumulator
-from graphconv.kernels.gemm.cpu_blocks import FOLD_SLICES, TILE_ROWS, Core, CpuConfig, layout_of
-from graphconv.kernels.gemm.cpu_product import IMAGE, Digit, Extent, Index, Operand, Product, views
+from graphconv.kernels.gemm.cpu_blocks import FOLD_SLICES, Core, CpuConfig, layout_of
+from graphconv.kernels.gemm.cpu_product import (
+    IMAGE,
+    TILE_ROWS,
+    Digit,
+    Extent,
+    Index,
+    Operand,
+    Product,
+    views,
+)
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm, Phase
 from graphconv.kernels.source import program
@@ -27,7 +36,10 @@ _INDEX = np.dtype(
     align=True,
 )
 _OPERAND = np.dtype(
-    [*_fields("i8", "group_stride size"), *_fields("i1", "padded along_depth step in_place")],
+    [
+        *_fields("i8", "group_stride size"),
+        *_fields("i1", "padded along_depth step in_place prefetched"),
+    ],
     align=True,
 )
 _PHASE = np.dtype([("offset", "i8", 3), ("origin", "i4", 3), ("extent", "i4", 6)], align=True)
@@ -86,7 +98,8 @@ def _index_fields(index: Index, *sides: int) -> tuple[Any, ...]:
 def _operand_fields(gemm: Gemm, operand: Operand) -> tuple[Any, ...]:
     view = views(gemm)[operand.view]
     padded = operand.view == IMAGE and gemm.padded
-    return view.group, view.tensor.size, padded, operand.along_depth, operand.step, operand.in_place
+    way = (operand.along_depth, operand.step, operand.in_place, operand.prefetched)
+    return view.group, view.tensor.size, padded, *way
 
 
 def _phase_fields(gemm: Gemm, product: Product, phase: Phase) -> tuple[Any, ...]:
@@ -123,7 +136,7 @@ def gemm_node(
         (1, gemm.batch, gemm.channels, gemm.features),
         _three(tuple(axis.size for axis in gemm.axes), 1),
         *(gemm.groups, len(phases), config.splits, row_blocks, column_blocks),
-        *(config.rows, config.columns, config.depth, layout.band_rows),
+        *(config.rows, config.columns, config.depth, core.band_rows),
         *(layout.strip_stride, layout.line_stride, layout.scratch_at, layout.sums_at),
         *(gemm.bias is not None, config.transposed, gemm.addend is not None, gemm.relu),
         config.atomic,

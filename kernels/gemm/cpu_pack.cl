@@ -23,13 +23,6 @@ typedef struct {
     const long *offset;
 } Pieces;
 
-typedef struct {
-    global const input_t *data;
-    long offset, size; /* of the group's first element, and of the tensor */
-    const int *image_size;
-    bool padded;
-} Source;
-
 OUTLINED void cut(Pieces *pieces, const Table *lanes, int side, int step) {
     const int vectors = ceil_div(lanes->count, WIDTH);
     const WIDE(int) numbers = LOAD_WIDE(lane_numbers);

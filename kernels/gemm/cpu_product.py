@@ -6,11 +6,16 @@ Columns lie along the vectors. They are the features or, when transposed, the im
 import math
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
 
+from graphconv.kernels.divisor import ceil_div
+from graphconv.kernels.dtypes import accumulator
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, View
 
-CACHE_LINE_BYTES = 64
+TILE_ROWS = 6
+_CACHE_LINE_BYTES = 64
+_CACHED_BYTES = 256 * 1024
+_LEAST_SKIPPED_CHANNELS = 128
+_LEAST_SKIPPED_SHARE = 0.04
 
 
 class Extent(IntEnum):
@@ -60,9 +65,8 @@ class Operand:
     step: int
     loads: float
     """To fill one packed vector."""
-    run: int
-    """Elements that packing reads in sequence."""
-    in_place: bool = False
+    in_place: bool
+    prefetched: bool
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,10 @@ class Product:
     left: Operand
     right: Operand
     result_view: int
+    padding_share: float
+    """Of the products, those that have a padding cell. Approximate."""
+    skips_padding: bool
+    """Slices hold one tap, and tiles one position of several images: all padding, or none."""
 
 
 IMAGE, FILTER, GRID = range(3)
@@ -89,12 +97,13 @@ def _index(digits: list[Digit]) -> Index:
     return Index((*counting, *units), math.prod(digit.count for digit in digits))
 
 
-def _positions(gemm: Gemm) -> Index:
+def _positions(gemm: Gemm, batch_first: bool) -> Index:
     digits = [Digit(Extent.BATCH, gemm.batch, (gemm.image.outer, 0, gemm.grid.outer))]
     for i, (axis, count) in enumerate(zip(gemm.axes, gemm.positions, strict=True)):
         strides = (gemm.image.axes[i] * axis.stride, 0, gemm.grid.axes[i])
         digits.append(Digit(Extent.POSITIONS + i, count, strides, i, axis.stride))
-    return _index(digits[::-1])
+    batch, *axes = digits
+    return _index([batch, *axes[::-1]] if batch_first else [*axes[::-1], batch])
 
 
 def _terms(gemm: Gemm) -> Index:
@@ -115,42 +124,67 @@ def _loads(index: Index, view: int, step: int, width: int) -> float:
     return (1 + crossings) * step * width / min(max(index.count, 1), width)
 
 
-def _operand(view: int, free: Index, depth: Index, width: int, transposing: float) -> Operand:
-    """The cheapest way to load an operand, where `transposing` is the cost of going by depth."""
+def _operand(gemm: Gemm, view: int, free: Index, depth: Index, width: int, left: bool) -> Operand:
+    """The cheapest way to read an operand. The right one must be transposed if read by depth."""
     ways = [
-        Operand(view, along, step, _loads(index, view, step, width), index.run(view, step))
+        (_loads(index, view, step, width), along, step)
         for along, index in ((True, depth), (False, free))
         for step in (1, 2)
     ]
-    return min(ways, key=lambda way: way.loads + transposing * way.along_depth)
+    loads, along, step = min(ways, key=lambda way: way[0] + (way[1] and not left))
+    shares_lines = 2 * abs(depth.digits[0].strides[view]) * gemm.dtype.itemsize < _CACHE_LINE_BYTES
+    in_place = left and shares_lines and gemm.dtype == accumulator(gemm.dtype)
+    if view == IMAGE and gemm.padded and not gemm.gathers:
+        in_place = False  # nearly every slice of positions meets the padding
+    if in_place:
+        loads, along, step = min(ways[:2])
+    # Overlapping windows find most of their cells in the cache.
+    reread = math.prod(gemm.taps) > 2 * math.prod(axis.stride for axis in gemm.axes)
+    cached = views(gemm)[view].tensor.nbytes < _CACHED_BYTES
+    prefetched = not cached and not (view == IMAGE and gemm.gathers and reread)
+    return Operand(view, along, step, loads, in_place, prefetched)
 
 
-def _left(gemm: Gemm, view: int, rows: Index, depth: Index, width: int) -> Operand:
-    """Rows are read in place if successive depths share cache lines."""
-    packed = _operand(view, rows, depth, width, transposing=0)
-    line = CACHE_LINE_BYTES // gemm.dtype.itemsize
-    near = abs(depth.digits[0].strides[view]) * 2 < line
-    if gemm.dtype.itemsize < 4 or not near:
-        return packed
-    step = 2 if depth.run(view, 2) > 1 else 1
-    return Operand(view, True, step, _loads(depth, view, step, width), depth.run(view, step), True)
+def _padding_share(gemm: Gemm) -> float:
+    phase, inside = max(gemm.phases, key=lambda phase: math.prod(phase.taps)), 1.0
+    for axis, positions, taps, origin in zip(
+        gemm.axes, phase.positions, phase.taps, phase.origin, strict=True
+    ):
+        reach = (taps - 1) * axis.dilation
+        last = origin + (positions - 1) * axis.stride + max(reach, 0)
+        overhangs = (max(-origin - min(reach, 0), 0), max(last + 1 - axis.size, 0))
+        gap = max(abs(axis.dilation), 1)
+        outside = sum(ceil_div(cells, axis.stride) * (cells / gap + 1) / 2 for cells in overhangs)
+        inside *= max(1 - outside / max(positions * taps, 1), 0.1)
+    return 1 - inside
 
 
-@lru_cache(maxsize=256)
 def product_of(gemm: Gemm, transposed: bool, width: int) -> Product:
+    padding_share = _padding_share(gemm) if gemm.padded else 0.0
+    skips_padding = (
+        gemm.gathers
+        and not transposed
+        and gemm.image.channel == gemm.grid.channel == 1
+        and gemm.channels >= _LEAST_SKIPPED_CHANNELS
+        and padding_share >= _LEAST_SKIPPED_SHARE
+        and gemm.batch >= TILE_ROWS
+    )
+    positions, terms = _positions(gemm, batch_first=skips_padding), _terms(gemm)
     strides = (0, gemm.filter.outer, gemm.grid.channel)
     features = _index([Digit(Extent.FEATURES, gemm.features, strides)])
     if gemm.gathers:
-        free, depth, other, result = _positions(gemm), _terms(gemm), FILTER, GRID
+        free, depth, other, result = positions, terms, FILTER, GRID
     else:
-        free, depth, other, result = _terms(gemm), _positions(gemm), GRID, FILTER
+        free, depth, other, result = terms, positions, GRID, FILTER
     sides = [(IMAGE, free), (other, features)]
     (left, rows), (right, columns) = reversed(sides) if transposed else sides
     return Product(
         rows,
         columns,
         depth,
-        _left(gemm, left, rows, depth, width),
-        _operand(right, columns, depth, width, transposing=1),
+        _operand(gemm, left, rows, depth, width, left=True),
+        _operand(gemm, right, columns, depth, width, left=False),
         result,
+        padding_share,
+        skips_padding,
     )

@@ -1,10 +1,11 @@
 /* Register tiles: TILE_ROWS broadcast values times up to TILE_VECTORS vectors, and their stores. */
 
-#include "gemm/cpu_index.cl"
+#include "gemm/cpu_prefetch.cl"
 
 #define EACH_ROW UNROLLED for (int m = 0; m < TILE_ROWS; m++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++) if (v < vectors)
 #define EACH_SUM EACH_ROW EACH_VECTOR
+#define EACH_LANE ROLLED for (int lane = 0; lane < lanes; lane++)
 #define LOAD_RESULTS(p) WITH_WIDTH(LOAD_VECTOR, RESULT, WIDTH, p)
 #define STORE_RESULTS(p, value) WITH_WIDTH(STORE_VECTOR, RESULT, WIDTH, p, value)
 
@@ -14,6 +15,7 @@ typedef struct {
     global const result_t *bias, *addend;
     local const vector_t *strips; /* the right operand: one vector of columns for each depth */
     const Table *rows, *columns, *depth;
+    const long *packed_offset; /* of each depth in a packed row: a table takes one register */
     int strip_stride, vectors;
     int first_row, first_column; /* of the tables, for the bias */
     bool has_bias, bias_by_row, has_addend, relu, atomic;
@@ -25,103 +27,129 @@ typedef struct {
 typedef struct {
     global const input_t *in_place[TILE_ROWS];
     local const sum_t *packed[TILE_ROWS];
-    int packed_step, first, count;
+    int first, count;
+    int depth; /* zero if the tile sees only padding */
     bool is_packed;
 } TileRows;
 
-INLINE void store_element(const Block *block, long offset, int bias_index, sum_t sum) {
-    if (block->has_bias) sum += LOAD(RESULT, block->bias + bias_index);
-    if (block->has_addend) sum += LOAD(RESULT, block->addend + offset);
-    if (block->relu) sum = RELU(sum);
-#if ADDS_ATOMICALLY
-    if (block->atomic) {
-        add_atomically(block->result + offset, sum);
-        return;
+/* Adds the bias and the addend to one vector of sums and stores it, lane by lane if need be. */
+INLINE void store_vector(const Block *block, int row, int j, int lanes, local vector_t *sums) {
+    const long *columns = block->columns->offset[1] + j * WIDTH;
+    const long offset = block->rows->offset[1][row];
+    local sum_t *sum = (local sum_t *)sums;
+    if (block->has_bias && block->bias_by_row) {
+        *sums += LOAD(RESULT, block->bias + block->first_row + row);
+    } else if (block->has_bias) {
+        global const result_t *bias = block->bias + block->first_column + j * WIDTH;
+        if (lanes == WIDTH) *sums += LOAD_RESULTS(bias);
+        else { EACH_LANE sum[lane] += LOAD(RESULT, bias + lane); }
     }
+    if (block->has_addend) {
+        if (block->contiguous[j]) *sums += LOAD_RESULTS(block->addend + (offset + columns[0]));
+        else { EACH_LANE sum[lane] += LOAD(RESULT, block->addend + (offset + columns[lane])); }
+    }
+    if (block->relu) *sums = RELU(*sums);
+
+    global result_t *result = block->result + offset;
+    if (block->contiguous[j]) STORE_RESULTS(result + columns[0], *sums);
+#if ADDS_ATOMICALLY
+    else if (block->atomic) { EACH_LANE add_atomically(result + columns[lane], sum[lane]); }
 #endif
-    STORE(RESULT, block->result + offset, sum);
+    else if (lanes < WIDTH) { EACH_LANE STORE(RESULT, result + columns[lane], sum[lane]); }
+    else UNROLLED for (int lane = 0; lane < WIDTH; lane++) STORE(RESULT, result + columns[lane], sum[lane]);
 }
 
 /* Stores one vector of columns of a tile that is ragged, scattered or atomic. */
-OUTLINED void store_ragged(const Block *shared, const TileRows *rows, int j,
-                           local const vector_t *sums) {
-    const Block block = *shared;
-    const long *columns = block.columns->offset[1] + j * WIDTH;
-    const int lanes = min(block.columns->count - j * WIDTH, WIDTH);
-    const bool plain = !(block.has_bias | block.has_addend | block.relu | block.atomic);
-    ROLLED for (int m = 0; m < rows->count; m++) {
-        const long row = block.rows->offset[1][rows->first + m];
-        local const sum_t *sum = (local const sum_t *)(sums + m);
-        if (plain) {
-            ROLLED for (int lane = 0; lane < lanes; lane++)
-                STORE(RESULT, block.result + (row + columns[lane]), sum[lane]);
-            continue;
-        }
-        ROLLED for (int lane = 0; lane < lanes; lane++) {
-            const int bias_index = block.bias_by_row ? block.first_row + rows->first + m
-                                                     : block.first_column + j * WIDTH + lane;
-            store_element(&block, row + columns[lane], bias_index, sum[lane]);
-        }
-    }
+OUTLINED void store_sums(const Block *restrict block, const TileRows *restrict rows, int j,
+                         local vector_t *sums) {
+    const int lanes = min(block->columns->count - j * WIDTH, WIDTH);
+    ROLLED for (int m = 0; m < rows->count; m++)
+        store_vector(block, rows->first + m, j, lanes, sums + m);
 }
 
-/* Stores one contiguous vector of columns. */
-INLINE void store_vectors(const Block *block, const TileRows *rows, int j,
-                          local const vector_t *sums) {
-    const long column = block->columns->offset[1][j * WIDTH];
-    ROLLED for (int m = 0; m < rows->count; m++) {
-        const long offset = block->rows->offset[1][rows->first + m] + column;
-        vector_t sum = sums[m];
-        if (block->has_bias)
-            sum += block->bias_by_row
-                       ? (vector_t)LOAD(RESULT, block->bias + block->first_row + rows->first + m)
-                       : LOAD_RESULTS(block->bias + block->first_column + j * WIDTH);
-        if (block->has_addend) sum += LOAD_RESULTS(block->addend + offset);
-        if (block->relu) sum = RELU(sum);
-        STORE_RESULTS(block->result + offset, sum);
-    }
-}
-
-#define ACCUMULATE(left) \
-    ROLLED for (long k = 0; k < depth; k++) { \
+#define STEP(left, k) \
+    { \
         vector_t right[TILE_VECTORS]; \
-        EACH_VECTOR right[v] = strips[v * strip_stride + k]; \
-        EACH_SUM tile[m][v] = MULTIPLY_ADD(INPUT, (vector_t)(left), right[v], tile[m][v]); \
+        EACH_VECTOR right[v] = strips[v * strip_stride + (k)]; \
+        EACH_SUM tile[m][v] = MULTIPLY_ADD(INPUT, (vector_t)left(k), right[v], tile[m][v]); \
     }
+#define ACCUMULATE(left) \
+    long k = 0; \
+    if (vectors == TILE_VECTORS) { \
+        const size_t *next = queue->address + queue->next; \
+        ROLLED for (; k < (depth & ~3); k += 4) { \
+            PREFETCH(*next); \
+            next += next < queue->address + queue->count; \
+            UNROLLED for (int i = 0; i < 4; i++) STEP(left, k + i) \
+        } \
+        queue->next = next - queue->address; \
+    } \
+    ROLLED for (; k < depth; k++) STEP(left, k)
+#define PACKED(k) rows->packed[m][offset[k]]
+#define IN_PLACE(k) LOAD(INPUT, rows->in_place[m] + offset[k])
 
-/* `vectors` is a constant, so that the tile lives in registers. */
-INLINE void multiply_tile(const Block *block, const TileRows *rows, int j, int vectors,
-                          local vector_t *sums) {
-    const long depth = block->depth->count, strip_stride = block->strip_stride;
+/* `vectors` is a constant, so that the tile lives in registers. True if it was stored from them. */
+INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int vectors,
+                          local vector_t *sums, Queue *queue) {
+    const long depth = rows->depth, strip_stride = block->strip_stride;
     local const vector_t *strips = block->strips + j * strip_stride;
+    const long *row_offset = block->rows->offset[1] + rows->first;
+    const long *column_offset = block->columns->offset[1] + j * WIDTH;
+    if (block->resumes) {
+        UNROLLED for (int i = 0; i < TILE_ROWS * TILE_VECTORS * sizeof(vector_t); i += CACHE_LINE)
+            PREFETCH((size_t)sums + i);
+    }
+    if (block->finishes) EACH_SUM PREFETCH(block->result + (row_offset[m] + column_offset[v * WIDTH]));
+
     vector_t tile[TILE_ROWS][TILE_VECTORS];
     EACH_SUM tile[m][v] = 0;
     if (!READS_IN_PLACE || rows->is_packed) {
-        const long step = rows->packed_step;
-        ACCUMULATE(rows->packed[m][k * step])
+        const long *offset = block->packed_offset;
+        ACCUMULATE(PACKED)
     } else {
         const long *offset = block->depth->offset[0];
-        ACCUMULATE(LOAD(INPUT, rows->in_place[m] + offset[k]))
+        ACCUMULATE(IN_PLACE)
     }
     if (block->resumes) EACH_SUM tile[m][v] += sums[v * TILE_ROWS + m];
-    EACH_SUM sums[v * TILE_ROWS + m] = tile[m][v];
+
+    bool whole = vectors == TILE_VECTORS && block->finishes && rows->count == TILE_ROWS;
+    EACH_VECTOR whole &= block->contiguous[j + v];
+    if (!whole) {
+        EACH_SUM sums[v * TILE_ROWS + m] = tile[m][v];
+        return false;
+    }
+    if (block->has_bias && block->bias_by_row) {
+         EACH_SUM tile[m][v] += LOAD(RESULT, block->bias + block->first_row + rows->first + m); }
+    else if (block->has_bias)
+        EACH_SUM tile[m][v] += LOAD_RESULTS(block->bias + block->first_column + (j + v) * WIDTH);
+    if (block->has_addend)
+        EACH_SUM tile[m][v] += LOAD_RESULTS(block->addend + column_offset[v * WIDTH] + row_offset[m]);
+    if (block->relu) EACH_SUM tile[m][v] = RELU(tile[m][v]);
+    global result_t *columns[TILE_VECTORS];
+    EACH_VECTOR columns[v] = block->result + column_offset[v * WIDTH];
+    EACH_SUM STORE_RESULTS(columns[v] + row_offset[m], tile[m][v]);
+    return true;
 }
 
-/* One row of tiles. `sums` holds TILE_ROWS vectors for each vector of columns. */
-OUTLINED void multiply_tiles(const Block *block, const TileRows *rows, local vector_t *sums) {
-    for (int j = 0; j < block->vectors;) {
+/* One row of tiles. `sums` holds TILE_ROWS vectors for each vector of columns.
+ *
+ * Inlined, its pointers would spill. PoCL drops `noinline`, but leaves a large function alone if it
+ * must keep a copy anyway. */
+OUTLINED __attribute__((used)) void multiply_tiles(const Block *restrict block,
+                                                   const TileRows *restrict rows,
+                                                   local vector_t *sums, Queue *restrict queue) {
+    for (int j = 0, vectors; j < block->vectors; j += vectors) {
         const int left = block->vectors - j;
-        const int vectors = left >= TILE_VECTORS ? TILE_VECTORS : min(left, 2);
+        vectors = left >= TILE_VECTORS ? TILE_VECTORS : min(left, 2);
         local vector_t *tile_sums = sums + j * TILE_ROWS;
-        if (vectors == TILE_VECTORS) multiply_tile(block, rows, j, TILE_VECTORS, tile_sums);
-        else if (TILE_VECTORS > 2 && vectors == 2) multiply_tile(block, rows, j, 2, tile_sums);
-        else multiply_tile(block, rows, j, 1, tile_sums);
-        if (block->finishes) {
-            ROLLED for (int v = j; v < j + vectors; v++) {
-                if (block->contiguous[v]) store_vectors(block, rows, v, sums + v * TILE_ROWS);
-                else store_ragged(block, rows, v, sums + v * TILE_ROWS);
-            }
-        }
-        j += vectors;
+        bool stored;
+        if (vectors == TILE_VECTORS)
+            stored = multiply_tile(block, rows, j, TILE_VECTORS, tile_sums, queue);
+        else if (TILE_VECTORS > 2 && vectors == 2)
+            stored = multiply_tile(block, rows, j, 2, tile_sums, queue);
+        else
+            stored = multiply_tile(block, rows, j, 1, tile_sums, queue);
+        if (stored || !block->finishes) continue;
+        ROLLED for (int v = j; v < j + vectors; v++) store_sums(block, rows, v, sums + v * TILE_ROWS);
     }
 }
