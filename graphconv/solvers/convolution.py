@@ -3,33 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from graphconv.kernels.elementwise import Epilogue
 from graphconv.kernels.gemm.lowering import channel_epilogue
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.strided import dense_strides
+from graphconv.kernels.window import Window
 from graphconv.problem.options import Shape, channels_first
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType, Tensor
 
 _RESULTS = {"forward": "y", "backward_data": "x", "backward_weights": "w"}
 _SWAPPED = {"forward": "backward_data", "backward_data": "forward"}
-
-
-class Window(NamedTuple):
-    """One spatial axis. Tap r of position p meets cell `p * stride + r * dilation - padding`.
-
-    `positions` is given, not derived: a transposed convolution can have more cells than its
-    windows reach. Cells outside [0, size) are zero.
-    """
-
-    size: int
-    positions: int
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    padding: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ from dataclasses import replace
 from graphconv.kernels.copy import emit_copy
 from graphconv.kernels.divisor import round_up
 from graphconv.kernels.dtypes import INT8
-from graphconv.kernels.gemm.backends import has_tensor_cores
+from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.strided import Strided
 from graphconv.kernels.target import Target
+from graphconv.kernels.window import Window
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.scheduler.tasks import Tensor
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
-from graphconv.solvers.convolution import Convolution, Window
+from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm, merge_variants
 from graphconv.solvers.repack import Packing, channels_last, packed, staged, unpack
 from graphconv.solvers.solver import Algorithm, Solver
 
-_TENSOR_CORE_CHANNELS = 8
 _INT8_CHANNELS = 4
 _MOST_FOLDED_CHANNELS = 16
 
@@ -48,10 +48,10 @@ class ImplicitGemmNhwc(Solver):
             pads = [_INT8_CHANNELS]
         elif has_tensor_cores(conv.dtype, target):
             folds = _fold_channels(conv)
-            if math.gcd(conv.channels, conv.features) % _TENSOR_CORE_CHANNELS:
-                pads = [_TENSOR_CORE_CHANNELS, 0]
+            if math.gcd(conv.channels, conv.features) % TENSOR_CORE_CHANNELS:
+                pads = [TENSOR_CORE_CHANNELS, 0]
         return [
-            *({"pad": _TENSOR_CORE_CHANNELS, "fold": channels} for channels in folds),
+            *({"pad": TENSOR_CORE_CHANNELS, "fold": channels} for channels in folds),
             *({"pad": pad, **merge} for pad in pads for merge in merge_variants(conv)),
         ]
 
@@ -93,11 +93,11 @@ def _fold_channels(conv: Convolution) -> list[int]:
         or last.dilation > 1
     ):
         return []
-    unit = _TENSOR_CORE_CHANNELS // math.gcd(last.stride, _TENSOR_CORE_CHANNELS)
-    tight, whole = (round_up(conv.channels, n) for n in (unit, _TENSOR_CORE_CHANNELS))
+    unit = TENSOR_CORE_CHANNELS // math.gcd(last.stride, TENSOR_CORE_CHANNELS)
+    tight, whole = (round_up(conv.channels, n) for n in (unit, TENSOR_CORE_CHANNELS))
     # Some kernels load whole vectors only. A forward cannot fill one with a further tap of zeros,
     # which would let a NaN beside the window in.
-    ragged = conv.direction == "forward" and tight * last.taps % _TENSOR_CORE_CHANNELS
+    ragged = conv.direction == "forward" and tight * last.taps % TENSOR_CORE_CHANNELS
     return [tight, whole] if ragged else [tight]
 
 
@@ -107,7 +107,7 @@ def _folded(conv: Convolution, packings: dict[str, Packing]) -> Convolution:
     A row of x gets explicit zeros, so each window is one run of it, and the runs overlap.
     """
     *outer_windows, last = conv.windows
-    cells = _TENSOR_CORE_CHANNELS // math.gcd(conv.channels, _TENSOR_CORE_CHANNELS)
+    cells = TENSOR_CORE_CHANNELS // math.gcd(conv.channels, TENSOR_CORE_CHANNELS)
     stored_taps = round_up(last.taps, cells)
     reach = max((last.positions - 1) * last.stride + stored_taps, last.padding + last.size)
     x, w = packings["x"], packings["w"]

@@ -8,8 +8,9 @@ from graphconv.kernels.elementwise import emit_reduce
 from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.target import Target
+from graphconv.kernels.window import Window
 from graphconv.solvers.builder import Builder
-from graphconv.solvers.convolution import Convolution, Window
+from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
 from graphconv.solvers.solver import Algorithm, Solver
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
-from graphconv.solvers.convolution import Convolution, Window
+from graphconv.kernels.window import Window
+from graphconv.solvers.convolution import Convolution
 
 
 class AxisTile(NamedTuple):

@@ -12,6 +12,8 @@ from graphconv.scheduler.tasks import DType
 BACKENDS: dict[str, Backend[Any]] = {
     backend.name: backend for backend in (wgmma.BACKEND, mma.BACKEND, portable.BACKEND, cpu.BACKEND)
 }
+TENSOR_CORE_CHANNELS = 8
+"""Tensor-core kernels load channels in multiples of this."""
 _TENSOR_CORES = {"wgmma": ((9, 0), (9, 0)), "mma": ((8, 0), (99, 0))}
 """The first and last NVIDIA architecture that has each."""
 
@@ -36,6 +38,6 @@ def backend_tiers(gemm: Gemm, target: Target) -> list[list[Backend[Any]]]:
 
 
 def has_tensor_cores(dtype: DType, target: Target) -> bool:
-    """Whether GEMMs of `dtype` run on tensor cores, which want channels in multiples of 8."""
+    """Whether GEMMs of `dtype` run on tensor cores."""
     name = target.backend or native_backends(target)[0]
     return name in _TENSOR_CORES and dtype in (FLOAT16, BFLOAT16)

@@ -1,0 +1,104 @@
+"""Convolution as a plain matrix product, with every window written out as a column."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphconv.kernels.columns import Columns, col2im_node, im2col_node
+from graphconv.kernels.divisor import ceil_div, round_up
+from graphconv.kernels.dtypes import accumulator
+from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
+from graphconv.kernels.gemm.spec import View
+from graphconv.kernels.target import Target
+from graphconv.kernels.window import Window
+from graphconv.scheduler.tasks import DType
+from graphconv.solvers.builder import Builder
+from graphconv.solvers.config import Variant
+from graphconv.solvers.convolution import Convolution
+from graphconv.solvers.implicit_gemm import emit_implicit_gemm
+from graphconv.solvers.repack import channels_last, packed
+from graphconv.solvers.solver import Algorithm, Solver
+
+_SLICE_BYTES = 256 * 2**20
+_OVERLAPPING_SLICES = 4
+
+
+def _terms(conv: Convolution) -> int:
+    return conv.channels * math.prod(conv.taps)
+
+
+def _images_within_slice(conv: Convolution, dtype: DType) -> int:
+    image_bytes = conv.groups * _terms(conv) * math.prod(conv.positions) * dtype.itemsize
+    return max(_SLICE_BYTES // image_bytes, 1)
+
+
+def _with_columns(
+    builder: Builder, conv: Convolution, terms: int, dtype: DType
+) -> tuple[Convolution, Columns]:
+    """The 1x1 convolution whose x is the columns. `terms` may leave unused ones at the end.
+
+    The terms lie in the filter's own order, so the filter is a matrix as it stands.
+    """
+    axes = range(3, 3 + conv.rank)
+    order = (0, *axes, 1, 2) if conv.y.channel == 1 else (0, 1, 2, *axes)
+    shape = (conv.batch, conv.groups, terms, *conv.positions)
+    view = builder.temporary_view("columns", shape, order, dtype)
+    w = conv.w
+    product = replace(
+        conv,
+        channels=terms,
+        windows=tuple(Window(positions, positions) for positions in conv.positions),
+        x=view,
+        w=View(w.tensor, w.outer, w.group, 1, (0,) * conv.rank, w.offset, w.part),
+    )
+    by_channel = replace(view, channel=view.channel * w.channel)
+    taps = tuple(view.channel * stride for stride in w.axes)
+    sizes = (conv.batch, conv.groups, conv.channels, conv.windows)
+    return product, Columns(*sizes, conv.x, by_channel, taps)
+
+
+class GemmCol2im(Solver):
+    """With `pad`, the terms are padded to a multiple of it, in a copy of the filter."""
+
+    name = "gemm_col2im"
+    number = 1005
+    algorithm = Algorithm.GEMM
+    directions = ("backward_data",)
+    aliases = ("GemmBwdRest",)
+
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        if has_tensor_cores(conv.dtype, target) and _terms(conv) % TENSOR_CORE_CHANNELS:
+            return [{"pad": TENSOR_CORE_CHANNELS}, {}]
+        return [{}]
+
+    def slice_images(self, conv: Convolution, target: Target) -> int:
+        """Several slices, so that one's product can run beside another's col2im."""
+        most = _images_within_slice(conv, accumulator(conv.dtype))
+        return min(ceil_div(conv.batch, _OVERLAPPING_SLICES), most)
+
+    def emit(self, builder: Builder, conv: Convolution) -> None:
+        terms = round_up(_terms(conv), builder.option("pad") or 1)
+        product, columns = _with_columns(builder, conv, terms, accumulator(conv.dtype))
+        w = product.w
+        if terms > _terms(conv):
+            given = replace(product, channels=_terms(conv)).shape("w")
+            w = packed(builder, "w", w, channels_last("w", given, product.shape("w")))
+        emit_implicit_gemm(builder, replace(product, w=w, bias=None, addend=None, relu=False))
+        name = builder.prefix + "col2im"
+        builder.tasks.add(col2im_node(name, columns, builder.target, conv.epilogue))
+
+
+class GemmIm2col(Solver):
+    name = "gemm_im2col"
+    number = 1006
+    algorithm = Algorithm.GEMM
+    directions = ("forward", "backward_weights")
+    aliases = ("GemmFwdRest", "GemmWrwUniversal")
+
+    def slice_images(self, conv: Convolution, target: Target) -> int:
+        return _images_within_slice(conv, conv.dtype)
+
+    def emit(self, builder: Builder, conv: Convolution) -> None:
+        product, columns = _with_columns(builder, conv, _terms(conv), conv.dtype)
+        builder.tasks.add(im2col_node(builder.prefix + "im2col", columns, builder.target))
+        emit_implicit_gemm(builder, product)
