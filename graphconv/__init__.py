@@ -1,1 +1,45 @@
 """Convolution for any OpenCL device, awaited from Python."""
+
+from graphconv import sync
+from graphconv.api.convolutions import (
+    backward,
+    backward_bias,
+    backward_data,
+    backward_weights,
+    forward,
+)
+from graphconv.api.current import set_default_runtime
+from graphconv.api.planning import plan
+from graphconv.api.plans import Plan
+from graphconv.api.profiling import Profile, profile
+from graphconv.api.ranking import explain, solutions
+from graphconv.api.runtime import Runtime
+from graphconv.errors import DeviceError, Error, ProblemError, SolverError, WorkspaceError
+from graphconv.problem.problem import Problem
+from graphconv.scheduler.device_choice import devices
+from graphconv.selection.solution import Solution
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "Plan",
+    "Problem",
+    "ProblemError",
+    "Profile",
+    "Runtime",
+    "Solution",
+    "SolverError",
+    "WorkspaceError",
+    "backward",
+    "backward_bias",
+    "backward_data",
+    "backward_weights",
+    "devices",
+    "explain",
+    "forward",
+    "plan",
+    "profile",
+    "set_default_runtime",
+    "solutions",
+    "sync",
+]

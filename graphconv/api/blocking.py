@@ -1,0 +1,66 @@
+"""Makes blocking twins of coroutine functions."""
+
+import functools
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar, Unpack
+
+from pyopencl.array import Array
+
+from graphconv.api import planning
+from graphconv.api.arrays import common_context
+from graphconv.api.current import current_runtime
+from graphconv.api.plans import Plan, PlanDescription
+from graphconv.api.runtime import Runtime
+from graphconv.problem.problem import Problem
+from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.inspection import DebugReport
+from graphconv.scheduler.waiting import run_blocking
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    """`function` must wait only through `graphconv.scheduler.waiting`."""
+
+    @functools.wraps(function)
+    def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(function(*args, **kwargs))
+
+    twin.__module__ = "graphconv.sync"  # where pickle looks for it
+    return twin
+
+
+class BlockingPlan(PlanDescription):
+    """A plan whose calls return their results."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan._recipe, plan._executable)
+        self._plan = plan
+
+    def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
+        """Run on the operands, given in order or by name. `out` is filled and returned."""
+        return run_blocking(self._plan(*operands, out=out, **named))
+
+    def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
+        """Run one node at a time, keeping every tensor, and find where a NaN or infinity arose."""
+        return run_blocking(self._plan.debug(*operands, **named))
+
+
+def plan(problem: Problem, **options: Unpack[planning.PlanOptions]) -> BlockingPlan:
+    """Choose a solver for `problem` and compile it."""
+    return BlockingPlan(run_blocking(planning.plan(problem, **options)))
+
+
+def to_device(array: Any, *, runtime: Runtime | None = None) -> Array:
+    """A C-contiguous copy of `array` on the device."""
+    return run_blocking(_runtime_for(array, runtime).to_device(array))
+
+
+def to_host(array: Array, *, runtime: Runtime | None = None) -> HostArray:
+    """A C-contiguous NumPy copy of `array`."""
+    return run_blocking(_runtime_for(array, runtime).to_host(array))
+
+
+def _runtime_for(array: object, given: Runtime | None) -> Runtime:
+    return current_runtime(given, common_context([("array", array)]))

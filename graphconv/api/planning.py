@@ -1,0 +1,118 @@
+"""Makes plans away from the event loop, and keeps them."""
+
+import itertools
+import logging
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable
+from pathlib import Path
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+from graphconv.api.current import current_runtime
+from graphconv.api.keywords import check_keywords
+from graphconv.api.plans import Plan, Recipe
+from graphconv.api.runtime import Runtime
+from graphconv.api.spelling import spelling
+from graphconv.api.state import RuntimeState
+from graphconv.errors import Error, ProblemError
+from graphconv.kernels.target import Target
+from graphconv.problem.options import shown
+from graphconv.problem.problem import Problem
+from graphconv.scheduler.waiting import checkpoint, wait
+from graphconv.selection.choose import choose
+from graphconv.selection.solution import Solution
+
+logger = logging.getLogger("graphconv")
+
+Lowering: TypeAlias = Callable[[Target], Recipe]
+
+SELECTION_OPTIONS = ("solver", "allow", "workspace_limit")
+
+_dump_numbers = itertools.count()
+
+
+class RankingOptions(TypedDict, total=False):
+    allow: str | Iterable[str]
+    """Any of "winograd", "tf32" and "atomics", which trade exactness for speed."""
+    workspace_limit: int | None
+    """The most bytes of temporaries."""
+    runtime: Runtime | None
+
+
+class PlanOptions(RankingOptions, total=False):
+    solver: str | Solution | None
+    """A solver's name, or a solution with its configuration."""
+
+
+async def plan(problem: Problem, **options: Unpack[PlanOptions]) -> Plan:
+    """Choose a solver for `problem` and compile it. Equal requests share one plan."""
+    check_keywords("plan", options, PlanOptions.__optional_keys__)
+    check_problem(problem)
+    log_problem(problem)
+    state = await current_runtime(options.get("runtime"))._ready()
+    await checkpoint()
+    return await problem_plan(state, problem, selection_of(options))
+
+
+def check_problem(problem: object) -> None:
+    if not isinstance(problem, Problem):
+        raise ProblemError(f"problem is {shown(problem)}; pass a graphconv.Problem")
+
+
+def log_problem(problem: Problem) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.debug("%s", problem.command)
+
+
+def selection_of(options: Any) -> dict[str, Any]:
+    """The options that decide which graph a problem gets."""
+    return {name: options[name] for name in SELECTION_OPTIONS if name in options}
+
+
+def selection_key(selection: dict[str, Any]) -> Hashable:
+    get = os.environ.get
+    spelled = spelling(tuple(selection.items())) if selection else None
+    return spelled, get("GRAPHCONV_DISABLE"), get("GRAPHCONV_CONFIG")
+
+
+async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:
+    def lower(target: Target) -> Recipe:
+        choice = choose(problem, target, **selection)
+        shapes = f"{problem.input_shape} * {problem.weight_shape} {problem.dtype}"
+        title = f"{problem.direction} {shapes}, by {choice.solution.solver}"
+        limit = selection.get("workspace_limit")
+        result = problem.result[0]
+        return Recipe(title, choice.tasks, problem.operands, result, choice.solution, limit)
+
+    return await cached_plan(state, (problem, selection_key(selection)), lower)
+
+
+async def cached_plan(state: RuntimeState, key: Hashable, lower: Lowering) -> Plan:
+    """The plan kept under `key`. Callers that ask for a new one together share the work."""
+    made: Plan = await wait(state.plans.get(key, lambda: build_plan(state, lower)))
+    return made
+
+
+def build_plan(state: RuntimeState, lower: Lowering) -> Plan:
+    """Blocks, so run it on `state.planner`."""
+
+    def build(target: Target) -> Plan:
+        recipe = lower(target)
+        return Plan(state, recipe, state.engine.compile(recipe.tasks, recipe.workspace_limit))
+
+    made = state.with_fallback(build)
+    logger.debug("planned %s", made._recipe.title)
+    if folder := os.environ.get("GRAPHCONV_DUMP_DIR"):
+        _dump(made, Path(os.path.expanduser(folder)))
+    return made
+
+
+def _dump(made: Plan, folder: Path) -> None:
+    words = "-".join(re.findall(r"\w+", made._recipe.title, re.ASCII))[:120]
+    stem = f"{os.getpid()}-{next(_dump_numbers):04}-{words}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix in (".json", ".html"):
+            made.dump(folder / f"{stem}{suffix}")
+    except (OSError, Error) as error:
+        logger.warning("cannot dump a plan into GRAPHCONV_DUMP_DIR: %s", error)

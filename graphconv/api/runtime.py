@@ -1,0 +1,214 @@
+"""A device, opened for convolutions."""
+
+import os
+import threading
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.array import Array
+
+from graphconv.api.arrays import as_array, common_context
+from graphconv.api.state import RuntimeState, closed_error
+from graphconv.api.transfer import transfer
+from graphconv.errors import DeviceError, ProblemError
+from graphconv.kernels.gemm.backends import BACKENDS
+from graphconv.kernels.target import Target
+from graphconv.problem.options import one_of, shown
+from graphconv.scheduler.device_choice import DeviceSpec, candidates, open_device
+from graphconv.scheduler.engine import Engine
+from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.process import claim_driver, is_forked
+from graphconv.scheduler.waiting import checkpoint, run_blocking, wait
+from graphconv.scheduler.workers import Workers
+
+MAX_QUEUES = 64
+
+entered: ContextVar[tuple["Runtime", ...]] = ContextVar("graphconv_runtimes", default=())
+"""The runtimes whose `with` blocks this task is in, innermost last."""
+
+
+@dataclass(frozen=True)
+class RuntimeStats:
+    live_bytes: int
+    """Held by runs in flight."""
+    pooled_bytes: int
+    """Kept for later runs."""
+    runs_in_flight: int
+    runs_waiting: int
+    """In line for memory."""
+    programs_built: int
+
+
+class Runtime:
+    """A device, with its compiled plans, its memory pool and its queues.
+
+    `device` is "gpu", "cpu", an index into `graphconv.devices()`, part of a name, or a pyopencl
+    Device or Context. `queues` is the most that one plan spreads over. `memory_limit` bounds, in
+    bytes, what runs in flight and the pool hold together. `backend` forces a family of kernels.
+
+    Inside `with` or `async with`, calls use this runtime, and it is closed at the end. Any number
+    of tasks, threads and event loops may share one.
+    """
+
+    def __init__(
+        self,
+        device: DeviceSpec = None,
+        queues: int | None = None,
+        memory_limit: int | None = None,
+        *,
+        backend: str | None = None,
+    ) -> None:
+        claim_driver()
+        self._queues = _count("queues", queues, 1, MAX_QUEUES)
+        self._memory_limit = _count("memory_limit", memory_limit, 0, 2**63)
+        origin = "backend"
+        if backend is None:
+            origin, backend = "GRAPHCONV_BACKEND", os.environ.get("GRAPHCONV_BACKEND") or None
+        self._backend: str | None = one_of(origin, backend, (*BACKENDS, None))
+        self._given_context = device if isinstance(device, cl.Context) else None
+        self._candidates = None if device is None else candidates(device)
+        self._lock = threading.RLock()
+        self._opener = Workers("open")
+        self._opening: Future[RuntimeState] | None = None
+        self._state: RuntimeState | None = None
+        self._closing: Future[list[threading.Thread]] | None = None
+
+    @property
+    def context(self) -> cl.Context:
+        return self._opened().engine.context
+
+    @property
+    def device(self) -> cl.Device:
+        return self._opened().engine.device
+
+    def stats(self) -> RuntimeStats:
+        claim_driver()
+        if self._state is None:
+            return RuntimeStats(0, 0, 0, 0, 0)
+        engine = self._state.engine
+        return RuntimeStats(*engine.pool.counts(), engine.programs.built)
+
+    async def to_device(self, array: Any) -> Array:
+        """A C-contiguous copy of `array` on the device."""
+        result: Array = await self._transfer(array, to_device=True)
+        return result
+
+    async def to_host(self, array: Array) -> HostArray:
+        """A C-contiguous NumPy copy of `array`."""
+        result: HostArray = await self._transfer(array, to_device=False)
+        return result
+
+    def close(self) -> None:
+        """Refuse new calls, wait for the runs in flight, and free the memory and the threads."""
+        run_blocking(self.aclose())
+
+    async def aclose(self) -> None:
+        """As `close`. If it is cancelled, the runtime still closes, in the background."""
+        if is_forked():
+            return
+        with self._lock:
+            if self._closing is None:
+                self._closing = Future()
+                if self._state is not None:
+                    self._state.closed = True
+                self._opener.post(self._shut_down)
+        for thread in await wait(self._closing):
+            thread.join()
+
+    def __enter__(self) -> Self:
+        return run_blocking(self.__aenter__())
+
+    def __exit__(self, *_: object) -> None:
+        run_blocking(self.__aexit__())
+
+    async def __aenter__(self) -> Self:
+        await self._ready()
+        entered.set((*entered.get(), self))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        entered.set(tuple(runtime for runtime in entered.get() if runtime is not self))
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        name = "not open yet" if self._state is None else self._state.engine.info.name
+        return f"<graphconv.Runtime: {'closed' if self._closing else name}>"
+
+    @property
+    def _target(self) -> Target:
+        return self._opened().target
+
+    @property
+    def _is_spent(self) -> bool:
+        broken = self._state is not None and self._state.engine.fault is not None
+        return broken or self._closing is not None
+
+    def _opened(self) -> RuntimeState:
+        return self._state or run_blocking(self._ready())
+
+    async def _ready(self, context: cl.Context | None = None) -> RuntimeState:
+        """The state, if calls can be made on it with device arrays from `context`."""
+        state = self._state
+        if state is None:
+            claim_driver()
+            state = await wait(self._start_opening())
+        else:
+            state.check_usable()
+        check_context(state, context)
+        return state
+
+    def _start_opening(self) -> Future[RuntimeState]:
+        with self._lock:
+            if self._closing is not None:
+                raise closed_error()
+            if self._opening is None or (self._opening.done() and self._opening.exception()):
+                self._opening = self._opener.submit(self._open)
+            return self._opening
+
+    def _open(self) -> RuntimeState:
+        try:
+            context, device = open_device(self._candidates or candidates(None), self._given_context)
+            engine = Engine(context, device, self._queues, self._memory_limit)
+        except cl.Error as error:
+            raise DeviceError(f"opening the device failed: {error}") from error
+        state = RuntimeState(engine, self._backend)
+        with self._lock:
+            state.closed = self._closing is not None
+            self._state = state
+        return state
+
+    def _shut_down(self) -> None:
+        """Runs on the opener's thread, and so after any opening."""
+        assert self._closing is not None
+        if self._state is not None:
+            self._state.engine.close().result()
+            for thread in self._state.shut_down():
+                thread.join()
+        self._closing.set_result(self._opener.stop())
+
+    async def _transfer(self, value: Any, *, to_device: bool) -> Any:
+        array = as_array("array", value)
+        state = await self._ready(common_context([("array", array)]))
+        await checkpoint()
+        return await transfer(state, array, to_device=to_device)
+
+
+def check_context(state: RuntimeState, context: cl.Context | None) -> None:
+    if context is not None and context != state.engine.context:
+        raise ProblemError(
+            "the device arrays are in another OpenCL context than the runtime's; "
+            "use Runtime(array.context), or copy them through the host with runtime.to_device"
+        )
+
+
+def _count(name: str, value: object, least: int, most: int) -> int | None:
+    if value is None:
+        return None
+    whole = int(value) if isinstance(value, int | np.integer) else None
+    if whole is not None and not isinstance(value, bool) and least <= whole <= most:
+        return whole
+    raise ProblemError(f"{name} is {shown(value)}; use None, or an integer from {least} to {most}")

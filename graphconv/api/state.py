@@ -1,0 +1,62 @@
+"""What an open runtime holds."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from graphconv.errors import DeviceError
+from graphconv.kernels.target import Target
+from graphconv.scheduler.engine import Engine
+from graphconv.scheduler.process import claim_driver
+from graphconv.scheduler.programs import RetargetError
+from graphconv.scheduler.shared_cache import SharedCache
+from graphconv.scheduler.workers import Workers
+
+logger = logging.getLogger("graphconv")
+
+T = TypeVar("T")
+
+MAX_PLANS = 1024
+_PLANNERS = 4
+_RETARGETED_BACKEND = "wgmma"
+
+
+class RuntimeState:
+    def __init__(self, engine: Engine, backend: str | None) -> None:
+        self.engine = engine
+        self.target = Target(engine.info, backend=backend)
+        self.planner = Workers("plan", _PLANNERS)
+        """For work that selects, schedules and waits for builds."""
+        self.plans: SharedCache[Any] = SharedCache(self.planner, MAX_PLANS)
+        self.closed = False
+
+    def check_usable(self) -> None:
+        claim_driver()
+        if self.closed:
+            raise closed_error()
+        self.engine.check_health()
+
+    def with_fallback(self, build: Callable[[Target], T]) -> T:
+        """`build(target)`, and again without wgmma if the driver refuses to be retargeted."""
+        target = self.target
+        try:
+            return build(target)
+        except RetargetError as error:
+            if _RETARGETED_BACKEND in target.excluded:
+                raise
+            if target is self.target:
+                logger.warning("going on without the %s back end: %s", _RETARGETED_BACKEND, error)
+                self.target = replace(target, excluded=target.excluded | {_RETARGETED_BACKEND})
+        return build(self.target)
+
+    def shut_down(self) -> list[threading.Thread]:
+        """Once no run is left. Returns the threads to join."""
+        self.plans.clear()
+        self.engine.programs.clear()
+        return self.planner.stop() + self.engine.stop_threads()
+
+
+def closed_error() -> DeviceError:
+    return DeviceError("this runtime is closed: make a new Runtime, and new plans on it")

@@ -1,0 +1,23 @@
+"""Blocking twins of graphconv's coroutine functions. They work inside a running loop too."""
+
+from graphconv.api import convolutions as _convolutions
+from graphconv.api.blocking import BlockingPlan, plan, to_device, to_host
+from graphconv.api.blocking import blocking as _blocking
+
+forward = _blocking(_convolutions.forward)
+backward_data = _blocking(_convolutions.backward_data)
+backward_weights = _blocking(_convolutions.backward_weights)
+backward_bias = _blocking(_convolutions.backward_bias)
+backward = _blocking(_convolutions.backward)
+
+__all__ = [
+    "BlockingPlan",
+    "backward",
+    "backward_bias",
+    "backward_data",
+    "backward_weights",
+    "forward",
+    "plan",
+    "to_device",
+    "to_host",
+]

@@ -1,0 +1,98 @@
+"""The allocations that the pool hands out."""
+
+from collections import OrderedDict
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyopencl as cl
+
+from graphconv.scheduler.driver import Driver
+
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+_HOST_ALIGNMENT = 4096
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+class Kind(Enum):
+    DEVICE = auto()
+    WORKSPACE = auto()
+    """Used only through its sub-buffers: PoCL's launches on a parent slow down with their count."""
+    HOST = auto()
+    """Ordinary host memory. It has a buffer too where the device shares it."""
+    PINNED = auto()
+    """Host memory that a discrete device copies to and from at full speed."""
+    CONSTANTS = auto()
+    """Belongs to one executable, and is shared by its runs."""
+
+    __hash__ = object.__hash__  # Enum's own is slow, and every run looks kinds up
+
+
+Need: TypeAlias = tuple[Kind, int]
+
+
+def size_class(size: int) -> int:
+    """Round up by at most an eighth, so that changing shapes reuse few sizes."""
+    step = max(256, 1 << max(size.bit_length() - 4, 0))
+    return -(-size // step) * step
+
+
+class Block:
+    """Memory that is counted from the moment it is granted, and allocated when first used."""
+
+    buffer: cl.Buffer
+    host: Bytes
+    address: int
+
+    def __init__(self, kind: Kind, size: int) -> None:
+        self.kind = kind
+        self.size = size
+        self.allocated = False
+        self.users = 0
+        self.parts: OrderedDict[object, dict[str, cl.Buffer | None]] = OrderedDict()
+        """The tensors' buffers, for each executable that was bound to this block lately."""
+        self.fence: cl.Event | None = None
+        """Follows what a caller enqueued while it held this block as a result."""
+
+    def is_idle(self) -> bool:
+        """Whether the caller who last held the block has no command left that may use it."""
+        if self.fence is not None:
+            if self.fence.command_execution_status > 0 or self.buffer.reference_count > 1:
+                return False
+            self.fence = None
+        return True
+
+
+class Allocator:
+    def __init__(self, context: cl.Context, device: cl.Device, driver: Driver) -> None:
+        self._context = context
+        self._driver = driver
+        self._map_queue = cl.CommandQueue(context, device)
+
+    def allocate(self, block: Block) -> None:
+        kind, flags = block.kind, cl.mem_flags
+        shared = self._driver.shares_host_memory
+        if kind is Kind.PINNED and not self._driver.simulated:
+            block.buffer = cl.Buffer(self._context, flags.ALLOC_HOST_PTR, block.size)
+            access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+            block.host = cl.enqueue_map_buffer(
+                self._map_queue, block.buffer, access, 0, (block.size,), np.dtype(np.uint8)
+            )[0]
+        elif kind is Kind.DEVICE or (kind is Kind.WORKSPACE and not shared):
+            block.buffer = cl.Buffer(self._context, flags.READ_WRITE, block.size)
+        else:
+            # NumPy asks for huge pages, and raises where PoCL would abort.
+            block.host = _aligned_bytes(block.size)
+            block.address = block.host.ctypes.data
+            if shared:
+                block.buffer = cl.Buffer(self._context, flags.USE_HOST_PTR, hostbuf=block.host)
+        block.allocated = True
+
+
+def _aligned_bytes(size: int) -> Bytes:
+    alignment = _HUGE_PAGE_BYTES if size >= 8 * _HUGE_PAGE_BYTES else _HOST_ALIGNMENT
+    raw = np.empty(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
+    return raw[start : start + size]

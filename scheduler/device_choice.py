@@ -1,0 +1,134 @@
+"""Lists the devices, and opens the best one that can build a kernel."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from typing import TypeAlias
+
+import pyopencl as cl
+
+from graphconv.errors import DeviceError, ProblemError
+from graphconv.scheduler.process import claim_driver
+from graphconv.scheduler.programs import BuildError, compile_program
+from graphconv.scheduler.tasks import Program
+
+logger = logging.getLogger("graphconv")
+
+DeviceSpec: TypeAlias = str | int | cl.Device | cl.Context | None
+
+_TRIAL = Program("kernel void trial(global float *cells) { cells[get_global_id(0)] = 1.0f; }")
+_INSTALL_LINES = {
+    "linux": "`sudo apt install pocl-opencl-icd` or `conda install -c conda-forge pocl`",
+    "darwin": "`conda install -c conda-forge pocl pyopencl`",
+    "win32": "`conda install -c conda-forge intel-opencl-rt`",
+}
+
+_proven: set[cl.Device] = set()
+
+
+def devices() -> list[cl.Device]:
+    """Every OpenCL device, in the drivers' order. `Runtime(device=i)` opens the one at index i."""
+    claim_driver()
+    found: list[cl.Device] = []
+    with suppress(cl.Error):  # the loader raises when it has no driver
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                found += platform.get_devices()
+    return list(dict.fromkeys(found))  # a platform can be listed twice
+
+
+def candidates(spec: DeviceSpec) -> list[cl.Device]:
+    """The devices that `spec` allows, best first. None leaves the choice to the environment."""
+    claim_driver()
+    if isinstance(spec, cl.Context):
+        return sorted(spec.devices, key=_merit, reverse=True)
+    if isinstance(spec, cl.Device):
+        return [spec]
+    if isinstance(spec, bool) or not isinstance(spec, str | int | None):
+        raise ProblemError(
+            f'device={spec!r} is not a device: pass "gpu", "cpu", an index into '
+            "graphconv.devices(), part of a name, or a pyopencl Device or Context"
+        )
+    listed = devices()
+    if not listed:
+        raise DeviceError(f"no OpenCL device was found. {_install_advice()}")
+    origin = "device"
+    if spec is None:
+        spec, origin = os.environ.get("GRAPHCONV_DEVICE") or None, "GRAPHCONV_DEVICE"
+    if spec is None and os.environ.get("PYOPENCL_CTX"):
+        return _from_pyopencl_ctx()
+    matching = listed if spec is None else _matching(str(spec).strip().lower(), listed)
+    if not matching:
+        names = "; ".join(f"{i}: {device.name.strip()}" for i, device in enumerate(listed))
+        raise DeviceError(f"{origin}={spec!r} matches no device. Choose one of these: {names}")
+    return sorted(matching, key=_merit, reverse=True)
+
+
+def open_device(
+    choices: list[cl.Device], context: cl.Context | None = None
+) -> tuple[cl.Context, cl.Device]:
+    """The first of `choices` that can build a kernel, with its context."""
+    reasons = []
+    for device in choices:
+        try:
+            opened = _prove(device, context)
+        except (cl.Error, BuildError) as error:
+            reasons.append(f"{device.name.strip()} cannot build a kernel: {error}")
+            continue
+        for reason in reasons:
+            logger.warning("using %s, because %s", device.name.strip(), reason)
+        return opened, device
+    raise DeviceError("\n".join(["no OpenCL device is usable.", *reasons, _install_advice()]))
+
+
+def unusable_reason(device: cl.Device) -> str | None:
+    """Why `device` cannot build a kernel, or None if it can."""
+    try:
+        _prove(device, None)
+    except (cl.Error, BuildError) as error:
+        return str(error)
+    return None
+
+
+def _prove(device: cl.Device, context: cl.Context | None) -> cl.Context:
+    context = context or cl.Context([device])
+    if device not in _proven:
+        compile_program(context, device, _TRIAL)
+        _proven.add(device)
+    return context
+
+
+def _matching(text: str, listed: list[cl.Device]) -> list[cl.Device]:
+    if text in ("gpu", "cpu"):
+        kind = cl.device_type.GPU if text == "gpu" else cl.device_type.CPU
+        return [device for device in listed if device.type & kind]
+    if indexed := [device for index, device in enumerate(listed) if str(index) == text]:
+        return indexed
+    if text.lstrip("-").isdigit() and len(text) < 3:  # a wrong index, not a model number
+        return []
+    return [device for device in listed if text in f"{device.name} {device.platform.name}".lower()]
+
+
+def _from_pyopencl_ctx() -> list[cl.Device]:
+    try:
+        return cl.choose_devices(interactive=False)
+    except cl.Error as error:
+        raise DeviceError(
+            f"PYOPENCL_CTX={os.environ['PYOPENCL_CTX']!r} matches no device ({error}): "
+            "unset it, or set GRAPHCONV_DEVICE"
+        ) from error
+
+
+def _merit(device: cl.Device) -> tuple[bool, bool, int]:
+    """A GPU first, then one with memory of its own, then the most compute."""
+    discrete = False
+    with suppress(cl.Error):
+        discrete = not device.host_unified_memory
+    is_gpu = bool(device.type & cl.device_type.GPU)
+    return is_gpu, discrete, device.max_compute_units * max(device.max_clock_frequency, 1)
+
+
+def _install_advice() -> str:
+    line = _INSTALL_LINES.get(sys.platform, _INSTALL_LINES["linux"])
+    return f"Install your GPU's driver, or one for the CPU with {line}."

@@ -1,0 +1,32 @@
+"""What a driver allows beyond the specification, and what it forbids."""
+
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+
+@dataclass(frozen=True)
+class Driver:
+    shares_host_memory: bool = False
+    """Kernels work on host memory in place, at any address, with no map and no copy."""
+    concurrent_writes: bool = False
+    """Two queues may write disjoint cells of one buffer at once."""
+    stores_binaries: bool = True
+    """Whether keeping compiled programs on disk saves time."""
+    simulated: bool = False
+    """It checks every access itself, and only one thread may run its commands."""
+    hop_s: float = 0.0
+    """The cost of waiting for another queue."""
+
+
+def driver_of(device: cl.Device) -> Driver:
+    platform = device.platform.name
+    if "Portable Computing Language" in platform:
+        on_cpu = bool(device.type & cl.device_type.CPU)
+        # PoCL has a cache of its own. Asking it for a binary compiles again, holding the GIL.
+        return Driver(shares_host_memory=on_cpu, concurrent_writes=on_cpu, stores_binaries=False)
+    if "NVIDIA" in platform:
+        return Driver(concurrent_writes=True, hop_s=23e-6)
+    if "Oclgrind" in platform:
+        return Driver(stores_binaries=False, simulated=True)
+    return Driver()

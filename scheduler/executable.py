@@ -1,0 +1,158 @@
+"""A schedule with its kernels built and their values set: what a run enqueues."""
+
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import pyopencl as cl
+
+from graphconv.errors import DeviceError
+from graphconv.scheduler.blocks import Block, Kind
+from graphconv.scheduler.pool import Pool
+from graphconv.scheduler.programs import BuildError, Programs, RetargetError, make_kernel
+from graphconv.scheduler.schedule import Schedule, Step
+from graphconv.scheduler.stream import Command, Frontier, Stream
+from graphconv.scheduler.tasks import Access, Node, Role
+
+Buffers: TypeAlias = Mapping[str, Any]
+"""What a kernel takes for each tensor: a buffer, a shared pointer, or None if it is empty."""
+
+_BINDINGS_PER_WORKSPACE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    step: Step
+    kernel: cl.Kernel
+    buffers: tuple[tuple[int, str], ...]
+    """The index and the tensor of each buffer argument."""
+
+
+class Executable:
+    """Making one builds its programs, and so blocks. Any number of runs may share it."""
+
+    def __init__(self, schedule: Schedule, programs: Programs, pool: Pool) -> None:
+        self.schedule = schedule
+        self.launches = _build(schedule, programs)
+        self.estimate_s = sum(step.node.estimate_s for step in schedule.steps)
+        names = [repr(step.node.name) for step in schedule.steps]
+        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        self.description = f"node{'s' * (len(names) != 1)} {', '.join(names[:8])}{more}"
+        # A kernel's arguments are captured when it is enqueued, so runs need only take turns.
+        self._lock = threading.Lock()
+        self._key = object()
+        awaited = {index for step in schedule.steps for index in step.waits}
+        tails = {step.queue: index for index, step in enumerate(schedule.steps)}
+        self._ends = sorted(set(tails.values()) - awaited)
+        self._constant_data = {
+            name: tensor.data
+            for name, tensor in schedule.tasks.tensors.items()
+            if tensor.role is Role.CONSTANT
+        }
+        self.constants: Block | None = None
+        if self._constant_data:
+            size = sum(len(data or b"") for data in self._constant_data.values())
+            self.constants = Block(Kind.CONSTANTS, size)
+            weakref.finalize(self, pool.give_back, self.constants).atexit = False
+
+    def constant_buffers(self, context: cl.Context) -> Buffers:
+        """Uploads them unless the pool has kept them. The caller's claim must hold them."""
+        block = self.constants
+        if block is None:
+            return {}
+        if not block.allocated:
+            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+            block.parts[self._key] = {
+                name: cl.Buffer(context, flags, hostbuf=data) if data else None
+                for name, data in self._constant_data.items()
+            }
+            block.allocated = True
+        return block.parts[self._key]
+
+    def workspace_buffers(self, workspace: Block) -> Buffers:
+        """A sub-buffer for each temporary. They stay with the block, for the next run."""
+        parts = workspace.parts.get(self._key)
+        if parts is None:
+            parts = workspace.parts[self._key] = {
+                name: workspace.buffer.get_sub_region(place.offset, max(place.size, 1))
+                for name, place in self.schedule.buffers.items()
+            }
+            if len(workspace.parts) > _BINDINGS_PER_WORKSPACE:
+                workspace.parts.popitem(last=False)
+        return parts
+
+    def enqueue(self, stream: Stream, buffers: Buffers) -> None:
+        """Enqueue every node on its queue, after the stream's frontier."""
+        if not self.launches:
+            return
+        done: Frontier = []
+        started = set()
+        for launch in self.launches:
+            step = launch.step
+            queue = stream.begin("node", step.node.name, step.queue)
+            waits = None
+            if step.queue not in started:
+                started.add(step.queue)
+                waits = stream.waits(queue)
+            if step.waits:
+                waits = (waits or []) + (stream.waits(queue, [done[i] for i in step.waits]) or [])
+            event = self.launch(launch, queue, buffers, waits)
+            stream.commands.append(Command("node", step.node.name, step.queue, event))
+            done.append((queue, event))
+        stream.frontier = [done[index] for index in self._ends]
+
+    def enqueue_in_order(self, stream: Stream, buffers: Buffers, role: str = "node") -> None:
+        """Enqueue every node on the first queue, after the stream's frontier."""
+        for launch in self.launches:
+            queue = stream.begin(role, launch.step.node.name, 0)
+            stream.advance(0, self.launch(launch, queue, buffers, stream.waits(queue)))
+
+    def launch(
+        self, launch: Launch, queue: cl.CommandQueue, buffers: Buffers, waits: list[cl.Event] | None
+    ) -> cl.Event:
+        kernel, node = launch.kernel, launch.step.node
+        with self._lock:
+            for index, name in launch.buffers:
+                kernel.set_arg(index, buffers[name])
+            return cl.enqueue_nd_range_kernel(
+                queue, kernel, node.global_size, node.local_size, None, waits
+            )
+
+
+def _build(schedule: Schedule, programs: Programs) -> list[Launch]:
+    builds = [programs.get(step.node.program) for step in schedule.steps]
+    launches = []
+    for step, build in zip(schedule.steps, builds, strict=True):
+        node = step.node
+        try:
+            program = build.result()
+        except BuildError as error:
+            kind = RetargetError if node.program.ptx_target else BuildError
+            raise kind(f"node {node.name!r} failed to build: {error}") from error
+        buffers = tuple(
+            (index, argument.tensor.name)
+            for index, argument in enumerate(node.arguments)
+            if isinstance(argument, Access)
+        )
+        launches.append(Launch(step, _kernel_with_values(program, node), buffers))
+    return launches
+
+
+def _kernel_with_values(program: cl.Program, node: Node) -> cl.Kernel:
+    where = f"kernel {node.kernel!r} of node {node.name!r}"
+    try:
+        kernel = make_kernel(program, node.kernel)
+        expected = kernel.num_args
+    except cl.Error as error:
+        raise DeviceError(f"cannot find {where} in its source: {error}") from error
+    if expected != len(node.arguments):
+        raise DeviceError(f"{where} takes {expected} arguments, but got {len(node.arguments)}")
+    for index, argument in enumerate(node.arguments):
+        if not isinstance(argument, Access):
+            try:
+                kernel.set_arg(index, None if argument is None else argument.tobytes())
+            except cl.Error as error:
+                raise DeviceError(f"{where} refuses its argument {index}: {error}") from error
+    return kernel

@@ -1,0 +1,125 @@
+"""Builds programs away from the event loop, once each, and keeps their binaries on disk."""
+
+import hashlib
+import json
+import logging
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any
+
+import pyopencl as cl
+
+from graphconv.errors import DeviceError
+from graphconv.scheduler.disk_cache import DiskCache
+from graphconv.scheduler.driver import Driver
+from graphconv.scheduler.process import usable_cores
+from graphconv.scheduler.ptx import build_retargeted
+from graphconv.scheduler.shared_cache import SharedCache
+from graphconv.scheduler.tasks import Program
+from graphconv.scheduler.workers import Workers
+
+logger = logging.getLogger("graphconv")
+
+KERNEL_STORE = DiskCache("kernels", 1)
+MAX_PROGRAMS = 512
+
+_kernel_lock = threading.Lock()
+
+
+class BuildError(DeviceError):
+    """A program did not compile."""
+
+
+class RetargetError(BuildError):
+    """A program with a `ptx_target` did not compile, so one without may still."""
+
+
+def compile_program(
+    context: cl.Context, device: cl.Device, program: Program, binary: bytes | None = None
+) -> cl.Program:
+    """Build from `binary`, or else from source. Raises BuildError, with the compiler's log."""
+    built: Any = None
+    try:
+        if binary is None and program.ptx_target:
+            return build_retargeted(context, device, program)
+        # `Program.build` would unpickle from a cache of its own, and warn of every remark.
+        bare: Any = cl._cl._Program
+        built = bare(context, [device], [binary]) if binary else bare(context, program.source)
+        built._build(options=" ".join(program.options).encode(), devices=[device])
+    except cl.Error as error:
+        log = built.get_build_info(device, cl.program_build_info.LOG) if built else ""
+        raise BuildError(f"{error}\n{log}".strip()) from error
+    return cl.Program(built)
+
+
+def make_kernel(program: cl.Program, name: str) -> cl.Kernel:
+    # pyopencl generates each kernel's Python wrapper through one database in its cache folder.
+    with _kernel_lock:
+        try:
+            return cl.Kernel(program, name)
+        except cl.Error:
+            raise
+        except Exception as error:
+            logger.info("going on without pyopencl's cache: %s", error)
+            vars(cl)["_PYOPENCL_NO_CACHE"] = True
+            return cl.Kernel(program, name)
+
+
+class Programs:
+    """The programs of one device."""
+
+    def __init__(self, context: cl.Context, device: cl.Device, driver: Driver) -> None:
+        self._context = context
+        self._device = device
+        self._stores_binaries = driver.stores_binaries
+        self.workers = Workers("build", 1 if driver.simulated else min(usable_cores(), 8))
+        self._cache: SharedCache[cl.Program] = SharedCache(self.workers, MAX_PROGRAMS)
+        self._count_lock = threading.Lock()
+        self.built = 0
+        """Programs handed to the compiler as source."""
+
+    def get(self, program: Program) -> Future[cl.Program]:
+        return self._cache.get(program, lambda: self._load(program) or self._build(program))
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+    def _load(self, program: Program) -> cl.Program | None:
+        if not self._stores_binaries:
+            return None
+        key = self._key(program)
+        if not (binary := KERNEL_STORE.get(key)):
+            return None
+        try:
+            return compile_program(self._context, self._device, program, binary)
+        except BuildError:
+            KERNEL_STORE.reject(key, "the driver refuses its binary")
+            return None
+
+    def _build(self, program: Program) -> cl.Program:
+        started = time.perf_counter()
+        built = compile_program(self._context, self._device, program)
+        logger.debug("built a program in %.2f s", time.perf_counter() - started)
+        with self._count_lock:
+            self.built += 1
+        if self._stores_binaries:
+            try:
+                binary = built.binaries[list(built.devices).index(self._device)]
+            except cl.Error as error:
+                logger.info("the driver gives no binary to keep: %s", error)
+            else:
+                KERNEL_STORE.put(self._key(program), binary)
+        return built
+
+    def _key(self, program: Program) -> str:
+        device = self._device
+        return json.dumps(
+            {
+                "device": device.name,
+                "driver": [device.platform.version, device.version, device.driver_version],
+                "source": hashlib.sha256(program.source.encode()).hexdigest(),
+                "options": program.options,
+                "ptx_target": program.ptx_target,
+            }
+        )

@@ -1,0 +1,257 @@
+"""One run, from its claim on memory to its results.
+
+Once submitted, a run needs nothing from the event loop. The runtime's threads carry it through and
+hold its memory until the device is done. The task only listens, so cancelling frees nothing early.
+"""
+
+import threading
+import time
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import pyopencl as cl
+from pyopencl.array import Array
+
+from graphconv.errors import DeviceError
+from graphconv.scheduler.blocks import Kind, Need, size_class
+from graphconv.scheduler.dependencies import follow_callers
+from graphconv.scheduler.engine import Engine
+from graphconv.scheduler.pool import Claim
+from graphconv.scheduler.ports import AnyArray, Port
+from graphconv.scheduler.stream import Stream, Timing
+from graphconv.scheduler.waiting import wait, wait_uninterrupted
+from graphconv.scheduler.work import Work
+from graphconv.scheduler.workers import is_exiting
+
+INLINE_BYTES = 256 << 10
+"""A run that allocates and copies no more than this starts on the caller's thread."""
+POLL_S = 200e-6
+"""The caller's thread polls this long for a short run: waking a thread and a loop costs more."""
+
+
+class Outcome(NamedTuple):
+    results: list[AnyArray]
+    """One for each output port."""
+    timings: list[Timing]
+    """Empty unless the run was profiled."""
+
+
+class Run:
+    def __init__(
+        self,
+        engine: Engine,
+        work: Work,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        *,
+        profiled: bool,
+    ) -> None:
+        self._engine = engine
+        self._work = work
+        self._ports = [*inputs, *outputs]
+        self._outputs = outputs
+        self._profiled = profiled
+        self._arrays = [port.array for port in self._ports if isinstance(port.array, Array)]
+        self._claim = Claim(self._needs(), work.constants)
+        self._foreign: Sequence[cl.Event] = ()
+        self._lane_key: Hashable = None
+        self._stream: Stream | None = None
+        self._error: BaseException | None = None
+        self._outcome: Future[Outcome] = Future()
+        self._lock = threading.Lock()
+        """Orders cancellation against the steps that touch the caller's arrays."""
+        self._cancelled = self._delivering = False
+
+    async def result(self) -> Outcome:
+        try:
+            self._submit()
+            return await wait(self._outcome)
+        except GeneratorExit:
+            if not self._outcome.done() and self._cancel():
+                self._outcome.exception()
+            raise
+        except BaseException:
+            if not self._outcome.done() and self._cancel():
+                await wait_uninterrupted(self._outcome)
+            raise
+
+    def _needs(self) -> list[Need]:
+        needs = [need for port in self._ports for need in port.needs]
+        needs += self._work.needs
+        if self._work.exact_sizes:
+            return needs
+        largest = self._engine.info.max_allocation_bytes
+        rounded = [(kind, min(size_class(size), max(size, largest))) for kind, size in needs]
+        constants = self._work.constants.size if self._work.constants else 0
+        fits = constants + sum(size for _, size in rounded) <= self._engine.pool.limit
+        return rounded if fits else needs
+
+    def _submit(self) -> None:
+        if self._arrays:
+            self._foreign, self._lane_key = follow_callers(self._arrays)
+        if self._engine.pool.request(self._claim, self._hand_over):
+            if self._is_light():
+                self._start(inline=True)
+            else:
+                self._hand_over()
+
+    def _hand_over(self) -> None:
+        self._engine.stager.post(self._start)
+
+    def _is_light(self) -> bool:
+        engine, claim = self._engine, self._claim
+        if engine.stager.pending or engine.driver.simulated or self._work.is_slow_to_enqueue:
+            return False
+        if claim.constants is not None and not claim.constants.allocated:
+            return False
+        size = sum(port.host_bytes for port in self._ports)
+        for block in claim.blocks:
+            if not block.allocated:
+                size += INLINE_BYTES + 1 if block.kind is Kind.PINNED else block.size
+        return size <= INLINE_BYTES
+
+    def _cancel(self) -> bool:
+        """Stop what has not begun. True if a copy to the caller's array is under way."""
+        self._engine.pool.withdraw(self._claim)
+        with self._lock:
+            self._cancelled = True
+            return self._delivering
+
+    def _start(self, inline: bool = False) -> None:
+        ended = False
+        try:
+            if is_exiting():
+                raise DeviceError("the process is exiting")
+            self._engine.check_health()
+            if not self._cancelled:
+                self._prepare()
+            with self._lock:
+                last = None if self._cancelled else self._enqueue()
+            ended = inline and last is not None and self._poll(last)
+        except BaseException as error:
+            self._fail(error)
+        interrupt = None if isinstance(self._error, Exception) else self._error
+        if self._stream is None or ended:
+            self._finish()
+        else:
+            self._stream.lane.waiter.post(self._finish)
+        if inline and interrupt is not None:
+            raise interrupt
+
+    def _prepare(self) -> None:
+        engine, blocks = self._engine, self._claim.blocks
+        for block in blocks:
+            if not block.allocated:
+                engine.allocator.allocate(block)
+        taken = 0
+        for port in self._ports:
+            port.prepare(engine, blocks[taken : taken + len(port.needs)])
+            taken += len(port.needs)
+        buffers = {port.tensor.name: port.buffer for port in self._ports}
+        self._work.prepare(engine, blocks[taken:], buffers)
+
+    def _enqueue(self) -> cl.Event:
+        engine = self._engine
+        private = self._work.holds_its_queue
+        lane = engine.private_lane() if private else engine.lanes.enter(self._lane_key)
+        stream = self._stream = Stream(lane, self._profiled, self._foreign)
+        try:
+            for port in self._ports:
+                port.before(engine, stream)
+            self._work.enqueue(engine, stream)
+            for port in self._outputs:
+                port.after(engine, stream)
+            last = stream.seal()
+        except BaseException:
+            for array in self._arrays:
+                array.events.extend(command.event for command in stream.commands)
+            raise
+        for array in self._arrays:
+            array.events.append(last)  # `add_event` would block on the older ones
+        return last
+
+    def _poll(self, event: cl.Event) -> bool:
+        if self._work.estimate_s > POLL_S or self._engine.pool.granted > 1:
+            return False
+        deadline = time.perf_counter() + POLL_S
+        while event.command_execution_status > 0:
+            if time.perf_counter() > deadline:
+                return False
+        return True
+
+    def _finish(self) -> None:
+        outcome, settled = Outcome([], []), self._stream is None
+        try:
+            if self._stream is not None:
+                settled = self._settle(self._stream)
+                if self._error is None:
+                    outcome = self._deliver(self._stream)
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            self._release(settled)
+            if self._error is None:
+                self._outcome.set_result(outcome)
+            else:
+                self._outcome.set_exception(self._error)
+
+    def _settle(self, stream: Stream) -> bool:
+        """Wait for the device. False if it may still use the memory, or has spoilt it."""
+        engine, failure = self._engine, None
+        try:
+            stream.wait_for_callers()
+        except DeviceError as error:
+            # Some drivers never end a command that waits for a failed one, so do not wait.
+            _abandoned.append((stream, self._ports, self._claim.blocks, self._work))
+            failure = str(error)
+        else:
+            try:
+                self._work.attend(engine, stream)
+            except cl.Error as error:
+                failure = str(error)
+            failure = stream.settle() or failure
+        if failure is not None:
+            engine.fault = engine.fault or f"Earlier, {failure}"
+            self._fail(DeviceError(f"{failure}. The runtime must be reopened."))
+        return failure is None
+
+    def _deliver(self, stream: Stream) -> Outcome:
+        self._engine.check_health()
+        if not self._cancelled:
+            self._work.review(self._engine, stream)
+        with self._lock:
+            if self._cancelled:
+                return Outcome([], [])
+            self._delivering = True
+        results = [port.deliver(self._engine) for port in self._outputs]
+        return Outcome(results, stream.timings() if self._profiled else [])
+
+    def _release(self, settled: bool) -> None:
+        engine, stream = self._engine, self._stream
+        lent = [port.lent for port in self._outputs]
+        reusable = [block for block in self._claim.blocks if settled and block not in lent]
+        if stream is not None and not self._work.holds_its_queue:
+            engine.lanes.leave(stream.lane)
+        elif stream is not None and stream.lane.waiter is not engine.stager:
+            stream.lane.waiter.stop()
+        self._ports, self._outputs, self._arrays, self._stream = [], [], [], None
+        self._work.buffers = {}
+        engine.pool.release(self._claim, reusable)
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, cl.Error | MemoryError):
+            cause, error = error, DeviceError(f"{self._activity()} failed: {error}")
+            error.__cause__ = cause
+            self._engine.pool.clear()  # the cause may be a lack of memory
+        self._error = self._error or error
+
+    def _activity(self) -> str:
+        if self._stream is not None:
+            return "{} {!r}".format(*self._stream.doing)
+        size = sum(size for _, size in self._claim.needs)
+        return f"allocating {size:,} bytes for {self._work.description}"
+
+
+_abandoned: list[object] = []
+"""What commands that may never end can still reach."""

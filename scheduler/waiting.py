@@ -1,0 +1,97 @@
+"""Waits for work on other threads: under asyncio, under trio, or with no loop at all.
+
+A coroutine that awaits only the functions of this module can be driven by `run_blocking`.
+"""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+T = TypeVar("T")
+
+_blocking: ContextVar[bool] = ContextVar("graphconv_blocking", default=False)
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run `coroutine` on this thread, whether or not a loop is running on it."""
+    token = _blocking.set(True)
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    finally:
+        _blocking.reset(token)
+    coroutine.close()
+    raise RuntimeError("a blocking call tried to wait through an event loop")
+
+
+def _in_asyncio() -> bool:
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
+
+
+async def checkpoint() -> None:
+    """Let other tasks run, and raise if this one is cancelled."""
+    if _blocking.get():
+        return
+    if _in_asyncio():
+        await asyncio.sleep(0)
+    else:
+        await anyio.lowlevel.checkpoint()
+
+
+async def wait(future: Future[T]) -> T:
+    """The future's result. Cancelling the task leaves the future alone."""
+    if not future.done() and not _blocking.get():
+        await _until_done(future)
+    return future.result()
+
+
+async def wait_uninterrupted(future: Future[Any]) -> None:
+    """Return only once `future` is done. For a caller that is already raising."""
+    while not future.done():
+        # `asyncio.timeout` and `Task.cancel` pass through a shield.
+        with suppress(asyncio.CancelledError, KeyboardInterrupt):
+            if _blocking.get():
+                concurrent.futures.wait([future])
+            else:
+                with anyio.CancelScope(shield=True):
+                    await _until_done(future)
+
+
+async def _until_done(future: Future[Any]) -> None:
+    if _in_asyncio():
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+        _wake_when_done(future, loop.call_soon_threadsafe, lambda: _resolve(woken))
+        await woken
+    else:
+        event = anyio.Event()
+        token: Any = anyio.lowlevel.current_token().native_token
+        _wake_when_done(future, token.run_sync_soon, event.set)
+        await event.wait()
+
+
+def _resolve(woken: "asyncio.Future[None]") -> None:
+    if not woken.done():
+        woken.set_result(None)
+
+
+def _wake_when_done(
+    future: Future[Any], schedule: Callable[[Callable[[], None]], object], wake: Callable[[], None]
+) -> None:
+    def notify(_: Future[Any]) -> None:
+        with suppress(RuntimeError):  # the loop has ended, so nobody listens
+            schedule(wake)
+
+    future.add_done_callback(notify)
