@@ -61,7 +61,7 @@ def heaviest_clique(sizes: Integers, conflicts: Flags, seeds: Iterable[Sequence[
     by_size = (-sizes).argsort(kind="stable")
     heaviest = 0
     for seed in seeds:
-        candidates = conflicts[seed].all(axis=0)
+        candidates: Flags = np.logical_and.reduce(conflicts[seed])
         for block in by_size[candidates[by_size]].tolist():
             if candidates[block]:
                 candidates &= conflicts[block]

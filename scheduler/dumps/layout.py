@@ -40,8 +40,8 @@ def lay_out(sizes: Sequence[tuple[float, float]], edges: Sequence[tuple[int, int
     boxes = [Place(*size) for size in sizes]
     row_of = _assign_rows(len(boxes), edges)
     rows: list[list[Place]] = [[] for _ in range(max(row_of, default=-1) + 1)]
-    for box, row in zip(boxes, row_of, strict=True):
-        rows[row].append(box)
+    for box, number in zip(boxes, row_of, strict=True):
+        rows[number].append(box)
     routes = _route(boxes, edges, row_of, rows)
     rows = [row for row in rows if row]
     _arrange(rows)

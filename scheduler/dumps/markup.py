@@ -28,6 +28,6 @@ def lines(*texts: str) -> Markup:
 
 
 def svg(width: float, height: float, label: str, *children: str, class_: str) -> Markup:
-    box = f"0 0 {width:.0f} {height:.0f}"
-    size = {"width": round(width), "height": round(height), "viewBox": box}
+    size = {"width": f"{width:.0f}", "height": f"{height:.0f}"}
+    size["viewBox"] = f"0 0 {size['width']} {size['height']}"
     return element("svg", *children, **size, role="img", aria_label=label, class_=class_)

@@ -71,15 +71,16 @@ def time_table(runs: Sequence[RunTimes]) -> Table:
     rows: list[tuple[str, ...]] = []
     for (name, kind), group in samples.items():
         total_ms = sum(span.time.duration_ms for span in group)
-        start_ms = sum(span.time.start_ms - origins[span.run] for span in group) / len(group)
+        # A copy may go in several pieces. Its start in a run is that of the first.
+        starts = {span.run: span.time.start_ms - origins[span.run] for span in reversed(group)}
         is_kernel = not group[0].is_copy
         rows.append(
             (
                 name,
                 kind,
                 ",".join(map(str, sorted({span.time.queue for span in group}))) * is_kernel,
-                f"{start_ms:.3f}",
-                f"{total_ms / len(group):.3f}",
+                f"{sum(starts.values()) / len(starts):.3f}",
+                f"{total_ms / len(starts):.3f}",
                 f"{total_ms / kernel_ms:.0%}" if is_kernel and kernel_ms else "",
                 "*" if 2 * sum(span.critical for span in group) >= len(group) else "",
             )

@@ -9,7 +9,7 @@ import pytest
 from graphconv.errors import Error, ProblemError
 from graphconv.scheduler.dumps import dump_schedule, dump_timeline, schedule_text, timeline_text
 from graphconv.scheduler.tasks import Node, TaskGraph, update
-from graphconv.scheduler.timeline import RunTimes, critical_path
+from graphconv.scheduler.timeline import NodeTime, RunTimes, critical_path
 from tests.scheduler.graphs import (
     HOSTILE,
     HOSTILE_SHOWN,
@@ -127,6 +127,12 @@ def test_a_profile_as_text_averages_the_runs_of_a_plan():
         "join  gemm          1     4.000    1.000    20%  *",
         "y     download            5.000    1.000",
     ]
+
+
+def test_the_pieces_of_a_copy_add_up_to_one_row():
+    pieces = NodeTime("x", "upload", 0, 5.0, 1.0), NodeTime("x", "upload", 0, 7.0, 2.0)
+    text = timeline_text([RunTimes("to_device", plan(TaskGraph()), (), pieces)])
+    assert text.splitlines()[-1].split() == ["x", "upload", "0.000", "3.000"]
 
 
 @pytest.mark.parametrize(
