@@ -80,7 +80,7 @@ kernel WORK_GROUP_SIZE(THREADS) void mma_gemm(GEMM_PARAMETERS, const Tiling tili
     const int warp_column = warp / (ROWS / WARP_ROWS) * WARP_COLUMNS;
 
     float sums[SUMS];
-    volatile float totals[SUMS];
+    DECLARE_TOTALS(SUMS);
     ushort image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
     fill_table(&table, &geometry, &tiling, &tile, 0);

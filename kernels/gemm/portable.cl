@@ -116,7 +116,7 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
     const int row_item = RESULT_ALONG_ROWS ? near : far, column_item = RESULT_ALONG_ROWS ? far : near;
 
     sum_t sums[SUMS];
-    volatile sum_t totals[SUMS];
+    DECLARE_TOTALS(SUMS);
     sum4_t image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
 

@@ -99,6 +99,11 @@ class Gemm:
         return self.form is Form.GATHER
 
     @property
+    def is_fused(self) -> bool:
+        """Whether anything happens to the sums before they are rounded."""
+        return self.bias is not None or self.addend is not None or self.relu
+
+    @property
     def other(self) -> View:
         """The operand that multiplies the image."""
         return self.filter if self.gathers else self.grid

@@ -10,6 +10,7 @@
  * X_ALONG_DEPTH          1 if neighbouring work-items load along the depth
  * RESULT_ALONG_ROWS      1 if neighbouring rows of the result are the closer in memory
  * MANY_TAPS              1 if padding must be tested by coordinates, as a mask has too few bits
+ * FUSED                  1 if there is a bias, an addend or a ReLU
  * BLOCK_STEPS            steps in one block of a long sum
  * ON_GPU                 1 if buffers are aligned for vector accesses, and unrolling pays
  */
@@ -216,6 +217,13 @@ typedef struct {
     bool present;
 } Source;
 
+/* Two instructions. Given plain pointer arithmetic, GPU compilers regroup the terms into five, or
+ * keep a whole address per load in registers. */
+INLINE global const input_t *address_of(global const input_t *start, offset_t a, offset_t b) {
+    const offset_t offset = (PASTE(u, OFFSET))a + (PASTE(u, OFFSET))b;
+    return (global const input_t *)((size_t)start + (size_t)offset * sizeof(input_t));
+}
+
 #define TABLE_SLOT(X, step, i) ((uint)(step) % (2 * TABLE_STEPS) * DEPTH + LOAD_DEPTH(X, i))
 
 INLINE Source image_source(
@@ -223,7 +231,7 @@ INLINE Source image_source(
     int step, int i) {
     const Place row = outer->image[IMAGE_ALONG_DEPTH ? i : 0];
     const Place depth = table->image[TABLE_SLOT(IMAGE, step, i)];
-    Source source = {tile->image + (row.offset + depth.offset), !(row.mask & depth.mask)};
+    Source source = {address_of(tile->image, row.offset, depth.offset), !(row.mask & depth.mask)};
 #if MANY_TAPS
     UNROLL for (int axis = 0; axis < RANK; axis++)
         source.present &= (uint)(row.cell[axis] + depth.cell[axis]) < (uint)g->size[axis];
@@ -236,15 +244,17 @@ INLINE Source other_source(
     int step, int i) {
     const offset_t column = outer->other[OTHER_ALONG_DEPTH ? i : 0];
     const Place depth = table->other[TABLE_SLOT(OTHER, step, i)];
-    const Source source = {tile->other + (column + depth.offset), !(depth.mask & DEPTH_ABSENT)};
+    const Source source = {address_of(tile->other, column, depth.offset), !(depth.mask & DEPTH_ABSENT)};
     return source;
 }
 
-/* Long sums move into `totals` block by block. Volatile keeps those out of the registers. */
+/* Long sums move into `totals` block by block. Those must not take registers, and only an index
+ * that the compiler cannot know, here a zero, keeps an array in memory. */
+#define DECLARE_TOTALS(count) sum_t banked[count], *totals = banked + (geometry.splits >> 20)
 #define IS_LONG_SUM(tile) ((sum_t)0.5f != 0 && (tile).steps > BLOCK_STEPS)
 
 /* What the addition rounds away stays in the running sum, so the totals lose nothing. */
-INLINE void bank_sums(sum_t *sums, volatile sum_t *totals, int count, bool first) {
+INLINE void bank_sums(sum_t *sums, sum_t *totals, int count, bool first) {
     UNROLL for (int i = 0; i < count; i++) {
         const sum_t before = first ? 0 : totals[i], after = before + sums[i];
         const sum_t rest = sums[i] - (after - before);
@@ -255,7 +265,7 @@ INLINE void bank_sums(sum_t *sums, volatile sum_t *totals, int count, bool first
 
 /* Bias, addend and ReLU for the cell at `offset` from the tile's result. */
 INLINE sum_t finish(const Geometry *g, const Tile *tile, sum_t sum, offset_t offset, int column) {
-#if GATHER
+#if FUSED
     if (g->has_bias) sum += LOAD(RESULT, tile->bias + column);
     if (g->has_addend) sum += LOAD(RESULT, tile->addend + offset);
     if (g->relu) sum = RELU(sum);

@@ -124,6 +124,7 @@ class StagedBackend(gpu.GpuBackend[Staged]):
             RESULT_VECTOR=result.vector if stores_vectors else 1,
             RESULT_ALONG_ROWS=result.along_second,
             MANY_TAPS=_many_taps(gemm),
+            FUSED=gemm.is_fused,
             BLOCK_STEPS=self.block_terms // config.depth,
             ON_GPU=target.device.is_gpu,
         )

@@ -272,7 +272,7 @@ def _program(gemm: Gemm, target: Target, config: WgmmaConfig, threads: int) -> P
         ROWS_TRANSPOSED=not gemm.gathers,
         COLUMNS_TRANSPOSED=not gemm.gathers or tensor_map.filter_is_transposed(gemm),
         RESULT_VECTOR=ALIGNMENT if _stores_vectors(gemm) else 1,
-        FUSED=gemm.bias is not None or gemm.addend is not None or gemm.relu,
+        FUSED=gemm.is_fused,
         EMULATED=not native,
     )
     if not native:
