@@ -1,0 +1,214 @@
+"""Times layers beside PyTorch (oneDNN on the CPU, cuDNN on a GPU) and checks every result.
+
+Operands are random and on the device, plans are warm, and each time is the best of a few rounds.
+On a CPU both sides time a whole call that returns a new result. On a GPU both time back-to-back
+repeats on the device: ours on one queue, PyTorch's as a CUDA graph. "speed" is the peer's time over
+ours. The judge is PyTorch in float64. The exit status is 1 if any layer failed.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import json
+import math
+import os
+import re
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peer
+import pyopencl as cl
+import report
+import torch
+from cases import Case, Layer, read_layers
+from operands import Operands
+
+import graphconv
+from graphconv.api.timing import time_plan
+from graphconv.problem.accuracy import error_limit
+from graphconv.problem.problem import DIRECTIONS
+from graphconv.selection.request import solver_named
+
+GPU_TIMING_MS = 8
+"""Long enough to hide the one wake-up of the host that our timing includes."""
+SPIN_DOWN_S = 0.03
+"""OpenMP's threads spin for a while after PyTorch's last call, on the cores that we need."""
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("files", nargs="*", default=["resnet50"], help="layer files, or names in layers/")
+    add("--batch", type=int, help="replaces each layer's batch size")
+    add("--batch-scale", type=int, default=1, help="multiplies each layer's batch size")
+    add("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
+    add("--layout", default="NHWC", choices=["NCHW", "NHWC"])
+    add("--allow", nargs="+", default=[], choices=["winograd", "tf32", "atomics"])
+    add(
+        "--case",
+        nargs="+",
+        action="extend",
+        type=Case.parse,
+        metavar="DTYPE,LAYOUT[,ALLOW]",
+        help="several cases in one process, in place of --dtype, --layout and --allow",
+    )
+    add("--directions", nargs="+", default=DIRECTIONS, choices=DIRECTIONS)
+    add("--filter", default="", metavar="REGEX", help="only the layers whose names match")
+    add("--solver", help="a solver to use in place of the immediate choice")
+    add("--backend", help="a GEMM back end to force")
+    add("--device", help="gpu, cpu, an index or part of a name")
+    add("--rounds", type=int, help="timings to take the best of (5 on a CPU, 2 on a GPU)")
+    add("--repeats", type=int, help="back-to-back runs in one timing on a GPU (about 8 ms of them)")
+    add("--json", type=Path, metavar="FILE", help="also write every figure here")
+    return parser.parse_args(words)
+
+
+class Bench:
+    def __init__(self, runtime: graphconv.Runtime, arguments: argparse.Namespace) -> None:
+        self.runtime = runtime
+        self.arguments = arguments
+        self.is_gpu = bool(runtime.device.type & cl.device_type.GPU)
+        self.rounds = arguments.rounds or (2 if self.is_gpu else 5)
+        self.queue = cl.CommandQueue(runtime.context, runtime.device)
+        if self.is_gpu and not torch.cuda.is_available():
+            sys.exit(f"PyTorch cannot use {runtime.device.name}; try --device cpu")
+        self.peer_device = torch.device("cuda" if self.is_gpu else "cpu")
+        if not self.is_gpu:
+            torch.set_num_threads(runtime.device.max_compute_units)
+
+    def layers(self, file: str, case: Case) -> list[Layer]:
+        arguments = self.arguments
+        return [
+            layer
+            for layer in read_layers(
+                file, case, batch=arguments.batch, batch_scale=arguments.batch_scale
+            )
+            if layer.problem.direction in arguments.directions
+            and re.search(arguments.filter, layer.name)
+        ]
+
+    async def compile(self, layers: list[Layer], case: Case) -> list[Any]:
+        """Each layer's plan, or the exception that refused it."""
+        options = {"solver": self.arguments.solver, "allow": case.allow, "runtime": self.runtime}
+        plans = (graphconv.plan(layer.problem, **options) for layer in layers)
+        return await asyncio.gather(*plans, return_exceptions=True)
+
+    async def run(self, layers: list[Layer], plans: list[Any], case: Case) -> list[report.Row]:
+        operands = Operands([layer.problem for layer in layers], self.queue, self.peer_device)
+        rows = []
+        for layer, plan in zip(layers, plans, strict=True):
+            problem = layer.problem
+            if isinstance(plan, graphconv.SolverError) and self.arguments.solver:
+                print(f"{layer.name} {problem.direction}: skipped; {str(plan)[:100]}")
+                continue
+            row = report.Row(
+                layer.name, problem.direction, layer.count, problem.command, problem.flops
+            )
+            try:
+                if isinstance(plan, BaseException):
+                    raise plan
+                await self.measure(row, problem, plan, operands, "tf32" in case.allow)
+            except Exception as error:  # the other layers are still worth their time
+                row.failure = f"{type(error).__name__}: {error}"[:600]
+            print(report.row_text(row), flush=True)
+            rows.append(row)
+        return rows
+
+    async def measure(
+        self, row: report.Row, problem: graphconv.Problem, plan: Any, operands: Operands, tf32: bool
+    ) -> None:
+        row.solver, row.workspace_bytes = plan.solver, plan.workspace_bytes
+        result = await self.time_ours(row, problem, plan, operands)
+        tensors = operands.for_peer(problem)
+        found = peer.deviation(problem, tensors, operands.to_peer(result, problem.layout[0]))
+        bound = solver_named(plan.solver).error_bound
+        limit = error_limit(problem.dtype, tf32=tf32, solver_bound=bound)
+        row.rms = found.rms
+        if not found.within(limit):
+            row.failure = f"{found} against a limit of {limit:g}; {problem.command}"
+        row.peer_ms = peer.time_ms(
+            problem, tensors, tf32=tf32, rounds=self.rounds, repeats=row.repeats
+        )
+
+    async def time_ours(
+        self, row: report.Row, problem: graphconv.Problem, plan: Any, operands: Operands
+    ) -> Any:
+        """Returns the result of the runs that `row.ours_ms` timed."""
+        inputs = operands.for_us(problem)
+        out = operands.poisoned_result(problem) if self.is_gpu else None
+        if not self.is_gpu:
+            await asyncio.sleep(SPIN_DOWN_S)
+        walls = []
+        for _ in range(1 + self.rounds):
+            result = None  # so that its memory can serve again
+            start = time.perf_counter()
+            result = await plan(*inputs, out=out)
+            walls.append(1e3 * (time.perf_counter() - start))
+        row.wall_ms = min(walls[1:])
+        out = operands.poisoned_result(problem)
+        row.device_ms = await time_plan(plan, *inputs, repeats=3 if self.is_gpu else 1, out=out)
+        if self.is_gpu:
+            enough = min(max(round(GPU_TIMING_MS / row.device_ms), 3), 200)
+            row.repeats = self.arguments.repeats or enough
+            timed = partial(time_plan, plan, *inputs, repeats=row.repeats, out=out)
+            row.device_ms = min([await timed() for _ in range(self.rounds)])
+        row.ours_ms = row.device_ms if self.is_gpu else row.wall_ms
+        return out if self.is_gpu else result
+
+
+def as_json(row: report.Row) -> dict[str, Any]:
+    figures = dataclasses.asdict(row) | {"speed": row.speed}
+    return {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in figures.items()
+    }
+
+
+async def main(words: list[str]) -> int:
+    arguments = parse_arguments(words)
+    cases = arguments.case or [Case(arguments.dtype, arguments.layout, tuple(arguments.allow))]
+    async with graphconv.Runtime(arguments.device, backend=arguments.backend) as runtime:
+        bench = Bench(runtime, arguments)
+        device = runtime.device
+        record: dict[str, Any] = {
+            "version": 1,
+            "device": f"{device.name.strip()} ({device.max_compute_units} compute units)",
+            "peer": peer.describe(bench.peer_device),
+            "cases": [],
+        }
+        print(f"graphconv on {record['device']}\n{record['peer']}", flush=True)
+        jobs = [
+            (file, case, bench.layers(file, case)) for file in arguments.files for case in cases
+        ]
+        if not (jobs := [job for job in jobs if job[2]]):
+            sys.exit(f"no layer's name matches {arguments.filter!r}")
+        start = time.perf_counter()
+        plans = await asyncio.gather(*(bench.compile(layers, case) for _, case, layers in jobs))
+        print(f"Planned and compiled in {time.perf_counter() - start:.1f} s")
+        for (file, case, layers), case_plans in zip(jobs, plans, strict=True):
+            batch = layers[0].problem.input_shape[0]
+            print(f"\n{Path(file).stem}, batch {batch}, {case}\n{report.HEADER}", flush=True)
+            start = time.perf_counter()
+            rows = await bench.run(layers, case_plans, case)
+            case_plans.clear()
+            summary = report.summarise(rows)
+            print(report.summary_text(summary))
+            print(f"Measured in {time.perf_counter() - start:.1f} s", flush=True)
+            about = {"layers": Path(file).stem, "batch": batch, **dataclasses.asdict(case)}
+            record["cases"].append(about | summary | {"rows": [as_json(row) for row in rows]})
+            if arguments.json:  # after each case, in case a later one never ends
+                arguments.json.write_text(json.dumps(record, indent=1))
+    return int(any(case["failed"] for case in record["cases"]))
+
+
+if __name__ == "__main__":
+    # Tuning records would turn the immediate choice into a tuned one.
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ.setdefault("GRAPHCONV_CACHE_DIR", empty_cache)
+        sys.exit(asyncio.run(main(sys.argv[1:])))
