@@ -19,13 +19,6 @@
 #include "gemm/cpu_pack.cl"
 #include "gemm/cpu_tile.cl"
 
-INLINE Source source_of(global const input_t *data, long offset, const Operand *operand, int group,
-                        const int *image_size) {
-    const Source source = {data, offset + group * operand->group_stride, operand->size, image_size,
-                           operand->padded};
-    return source;
-}
-
 /* Takes the next digit of the work-item's number. */
 INLINE int take(size_t *item, int radix) {
     const int digit = *item % radix;
@@ -94,119 +87,146 @@ INLINE void multiply_band(const Block *block, const Source *source, const Operan
     }
 }
 
+/* A work-item's share of the problem. */
+typedef struct {
+    const ProductPhase *phase;
+    int extent[10];
+    int group, split;
+    int first_row, first_column, first_depth, rows, columns, depth;
+} Item;
+
+/* Neighbours share rows of the left operand, and phases of unequal work alternate. */
+INLINE void find_item(Item *item, const Product *product, size_t number) {
+    item->phase = product->phase + take(&number, product->phases);
+    item->group = take(&number, product->groups);
+    item->first_column = take(&number, product->column_blocks) * product->block_columns;
+    item->first_row = take(&number, product->row_blocks) * product->block_rows;
+    item->split = number;
+    for (int i = 0; i < 4; i++) item->extent[i] = product->extent[i];
+    for (int i = 0; i < 6; i++) item->extent[4 + i] = item->phase->extent[i];
+    const int rows = index_count(&product->rows, item->extent);
+    const int columns = index_count(&product->columns, item->extent);
+    const long depth = index_count(&product->depth, item->extent);
+    item->rows = min(rows - item->first_row, product->block_rows);
+    item->columns = min(columns - item->first_column, (int)product->block_columns);
+    item->first_depth = depth * item->split / product->splits;
+    item->depth = depth * (item->split + 1) / product->splits - item->first_depth;
+}
+
+/* Fills in how the block is stored, once its columns are tabulated. */
+INLINE void aim_block(Block *block, const Product *product, const Item *item,
+                      global result_t *result, global const result_t *bias,
+                      global const result_t *addend) {
+    const long offset = item->phase->result_offset + item->group * product->result_group_stride +
+                        item->split * product->split_stride;
+    block->result = result + offset;
+    block->bias = product->has_bias ? bias + item->group * product->extent[FEATURES] : bias;
+    block->addend = product->has_addend ? addend + offset : addend;
+    block->first_column = item->first_column;
+    block->vectors = ceil_div(item->columns, WIDTH);
+    block->has_bias = product->has_bias;
+    block->bias_by_row = product->bias_by_row;
+    block->has_addend = product->has_addend;
+    block->relu = product->relu;
+    block->atomic = product->atomic;
+    ROLLED for (int j = 0; j < block->vectors; j++)
+        block->contiguous[j] = !product->atomic && (j + 1) * WIDTH <= item->columns &&
+                               evenly_spaced(block->columns->offset[1] + j * WIDTH, 1);
+}
+
+/* A second level of `count` sums keeps the rounding error of millions of terms small. */
+INLINE void start_slice(Block *block, int slice, int slices, local vector_t *sums, int count) {
+    block->finishes = slice == slices - 1;
+    block->resumes = slice > 0;
+    if (block->finishes && slice > FOLD_SLICES) {
+        add_sums(sums, sums + count, count, true);
+    } else if (!block->finishes && slice > 0 && slice % FOLD_SLICES == 0) {
+        add_sums(sums + count, sums, count, slice > FOLD_SLICES);
+        block->resumes = false;
+    }
+}
+
+/* Queues what follows the band at row `band` of the block. After the last slice comes the next
+ * work-item, which this core is likely to run. */
+INLINE void look_ahead(Queue *queue, const Product *product, const Item *item, const Block *block,
+                       int band, const Source *left, const Source *right, const Table *next_depth) {
+    uint row = item->first_row, column = item->first_column;
+    if (block->finishes) column += product->block_columns;
+    if (column >= (uint)product->column_blocks * product->block_columns) {
+        column = 0;
+        row += item->rows;
+    }
+    const int band_rows = product->band_rows, rest = item->rows - band - band_rows;
+    if (product->left.prefetched)
+        enqueue(queue, left, &product->left, &product->rows, item->extent,
+                rest > 0 ? block->first_row + band_rows : row,
+                min(rest > 0 ? rest : item->rows, band_rows),
+                rest > 0 ? block->depth : next_depth, 0);
+    /* The last two bands are time enough to fetch the right operand, but not to evict it. */
+    if (product->right.prefetched && rest <= band_rows && (rest > 0 || band == 0))
+        enqueue(queue, right, &product->right, &product->columns, item->extent, column,
+                item->columns, next_depth, 1);
+}
+
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void
 gemm_cpu(global const input_t *left, global const input_t *right, global result_t *result,
          global const result_t *bias, global const result_t *addend, const Product product) {
     local vector_t memory[LOCAL_VECTORS];
-    Table rows, columns, depth, later_depth;
+    Item item;
+    find_item(&item, &product, get_global_id(0));
+    if (item.rows <= 0 || item.columns <= 0) return;
+
+    const ProductPhase *phase = item.phase;
+    const int4 origin = (int4)(phase->origin[0], phase->origin[1], phase->origin[2], 0);
+    const Source left_source = {left, phase->left_offset + item.group * product.left.group_stride,
+                                product.left.size, product.size, product.left.padded};
+    const Source right_source = {right,
+                                 phase->right_offset + item.group * product.right.group_stride,
+                                 product.right.size, product.size, product.right.padded};
+    const int block_depth = product.block_depth, band_rows = product.band_rows;
+    long packed_offset[MAX_LANES];
+    for (int k = 0; k < block_depth; k++)
+        packed_offset[k] = product.left.along_depth ? k : k * WIDTH;
+
+    Table rows, columns, depth, next_depth;
     Pieces pieces;
     Queue queue;
     clear(&queue);
-
-    /* Neighbours share rows of the left operand, and phases of unequal work alternate. */
-    size_t item = get_global_id(0);
-    const ProductPhase *phase = product.phase + take(&item, product.phases);
-    const int group = take(&item, product.groups);
-    int extent[10];
-    for (int i = 0; i < 4; i++) extent[i] = product.extent[i];
-    for (int i = 0; i < 6; i++) extent[4 + i] = phase->extent[i];
-    const int first_column = take(&item, product.column_blocks) * product.block_columns;
-    const int first_row = take(&item, product.row_blocks) * product.block_rows;
-    const int split = item;
-    const int row_count = min(index_count(&product.rows, extent) - first_row, product.block_rows);
-    const int column_count =
-        min(index_count(&product.columns, extent) - first_column, (int)product.block_columns);
-    if (row_count <= 0 || column_count <= 0) return;
-    const long whole_depth = index_count(&product.depth, extent);
-    const int first_depth = whole_depth * split / product.splits;
-    const int depth_count = whole_depth * (split + 1) / product.splits - first_depth;
-    const int slices = max(ceil_div(depth_count, (int)product.block_depth), 1);
-
-    const int4 origin = (int4)(phase->origin[0], phase->origin[1], phase->origin[2], 0);
-    const Source left_source =
-        source_of(left, phase->left_offset, &product.left, group, product.size);
-    const Source right_source =
-        source_of(right, phase->right_offset, &product.right, group, product.size);
-    const long result_offset =
-        phase->result_offset + group * product.result_group_stride + split * product.split_stride;
-    tabulate(&columns, &product.columns, extent, 0, first_column, column_count);
-
-    long packed_offset[MAX_LANES];
-    for (int k = 0; k < product.block_depth; k++)
-        packed_offset[k] = product.left.along_depth ? k : k * WIDTH;
-
     Block block;
-    block.packed_offset = packed_offset;
-    block.result = result + result_offset;
-    block.bias = product.has_bias ? bias + group * product.extent[FEATURES] : bias;
-    block.addend = product.has_addend ? addend + result_offset : addend;
     block.strips = memory;
+    block.strip_stride = product.strip_stride;
+    block.packed_offset = packed_offset;
     block.rows = &rows;
     block.columns = &columns;
     block.depth = &depth;
-    block.strip_stride = product.strip_stride;
-    block.vectors = ceil_div(column_count, WIDTH);
-    block.first_column = first_column;
-    block.has_bias = product.has_bias;
-    block.bias_by_row = product.bias_by_row;
-    block.has_addend = product.has_addend;
-    block.relu = product.relu;
-    block.atomic = product.atomic;
-    ROLLED for (int j = 0; j < block.vectors; j++)
-        block.contiguous[j] = !product.atomic && (j + 1) * WIDTH <= column_count &&
-                              evenly_spaced(columns.offset[1] + j * WIDTH, 1);
+    tabulate(&columns, &product.columns, item.extent, 0, item.first_column, item.columns);
+    aim_block(&block, &product, &item, result, bias, addend);
 
     local vector_t *scratch = memory + product.scratch_at, *sums = memory + product.sums_at;
+    const int slices = max(ceil_div(item.depth, block_depth), 1);
     const int sums_stride = slices > 1 ? block.vectors * TILE_ROWS : 0;
-    const int sum_count = ceil_div(row_count, TILE_ROWS) * sums_stride;
-
     for (int slice = 0; slice < slices; slice++) {
-        block.finishes = slice == slices - 1;
-        block.resumes = slice > 0;
-        /* A second level of sums keeps the rounding error of millions of terms small. */
-        if (block.finishes && slice > FOLD_SLICES) {
-            add_sums(sums, sums + sum_count, sum_count, true);
-        } else if (!block.finishes && slice > 0 && slice % FOLD_SLICES == 0) {
-            add_sums(sums + sum_count, sums, sum_count, slice > FOLD_SLICES);
-            block.resumes = false;
-        }
-
-        const int done = slice * product.block_depth;
-        tabulate(&depth, &product.depth, extent, origin, first_depth + done,
-                 min(depth_count - done, (int)product.block_depth));
+        start_slice(&block, slice, slices, sums, ceil_div(item.rows, TILE_ROWS) * sums_stride);
+        const int done = slice * block_depth, next = block.finishes ? 0 : done + block_depth;
+        tabulate(&depth, &product.depth, item.extent, origin, item.first_depth + done,
+                 min(item.depth - done, block_depth));
+        if (product.left.prefetched || product.right.prefetched)
+            tabulate(&next_depth, &product.depth, item.extent, 0, item.first_depth + next,
+                     min(item.depth - next, block_depth));
         if (depth.count)
             pack_right(memory, scratch, product.line_stride, &block, &right_source, &product.right,
                        &pieces);
         if (product.left.along_depth) cut(&pieces, &depth, 0, product.left.step);
 
-        /* After the last slice comes the next work-item, which this core is likely to run. */
-        int later_row = first_row, later_column = first_column;
-        const int later_done = block.finishes ? 0 : done + product.block_depth;
-        if (block.finishes) later_column += product.block_columns;
-        if (later_column >= index_count(&product.columns, extent)) {
-            later_column = 0;
-            later_row += product.block_rows;
-        }
-        if (product.left.prefetched || product.right.prefetched)
-            tabulate(&later_depth, &product.depth, extent, 0, first_depth + later_done,
-                     min(depth_count - later_done, (int)product.block_depth));
-
-        for (int band = 0; band < row_count; band += product.band_rows) {
-            block.first_row = first_row + band;
-            tabulate(&rows, &product.rows, extent, 0, block.first_row,
-                     min(row_count - band, (int)product.band_rows));
-            const int rest = row_count - band - product.band_rows;
-            if (product.left.prefetched)
-                enqueue(&queue, &left_source, &product.left, &product.rows, extent,
-                        rest > 0 ? block.first_row + product.band_rows : later_row,
-                        min(rest > 0 ? rest : row_count, (int)product.band_rows),
-                        rest > 0 ? &depth : &later_depth, 0);
-            /* The last two bands give time enough, and no time to be evicted. */
-            if (product.right.prefetched && rest <= product.band_rows && (rest > 0 || band == 0))
-                enqueue(&queue, &right_source, &product.right, &product.columns, extent,
-                        later_column, column_count, &later_depth, 1);
+        for (int band = 0; band < item.rows; band += band_rows) {
+            block.first_row = item.first_row + band;
+            tabulate(&rows, &product.rows, item.extent, 0, block.first_row,
+                     min(item.rows - band, band_rows));
+            look_ahead(&queue, &product, &item, &block, band, &left_source, &right_source,
+                       &next_depth);
             multiply_band(&block, &left_source, &product.left, &pieces, scratch,
-                          product.line_stride, sums + band / TILE_ROWS * sums_stride, sums_stride, &queue);
+                          product.line_stride, sums + band / TILE_ROWS * sums_stride, sums_stride,
+                          &queue);
         }
     }
 }

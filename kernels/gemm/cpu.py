@@ -8,16 +8,21 @@ from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.cpu_blocks import CpuConfig, core_of, layout_of
 from graphconv.kernels.gemm.cpu_cost import estimate_s
 from graphconv.kernels.gemm.cpu_launch import gemm_node
-from graphconv.kernels.gemm.cpu_product import TILE_ROWS, product_of
+from graphconv.kernels.gemm.cpu_product import (
+    SHARED_POSITIONS,
+    TILE_ROWS,
+    groups_share_lines,
+    product_of,
+)
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import TaskGraph
 
 _STRIP_VECTORS = 4096
-"""The packed right operand: a quarter of a usual L2 cache with AVX2, and with AVX-512."""
+"""The packed right operand: a quarter of the L2 cache that is usual at each vector width."""
 _MOST_COLUMNS = 256
 _MOST_ROWS = 1536
-_MOST_SPLITS = 2**16
+_MOST_SPLITS = 4096
 _LEAST_SPLIT_DEPTH = 512
 _UNSPLIT_RESULT = 256 * 256
 """Elements per core from which sharing out the result costs less than summing parts."""
@@ -66,7 +71,8 @@ class _Blocking:
                 depth //= 2
             else:
                 break
-        blocks = ceil_div(rows, min(most_rows, _MOST_ROWS))
+        wanted_rows = SHARED_POSITIONS if groups_share_lines(gemm) else _MOST_ROWS
+        blocks = ceil_div(rows, min(most_rows, wanted_rows))
         if others * blocks < 8 * cores:
             counts = range(blocks, blocks + 1 + ceil_div(cores, others))
             blocks = min(
@@ -86,7 +92,10 @@ def _split_counts(gemm: Gemm, target: Target) -> list[int]:
     if len(gemm.phases) > 1 or gemm.groups * gemm.rows * gemm.features > cores * _UNSPLIT_RESULT:
         return [1]
     most = gemm.reduction // _LEAST_SPLIT_DEPTH
-    return sorted({1, *(max(min(count, most), 1) for count in (cores // 4, cores))})
+    counts = [cores // 4, cores]
+    if not gemm.gathers and groups_share_lines(gemm):
+        counts.append(_MOST_SPLITS)
+    return sorted({1, *(max(min(count, most), 1) for count in counts)})
 
 
 def _summing_s(gemm: Gemm, target: Target, splits: int) -> float:

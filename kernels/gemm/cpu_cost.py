@@ -6,7 +6,13 @@ from typing import NamedTuple
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import INT8
 from graphconv.kernels.gemm.cpu_blocks import Core, CpuConfig
-from graphconv.kernels.gemm.cpu_product import IMAGE, TILE_ROWS, Product
+from graphconv.kernels.gemm.cpu_product import (
+    IMAGE,
+    SHARED_POSITIONS,
+    TILE_ROWS,
+    Product,
+    groups_share_lines,
+)
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
 
@@ -18,19 +24,19 @@ class Steps(NamedTuple):
     tiles: float
     tile_rows: float
     """Set up for a slice."""
-    lines: float
     loads: float
     clipped_loads: float
     transposed_vectors: float
     ragged_vectors: float
     scattered_elements: float
     prefetched_vectors: float
-    table_entries: float
+    evicted_positions: float
+    """Whose cache lines an earlier group read too long ago."""
     items: float
     memory_bytes: float
 
 
-CYCLES = Steps(0.42, 1, 30, 60, 15, 2, 2, 3, 10, 1.5, 1, 5, 2000, 0.03)
+CYCLES = Steps(0.395, 4.5, 27, 80, 4.2, 3, 1.1, 6, 1.7, 0.2, 80, 1200, 0.044)
 """Of the base clock that OpenCL reports. Fitted to timings of varied layers on a Zen 3 core."""
 
 
@@ -52,16 +58,15 @@ def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> 
         max(ceil_div(ceil_div(count, config.splits), config.depth), 1) for count in depths
     )
 
-    skipped = product.padding_share * (1 - 2 / gemm.batch) if product.skips_padding else 0
+    skipped = 0.8 * product.padding_share * product.skips_padding
     crossing = min((1 if product.skips_padding else 4) * product.padding_share, 1)
     packed = 1 if not left.in_place else crossing if left.view == IMAGE else 0
-    lines = loads = clipped = prefetched = 0.0
-    for operand, free, repeats, share, pieces in (
-        (left, rows, column_blocks, packed, ceil_div(rows, core.band_rows)),
-        (right, columns, row_blocks, 1, column_blocks),
+    loads = clipped = prefetched = 0.0
+    for operand, free, repeats, share in (
+        (left, rows, column_blocks, packed),
+        (right, columns, row_blocks, 1),
     ):
         moved = repeats * free * depth / core.width
-        lines += share * repeats * (free * slices if operand.along_depth else depth * pieces)
         loads += share * moved * operand.loads
         prefetched += moved * operand.prefetched
         if operand.view == IMAGE and gemm.padded:
@@ -70,6 +75,9 @@ def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> 
     run = product.columns.run(product.result_view)
     ragged = 0.0 if run == columns or run % core.width == 0 else min((core.width - 1) / run, 1)
     ragged = 1.0 if config.atomic else max(ragged, (columns % core.width > 0) / vectors)
+    block_positions = config.columns if config.transposed else config.rows
+    positions = block_positions if gemm.gathers else depth // config.splits
+    evicted = positions > 2 * SHARED_POSITIONS and groups_share_lines(gemm)
     stored = rows * vectors * parts
     multiplies = tile_rows * depth * (1 - skipped) * (2 if gemm.dtype == INT8 else 1)
     steps = Steps(
@@ -77,14 +85,13 @@ def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> 
         narrow_steps=multiplies * narrow,
         tiles=tile_rows * slices * ceil_div(vectors, core.tile_vectors),
         tile_rows=tile_rows * slices * column_blocks,
-        lines=lines,
         loads=loads,
         clipped_loads=clipped,
         transposed_vectors=row_blocks * vectors * depth * right.along_depth,
         ragged_vectors=stored * min(2 * ragged + narrow / vectors, 1),
         scattered_elements=rows * columns * parts * ragged,
         prefetched_vectors=prefetched,
-        table_entries=row_blocks * column_blocks * (depth + parts * min(columns, config.columns)),
+        evicted_positions=gemm.position_count * evicted,
         items=row_blocks * column_blocks * parts,
         memory_bytes=gemm.traffic_bytes / gemm.groups,
     )

@@ -10,12 +10,21 @@
 
 /* A copy in each caller would slow the build. */
 #define OUTLINED static __attribute__((noinline))
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define CLANG_ON_CPU 1
+#define RESTRICT restrict
+#define ALWAYS_OUTLINED OUTLINED __attribute__((used)) /* PoCL drops `noinline`, but heeds this */
+#else
+#define CLANG_ON_CPU 0
+#define RESTRICT /* Oclgrind cannot run what this becomes in an inlined function */
+#define ALWAYS_OUTLINED OUTLINED
+#endif
+
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define WIDE(type) PASTE(type, WIDTH)
 #define LOAD_WIDE(p) WIDE(vload)(0, p)
 #define STORE_WIDE(p, value) WIDE(vstore)(value, 0, p)
-#define WITH_WIDTH(macro, T, ...) macro(T, __VA_ARGS__)
 #define DIGITS 4
 #define FEATURES 3 /* in Product.extent */
 

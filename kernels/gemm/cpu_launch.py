@@ -121,8 +121,8 @@ def gemm_node(
 ) -> Node:
     left, right, result = product.left.view, product.right.view, product.result_view
     layout = layout_of(product, core, config.columns, config.depth, config.splits)
-    row_blocks = ceil_div(product.rows.count, config.rows)
-    column_blocks = ceil_div(product.columns.count, config.columns)
+    row_blocks = max(ceil_div(product.rows.count, config.rows), 1)
+    column_blocks = max(ceil_div(product.columns.count, config.columns), 1)
     phases = [_phase_fields(gemm, product, phase) for phase in gemm.phases]
     description = struct(
         _PRODUCT,

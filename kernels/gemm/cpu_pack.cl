@@ -77,14 +77,14 @@ INLINE void clip(Pieces *pieces, const Table *lines, int line, const int *size) 
 
 /* Masking the bits, unlike multiplying, also removes a NaN. */
 INLINE mask_t load_piece(global const input_t *from, int step, mask_t mask) {
-    const vector_t first = WITH_WIDTH(LOAD_VECTOR, INPUT, WIDTH, from);
+    const vector_t first = LOAD_VECTOR(INPUT, WIDTH, from);
     if (step == 1) return AS_MASK(first) & mask;
-    const vector_t second = WITH_WIDTH(LOAD_VECTOR, INPUT, WIDTH, from + WIDTH);
+    const vector_t second = LOAD_VECTOR(INPUT, WIDTH, from + WIDTH);
     return AS_MASK((vector_t)(first.even, second.even)) & mask;
 }
 
-INLINE void copy_line(local vector_t *restrict to, int stride, global const input_t *from,
-                      const Pieces *restrict pieces, const mask_t *restrict masks, int step) {
+INLINE void copy_line(local vector_t *RESTRICT to, int stride, global const input_t *from,
+                      const Pieces *RESTRICT pieces, const mask_t *RESTRICT masks, int step) {
     const int vectors = pieces->vectors, count = pieces->count;
     ROLLED for (long j = 0; j < vectors; j++)
         to[j * stride] = AS_VECTOR(load_piece(from + pieces->start[j], step, masks[j]));
@@ -147,7 +147,7 @@ OUTLINED void pack(local vector_t *to, int line_stride, int vector_stride, const
 }
 
 /* Turns WIDTH lines of `vectors` vectors into one strip, a square at a time. */
-OUTLINED void transpose(local vector_t *restrict strip, local const vector_t *restrict lines,
+OUTLINED void transpose(local vector_t *RESTRICT strip, local const vector_t *RESTRICT lines,
                         int line_stride, int vectors) {
     ROLLED for (int j = 0; j < vectors; j++) {
         vector_t square[WIDTH];

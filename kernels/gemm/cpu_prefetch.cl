@@ -5,7 +5,7 @@
 #include "gemm/cpu_index.cl"
 
 /* OpenCL's own prefetch() does nothing on PoCL. */
-#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#if CLANG_ON_CPU
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
 #define QUEUE_LENGTH 6144
 #else
@@ -17,16 +17,16 @@
 
 typedef struct {
     long next, count;
-    size_t address[QUEUE_LENGTH + 1];
+    size_t address[QUEUE_LENGTH + 1]; /* the one after the last is cached, and fetched when idle */
 } Queue;
 
 INLINE void clear(Queue *queue) {
     queue->next = queue->count = 0;
-    queue->address[0] = 0;
+    queue->address[0] = (size_t)queue;
 }
 
 /* Queues a block of an operand, or as much as fits. Addresses outside the tensor do no harm. */
-OUTLINED void enqueue(Queue *restrict queue, const Source *source, const Operand *operand,
+OUTLINED void enqueue(Queue *RESTRICT queue, const Source *source, const Operand *operand,
                       const Index *index, const int *extent, int first, int count,
                       const Table *depth, int depth_side) {
     Table free;
@@ -40,12 +40,13 @@ OUTLINED void enqueue(Queue *restrict queue, const Source *source, const Operand
     const int gap = CACHE_LINE / sizeof(input_t) / operand->step;
     const int per_line = ceil_div(lane_count, gap);
     const int fitting = min(line_count, (int)(QUEUE_LENGTH - queue->count) / max(per_line, 1));
+    const size_t group_start = (size_t)source->data + source->offset * sizeof(input_t);
     size_t *address = queue->address + queue->count;
     ROLLED for (int line = 0; line < fitting; line++) {
-        const size_t start = (size_t)source->data + (source->offset + lines[line]) * sizeof(input_t);
+        const size_t start = group_start + lines[line] * sizeof(input_t);
         ROLLED for (long lane = 0; lane < lane_count; lane += gap)
             *address++ = start + lanes[lane] * sizeof(input_t);
     }
     queue->count += fitting * per_line;
-    *address = (size_t)source->data;
+    *address = (size_t)queue;
 }

@@ -12,6 +12,8 @@ from graphconv.kernels.dtypes import accumulator
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, View
 
 TILE_ROWS = 6
+SHARED_POSITIONS = 384
+"""That a work-item may read and still leave in the cache for the next group."""
 _CACHE_LINE_BYTES = 64
 _CACHED_BYTES = 256 * 1024
 _LEAST_SKIPPED_CHANNELS = 128
@@ -80,7 +82,7 @@ class Product:
     padding_share: float
     """Of the products, those that have a padding cell. Approximate."""
     skips_padding: bool
-    """Slices hold one tap, and tiles one position of several images: all padding, or none."""
+    """Slices hold one tap, so that tiles which see only padding can be left out."""
 
 
 IMAGE, FILTER, GRID = range(3)
@@ -121,7 +123,7 @@ def _terms(gemm: Gemm) -> Index:
 def _loads(index: Index, view: int, step: int, width: int) -> float:
     run = index.run(view, step)
     crossings = 0.0 if run % width == 0 or run == index.count else (width - 1) / run
-    return (1 + crossings) * step * width / min(max(index.count, 1), width)
+    return (1 + crossings) * (1 + step) / 2 * width / min(max(index.count, 1), width)
 
 
 def _operand(gemm: Gemm, view: int, free: Index, depth: Index, width: int, left: bool) -> Operand:
@@ -143,6 +145,12 @@ def _operand(gemm: Gemm, view: int, free: Index, depth: Index, width: int, left:
     cached = views(gemm)[view].tensor.nbytes < _CACHED_BYTES
     prefetched = not cached and not (view == IMAGE and gemm.gathers and reread)
     return Operand(view, along, step, loads, in_place, prefetched)
+
+
+def groups_share_lines(gemm: Gemm) -> bool:
+    """Whether a large image has so few channels in a group that its neighbours fill the lines."""
+    narrow = gemm.image.group * gemm.dtype.itemsize <= _CACHE_LINE_BYTES
+    return gemm.groups > 1 and narrow and gemm.image.tensor.nbytes >= _CACHED_BYTES
 
 
 def _padding_share(gemm: Gemm) -> float:
@@ -167,9 +175,10 @@ def product_of(gemm: Gemm, transposed: bool, width: int) -> Product:
         and gemm.image.channel == gemm.grid.channel == 1
         and gemm.channels >= _LEAST_SKIPPED_CHANNELS
         and padding_share >= _LEAST_SKIPPED_SHARE
-        and gemm.batch >= TILE_ROWS
     )
-    positions, terms = _positions(gemm, batch_first=skips_padding), _terms(gemm)
+    # A tile of one position in several images is all padding, or has none.
+    positions = _positions(gemm, batch_first=skips_padding and gemm.batch >= TILE_ROWS)
+    terms = _terms(gemm)
     strides = (0, gemm.filter.outer, gemm.grid.channel)
     features = _index([Digit(Extent.FEATURES, gemm.features, strides)])
     if gemm.gathers:

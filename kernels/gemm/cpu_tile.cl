@@ -2,12 +2,13 @@
 
 #include "gemm/cpu_prefetch.cl"
 
+#define TILE_BYTES (TILE_ROWS * TILE_VECTORS * (int)sizeof(vector_t))
 #define EACH_ROW UNROLLED for (int m = 0; m < TILE_ROWS; m++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++) if (v < vectors)
 #define EACH_SUM EACH_ROW EACH_VECTOR
 #define EACH_LANE ROLLED for (int lane = 0; lane < lanes; lane++)
-#define LOAD_RESULTS(p) WITH_WIDTH(LOAD_VECTOR, RESULT, WIDTH, p)
-#define STORE_RESULTS(p, value) WITH_WIDTH(STORE_VECTOR, RESULT, WIDTH, p, value)
+#define LOAD_RESULTS(p) LOAD_VECTOR(RESULT, WIDTH, p)
+#define STORE_RESULTS(p, value) STORE_VECTOR(RESULT, WIDTH, p, value)
 
 /* What the tiles of one block share. The pointers are those of the group and the split part. */
 typedef struct {
@@ -36,37 +37,60 @@ typedef struct {
 INLINE void store_vector(const Block *block, int row, int j, int lanes, local vector_t *sums) {
     const long *columns = block->columns->offset[1] + j * WIDTH;
     const long offset = block->rows->offset[1][row];
+    const bool contiguous = block->contiguous[j];
     local sum_t *sum = (local sum_t *)sums;
-    if (block->has_bias && block->bias_by_row) {
-        *sums += LOAD(RESULT, block->bias + block->first_row + row);
-    } else if (block->has_bias) {
+    if (block->has_bias) {
         global const result_t *bias = block->bias + block->first_column + j * WIDTH;
-        if (lanes == WIDTH) *sums += LOAD_RESULTS(bias);
-        else { EACH_LANE sum[lane] += LOAD(RESULT, bias + lane); }
+        if (block->bias_by_row) *sums += LOAD(RESULT, block->bias + block->first_row + row);
+        else if (lanes == WIDTH) *sums += LOAD_RESULTS(bias);
+        else EACH_LANE sum[lane] += LOAD(RESULT, bias + lane);
     }
     if (block->has_addend) {
-        if (block->contiguous[j]) *sums += LOAD_RESULTS(block->addend + (offset + columns[0]));
-        else { EACH_LANE sum[lane] += LOAD(RESULT, block->addend + (offset + columns[lane])); }
+        if (contiguous) *sums += LOAD_RESULTS(block->addend + (offset + columns[0]));
+        else EACH_LANE sum[lane] += LOAD(RESULT, block->addend + (offset + columns[lane]));
     }
     if (block->relu) *sums = RELU(*sums);
 
     global result_t *result = block->result + offset;
-    if (block->contiguous[j]) STORE_RESULTS(result + columns[0], *sums);
+    if (contiguous) {
+        STORE_RESULTS(result + columns[0], *sums);
 #if ADDS_ATOMICALLY
-    else if (block->atomic) { EACH_LANE add_atomically(result + columns[lane], sum[lane]); }
+    } else if (block->atomic) {
+        EACH_LANE add_atomically(result + columns[lane], sum[lane]);
 #endif
-    else if (lanes < WIDTH) { EACH_LANE STORE(RESULT, result + columns[lane], sum[lane]); }
-    else UNROLLED for (int lane = 0; lane < WIDTH; lane++) STORE(RESULT, result + columns[lane], sum[lane]);
+    } else if (lanes == WIDTH) {
+        UNROLLED for (int i = 0; i < WIDTH; i++) STORE(RESULT, result + columns[i], sum[i]);
+    } else {
+        EACH_LANE STORE(RESULT, result + columns[lane], sum[lane]);
+    }
 }
 
 /* Stores one vector of columns of a tile that is ragged, scattered or atomic. */
-OUTLINED void store_sums(const Block *restrict block, const TileRows *restrict rows, int j,
+OUTLINED void store_sums(const Block *RESTRICT block, const TileRows *RESTRICT rows, int j,
                          local vector_t *sums) {
     const int lanes = min(block->columns->count - j * WIDTH, WIDTH);
     ROLLED for (int m = 0; m < rows->count; m++)
         store_vector(block, rows->first + m, j, lanes, sums + m);
 }
 
+/* Stores a whole, contiguous tile straight from the registers. */
+INLINE void store_tile(const Block *block, const TileRows *rows, int j,
+                       vector_t tile[TILE_ROWS][TILE_VECTORS]) {
+    const int vectors = TILE_VECTORS;
+    const long *row = block->rows->offset[1] + rows->first;
+    long column[TILE_VECTORS];
+    EACH_VECTOR column[v] = block->columns->offset[1][(j + v) * WIDTH];
+    if (block->has_bias && block->bias_by_row) {
+        EACH_SUM tile[m][v] += LOAD(RESULT, block->bias + block->first_row + rows->first + m);
+    } else if (block->has_bias) {
+        EACH_SUM tile[m][v] += LOAD_RESULTS(block->bias + block->first_column + (j + v) * WIDTH);
+    }
+    if (block->has_addend) EACH_SUM tile[m][v] += LOAD_RESULTS(block->addend + column[v] + row[m]);
+    if (block->relu) EACH_SUM tile[m][v] = RELU(tile[m][v]);
+    EACH_SUM STORE_RESULTS(block->result + column[v] + row[m], tile[m][v]);
+}
+
+/* A macro, because the left operand may be in either address space. */
 #define STEP(left, k) \
     { \
         vector_t right[TILE_VECTORS]; \
@@ -91,16 +115,16 @@ OUTLINED void store_sums(const Block *restrict block, const TileRows *restrict r
 /* `vectors` is a constant, so that the tile lives in registers. True if it was stored from them. */
 INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int vectors,
                           local vector_t *sums, Queue *queue) {
+    if (block->resumes) {
+        UNROLLED for (int i = 0; i < TILE_BYTES; i += CACHE_LINE) PREFETCH((size_t)sums + i);
+    }
+    if (block->finishes && rows->count == TILE_ROWS) {
+        EACH_SUM PREFETCH(block->result + block->columns->offset[1][(j + v) * WIDTH] +
+                          block->rows->offset[1][rows->first + m]);
+    }
+
     const long depth = rows->depth, strip_stride = block->strip_stride;
     local const vector_t *strips = block->strips + j * strip_stride;
-    const long *row_offset = block->rows->offset[1] + rows->first;
-    const long *column_offset = block->columns->offset[1] + j * WIDTH;
-    if (block->resumes) {
-        UNROLLED for (int i = 0; i < TILE_ROWS * TILE_VECTORS * sizeof(vector_t); i += CACHE_LINE)
-            PREFETCH((size_t)sums + i);
-    }
-    if (block->finishes) EACH_SUM PREFETCH(block->result + (row_offset[m] + column_offset[v * WIDTH]));
-
     vector_t tile[TILE_ROWS][TILE_VECTORS];
     EACH_SUM tile[m][v] = 0;
     if (!READS_IN_PLACE || rows->is_packed) {
@@ -114,30 +138,15 @@ INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int v
 
     bool whole = vectors == TILE_VECTORS && block->finishes && rows->count == TILE_ROWS;
     EACH_VECTOR whole &= block->contiguous[j + v];
-    if (!whole) {
-        EACH_SUM sums[v * TILE_ROWS + m] = tile[m][v];
-        return false;
-    }
-    if (block->has_bias && block->bias_by_row) {
-         EACH_SUM tile[m][v] += LOAD(RESULT, block->bias + block->first_row + rows->first + m); }
-    else if (block->has_bias)
-        EACH_SUM tile[m][v] += LOAD_RESULTS(block->bias + block->first_column + (j + v) * WIDTH);
-    if (block->has_addend)
-        EACH_SUM tile[m][v] += LOAD_RESULTS(block->addend + column_offset[v * WIDTH] + row_offset[m]);
-    if (block->relu) EACH_SUM tile[m][v] = RELU(tile[m][v]);
-    global result_t *columns[TILE_VECTORS];
-    EACH_VECTOR columns[v] = block->result + column_offset[v * WIDTH];
-    EACH_SUM STORE_RESULTS(columns[v] + row_offset[m], tile[m][v]);
-    return true;
+    if (whole) store_tile(block, rows, j, tile);
+    else EACH_SUM sums[v * TILE_ROWS + m] = tile[m][v];
+    return whole;
 }
 
-/* One row of tiles. `sums` holds TILE_ROWS vectors for each vector of columns.
- *
- * Inlined, its pointers would spill. PoCL drops `noinline`, but leaves a large function alone if it
- * must keep a copy anyway. */
-OUTLINED __attribute__((used)) void multiply_tiles(const Block *restrict block,
-                                                   const TileRows *restrict rows,
-                                                   local vector_t *sums, Queue *restrict queue) {
+/* One row of tiles. `sums` holds TILE_ROWS vectors for each vector of columns. Inlined, the
+ * pointers of the inner loop would spill. */
+ALWAYS_OUTLINED void multiply_tiles(const Block *RESTRICT block, const TileRows *RESTRICT rows,
+                                    local vector_t *sums, Queue *RESTRICT queue) {
     for (int j = 0, vectors; j < block->vectors; j += vectors) {
         const int left = block->vectors - j;
         vectors = left >= TILE_VECTORS ? TILE_VECTORS : min(left, 2);
@@ -150,6 +159,7 @@ OUTLINED __attribute__((used)) void multiply_tiles(const Block *restrict block,
         else
             stored = multiply_tile(block, rows, j, 1, tile_sums, queue);
         if (stored || !block->finishes) continue;
-        ROLLED for (int v = j; v < j + vectors; v++) store_sums(block, rows, v, sums + v * TILE_ROWS);
+        ROLLED for (int v = j; v < j + vectors; v++)
+            store_sums(block, rows, v, sums + v * TILE_ROWS);
     }
 }

@@ -8,6 +8,7 @@ import pytest
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.kernels.gemm.cpu import BACKEND
 from graphconv.kernels.gemm.cpu_blocks import FOLD_SLICES, CpuConfig
+from graphconv.kernels.gemm.cpu_product import product_of
 from graphconv.kernels.gemm.spec import Axis, Form, Phase, View
 from graphconv.scheduler.tasks import Role, Tensor
 from tests.support import serial
@@ -145,3 +146,12 @@ def test_a_long_sum_of_positive_terms_stays_accurate():
     case.arrays = {name: rng.random(a.size, np.float32) for name, a in case.arrays.items()}
     config = BACKEND.default_config(case.gemm, target, workspace=False)
     np.testing.assert_allclose(computed(BACKEND, case, target, config), expected(case), rtol=1e-6)
+
+
+@pytest.mark.parametrize("batch", [2, 7])
+@pytest.mark.parametrize("channels", [128, 300])
+def test_tiles_of_padding_alone_are_left_out_safely(batch, channels):
+    case, target = layer(Form.GATHER, True, size=7, batch=batch, channels=channels), serial.target()
+    assert product_of(case.gemm, transposed=False, width=8).skips_padding
+    for config in BACKEND.configs(case.gemm, target):
+        assert_exact(BACKEND, case, target, config)
