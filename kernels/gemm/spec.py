@@ -82,6 +82,8 @@ class Gemm:
     addend: Tensor | None = None
     """GATHER only: laid out like the result's tensor, and added after the bias."""
     relu: bool = False
+    tf32: bool = False
+    """Whether float32 operands may be rounded to TF32, for tensor cores."""
     split_stride: int = 0
     """Elements between the results of a split reduction's parts."""
 
