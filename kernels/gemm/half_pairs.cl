@@ -5,6 +5,7 @@
 #define is_half_f16 1
 #define INPUT_IS_HALF PASTE(is_half_, INPUT)
 #define is_float_f32 1
+#define INPUT_IS_FLOAT PASTE(is_float_, INPUT)
 #define RESULT_IS_FLOAT PASTE(is_float_, RESULT)
 
 #if EMULATED

@@ -1,10 +1,11 @@
-/* The implicit GEMM on NVIDIA's tensor cores from sm_80, for float16 and bfloat16 in any layout.
+/* The implicit GEMM on NVIDIA's tensor cores from sm_80, for float16, bfloat16 and TF32 in any layout.
  *
- * Vectors of eight elements are copied asynchronously, STAGES - 1 steps ahead; single elements
- * pass through registers. Takes the parameters of geometry.cl and staged.cl, and:
+ * Operands are copied asynchronously, STAGES - 1 steps ahead, but for single 16-bit elements,
+ * which pass through registers. Takes the parameters of geometry.cl and staged.cl, and:
  *
  * WARP_ROWS, WARP_COLUMNS   one warp's share of the tile, in multiples of 16
  * STAGES                    tiles in local memory
+ * HAS_TF32_CONVERSION       1 from sm_90, which rounds to TF32 in one instruction
  * EMULATED                  1 to use the primitives' portable twins
  */
 
@@ -16,29 +17,35 @@
 #define SUMS (ROW_BLOCKS * COLUMN_BLOCKS * 4)
 #define BLOCK_SUMS(sums, i, j) ((sums) + ((i) * COLUMN_BLOCKS + (j)) * 4)
 
-/* Tiles keep the orientation of memory. The extra vector spreads eight lines over all banks. */
-#define PITCH(X) ((X##_ALONG_DEPTH ? DEPTH : X##_OUTER) + 8)
+/* Tiles keep the orientation of memory. The extra cells spread a fragment over all banks. */
+#define PITCH(X) (X##_ALONG_DEPTH ? DEPTH + PACKET : X##_OUTER + 8)
 #define CELLS(X) (PITCH(X) * (X##_ALONG_DEPTH ? X##_OUTER : DEPTH))
 #define CELL(X, outer, depth) (X##_ALONG_DEPTH ? (outer) * PITCH(X) + (depth) : (depth) * PITCH(X) + (outer))
 #define DESTINATION(X, tiles, stage, i) (tiles[stage] + CELL(X, LOAD_OUTER(X, i), LOAD_DEPTH(X, i)))
 
+#define IS_COPIED(X) (X##_VECTOR == PACKET || sizeof(input_t) == 4)
+
+/* The table is read first: a read of local memory between two copies would stall the second. */
 #define FETCH(X, source, tiles, values, step, stage) \
-    if (HAS_LOAD(X)) UNROLL for (int i = 0; i < LOADS(X); i++) { \
-        const Source from = source(&geometry, &tile, &outer, &table, step, i); \
-        if (X##_VECTOR == 8) copy_eight(DESTINATION(X, tiles, stage, i), from.address, from.present); \
-        else values[i] = from.present ? *from.address : 0; \
+    if (HAS_LOAD(X)) { \
+        Source from[LOADS(X)]; \
+        UNROLL for (int i = 0; i < LOADS(X); i++) from[i] = source(&geometry, &tile, &outer, &table, step, i); \
+        UNROLL for (int i = 0; i < LOADS(X); i++) { \
+            if (IS_COPIED(X)) start_copy(DESTINATION(X, tiles, stage, i), from[i].address, X##_VECTOR, from[i].present); \
+            else values[i] = from[i].present ? *from[i].address : 0; \
+        } \
     }
 #define STASH(X, tiles, values, stage) \
-    if (X##_VECTOR == 1 && HAS_LOAD(X)) UNROLL for (int i = 0; i < LOADS(X); i++) \
+    if (!IS_COPIED(X) && HAS_LOAD(X)) UNROLL for (int i = 0; i < LOADS(X); i++) \
         *DESTINATION(X, tiles, stage, i) = values[i];
 
-INLINE void multiply_tiles(float *sums, local const ushort *rows, local const ushort *columns) {
-    UNROLL for (int depth = 0; depth < DEPTH; depth += 16) {
+INLINE void multiply_tiles(float *sums, local const input_t *rows, local const input_t *columns) {
+    UNROLL for (int depth = 0; depth < DEPTH; depth += SLICE) {
         Fragment a[ROW_BLOCKS];
         UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-            a[i] = load_fragment(rows + CELL(IMAGE, 16 * i, depth), PITCH(IMAGE), IMAGE_ALONG_DEPTH);
+            a[i] = load_fragment(rows + CELL(IMAGE, 16 * i, depth), PITCH(IMAGE), IMAGE_ALONG_DEPTH, false);
         UNROLL for (int j = 0; j < COLUMN_BLOCKS; j += 2) {
-            const Fragment b = load_fragment(columns + CELL(OTHER, 8 * j, depth), PITCH(OTHER), OTHER_ALONG_DEPTH);
+            const Fragment b = load_fragment(columns + CELL(OTHER, 8 * j, depth), PITCH(OTHER), OTHER_ALONG_DEPTH, true);
             UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
                 multiply_fragments(BLOCK_SUMS(sums, i, j), a[i], b, 0);
                 multiply_fragments(BLOCK_SUMS(sums, i, j + 1), a[i], b, 1);
@@ -69,8 +76,8 @@ INLINE void store_sums(
 }
 
 kernel WORK_GROUP_SIZE(THREADS) void mma_gemm(GEMM_PARAMETERS, const Tiling tiling) {
-    local ushort image_tiles[STAGES][CELLS(IMAGE)] __attribute__((aligned(16)));
-    local ushort other_tiles[STAGES][CELLS(OTHER)] __attribute__((aligned(16)));
+    local input_t image_tiles[STAGES][CELLS(IMAGE)] __attribute__((aligned(16)));
+    local input_t other_tiles[STAGES][CELLS(OTHER)] __attribute__((aligned(16)));
     local DepthTable table;
 
     const Tile tile = locate_tile(&geometry, &tiling, image, other, result, bias, addend);
@@ -81,7 +88,7 @@ kernel WORK_GROUP_SIZE(THREADS) void mma_gemm(GEMM_PARAMETERS, const Tiling tili
 
     float sums[SUMS];
     DECLARE_TOTALS(SUMS);
-    ushort image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
+    input_t image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
     fill_table(&table, &geometry, &tiling, &tile, 0);
 

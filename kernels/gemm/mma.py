@@ -1,8 +1,9 @@
 """The back end for NVIDIA's tensor cores from sm_80, through `mma.sync`. See mma.cl."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from graphconv.kernels.dtypes import FLOAT32
 from graphconv.kernels.gemm import gpu
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.gemm.staged import StagedBackend, StagedConfig, table_bytes
@@ -49,6 +50,13 @@ _MORE = (
     _shape((128, 128, 64), (64, 32), 2, 2),
     _shape((128, 64, 32), (64, 32), 4, 3),
     _shape((256, 64, 32), (64, 32), 3, 2),
+    _shape((256, 64, 32), (64, 64), 3, 2),
+    _shape((128, 64, 64), (64, 32), 2, 3),
+    _shape((128, 64, 64), (64, 32), 3, 2),
+    _shape((128, 128, 64), (64, 64), 3, 1),
+    _shape((64, 128, 32), (32, 64), 4, 3),
+    _shape((64, 128, 64), (32, 64), 2, 3),
+    _shape((64, 64, 64), (32, 32), 2, 4),
 )
 
 
@@ -58,7 +66,6 @@ def _is_native(target: Target) -> bool:
 
 class Mma(StagedBackend[MmaConfig]):
     config_type = MmaConfig
-    operand_vector = 8
     result_vector = 2
     # Tensor cores truncate as they add, which costs about 2^-24 for each 16 terms.
     block_terms = 16384
@@ -66,17 +73,22 @@ class Mma(StagedBackend[MmaConfig]):
     def refusal(self, gemm: Gemm, target: Target) -> str | None:
         if not _is_native(target) and target.backend != self.name:
             return "mma.sync needs an NVIDIA GPU from sm_80"
-        return gpu.tensor_core_refusal(gemm)
+        return None if gemm.tf32 and gemm.dtype == FLOAT32 else gpu.tensor_core_refusal(gemm)
+
+    def operand_vector(self, gemm: Gemm) -> int:
+        return 16 // gemm.dtype.itemsize
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[MmaConfig]:
-        return _DEFAULTS + _MORE if tuning else _DEFAULTS
+        shapes = _DEFAULTS + _MORE if tuning else _DEFAULTS
+        return [replace(shape, depth=shape.depth * 2 // gemm.dtype.itemsize) for shape in shapes]
 
     def fits(self, gemm: Gemm, target: Target, config: MmaConfig) -> bool:
-        walks = self.walks(gemm)
+        walks, packet = self.walks(gemm), self.operand_vector(gemm)
         cells = sum(
-            outer * (config.depth + 8) if walk.along_second else config.depth * (outer + 8)
+            outer * (config.depth + packet) if walk.along_second else config.depth * (outer + 8)
             for outer, walk in ((config.rows, walks.image), (config.columns, walks.other))
         )
+        tile_bytes = gemm.dtype.itemsize * cells * config.stages
         is_hopper = target.device.compute_capability == gpu.HOPPER
         available = gpu.HOPPER_LOCAL_BYTES if is_hopper else target.device.local_bytes
         return (
@@ -85,7 +97,7 @@ class Mma(StagedBackend[MmaConfig]):
             and config.warp_columns <= config.columns
             and 16 <= config.depth <= 64
             and 2 <= config.stages <= 6
-            and 2 * cells * config.stages + table_bytes(gemm, target, config) <= available
+            and tile_bytes + table_bytes(gemm, target, config) <= available
         )
 
     def defines(self, gemm: Gemm, target: Target, config: MmaConfig) -> dict[str, int | str]:
@@ -93,6 +105,7 @@ class Mma(StagedBackend[MmaConfig]):
             "WARP_ROWS": config.warp_rows,
             "WARP_COLUMNS": config.warp_columns,
             "STAGES": config.stages,
+            "HAS_TF32_CONVERSION": (target.device.compute_capability or (0, 0)) >= gpu.HOPPER,
             "EMULATED": not _is_native(target),
         }
 
@@ -102,7 +115,7 @@ class Mma(StagedBackend[MmaConfig]):
         products = config.rows * config.columns
         fragments = products * (1 / config.warp_rows + 1 / config.warp_columns)
         loads = config.rows / walks.image.vector + config.columns / walks.other.vector
-        clocks = config.depth * (products / 1300 + fragments / 200 + loads / 8)
+        clocks = config.depth * ((products / 2600 + fragments / 400) * gemm.dtype.itemsize + loads / 8)
         return clocks * (1 + 0.3 / config.stages) / target.clock_hz
 
 

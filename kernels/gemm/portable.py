@@ -56,11 +56,14 @@ _MORE = (
 
 class Portable(StagedBackend[PortableConfig]):
     config_type = PortableConfig
-    operand_vector = result_vector = 4
+    result_vector = 4
     block_terms = 1024
 
     def refusal(self, gemm: Gemm, target: Target) -> str | None:
         return None
+
+    def operand_vector(self, gemm: Gemm) -> int:
+        return 4
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[PortableConfig]:
         shapes = _DEFAULTS + _MORE if tuning else _DEFAULTS

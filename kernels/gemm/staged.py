@@ -53,10 +53,13 @@ Staged = TypeVar("Staged", bound=StagedConfig)
 
 
 class StagedBackend(gpu.GpuBackend[Staged]):
-    operand_vector: ClassVar[int]
     result_vector: ClassVar[int]
     block_terms: ClassVar[int]
     """Of a long sum, between two moves into the totals."""
+
+    @abstractmethod
+    def operand_vector(self, gemm: Gemm) -> int:
+        """Elements in the widest load."""
 
     @abstractmethod
     def fits(self, gemm: Gemm, target: Target, config: Staged) -> bool:
@@ -71,7 +74,7 @@ class StagedBackend(gpu.GpuBackend[Staged]):
         """The time of one work-group's step on a compute unit that is kept busy."""
 
     def walks(self, gemm: Gemm) -> Walks:
-        return _cached_walks(gemm, self.operand_vector, self.result_vector)
+        return _cached_walks(gemm, self.operand_vector(gemm), self.result_vector)
 
     def accepts(self, gemm: Gemm, target: Target, config: Staged) -> bool:
         sizes = (config.rows, config.columns, config.depth)
@@ -96,7 +99,7 @@ class StagedBackend(gpu.GpuBackend[Staged]):
         # Too few warps cannot cover each other's barriers and loads.
         warps = min(per_unit, config.resident) * config.threads / 32
         crowding = 1 + 0.9 / warps + 4 / warps**2
-        setup_steps = 1.5 * self.operand_vector**2 / config.depth
+        setup_steps = 1.5 * self.operand_vector(gemm) ** 2 / config.depth
         compute = per_unit * (steps + setup_steps) * self.step_s(gemm, target, config) * crowding
         latency = ceil_div(per_unit, config.resident) * (2e-6 + steps * 0.35e-6)
 

@@ -15,7 +15,7 @@ from tests.support.gemm_cases import assert_exact, computed, expected, make_case
 BACKENDS = {module.BACKEND.name: module.BACKEND for module in (portable, mma, wgmma)}
 TYPES = {
     "portable": [FLOAT32, FLOAT16, FLOAT32, BFLOAT16, FLOAT64, FLOAT32, INT8],
-    "mma": [FLOAT16, FLOAT16, BFLOAT16],
+    "mma": [FLOAT16, FLOAT32, BFLOAT16, FLOAT16, FLOAT32],
     "wgmma": [FLOAT16, FLOAT16, BFLOAT16],
 }
 every_backend = pytest.mark.parametrize("name", BACKENDS)
@@ -57,6 +57,7 @@ def test_random_gemms_are_exact_in_every_shape_of_tile(name, seed):
     if seed % 4 == 2:
         options |= {"phases": int(rng.integers(1, 5)), "epilogue": True}
     case = random_case(rng, list(Form)[seed % 2], dtype, rank=rank, **options)
+    case.gemm = replace(case.gemm, tf32=name == "mma")
     assert backend.refusal(case.gemm, target) is None
     shapes = backend.shapes(case.gemm, target, tuning=True)
     valid = [shape for shape in shapes if backend.accepts(case.gemm, target, shape)]
@@ -116,6 +117,16 @@ def test_an_unsplit_long_sum_keeps_its_precision_and_its_infinity(name, terms, l
     got, want = computed(BACKENDS[name], case, target, config), expected(case)
     assert np.isposinf(want).sum() == 8
     np.testing.assert_allclose(got, want, rtol=limit)
+
+
+def test_tf32_is_opt_in_and_rounds_to_nearest():
+    case, target = one_axis("portable", Form.GATHER, size=9, taps=1), target_for("mma")
+    assert mma.BACKEND.refusal(case.gemm, target) is not None
+    case.gemm = replace(case.gemm, tf32=True)
+    case.arrays["image"][:] = 1 + 3 * 2**-12
+    case.arrays["filter"][:] = 1
+    got = computed(mma.BACKEND, case, target, default("mma", case, target))
+    np.testing.assert_array_equal(got, 8 * (1 + 2**-10))
 
 
 def test_wgmma_splits_a_sum_too_long_for_the_tensor_cores():
