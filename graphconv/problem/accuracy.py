@@ -10,7 +10,17 @@ from numpy.typing import NDArray
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from graphconv.scheduler.tasks import DType
 
-LIMITS = {FLOAT64: 1e-14, FLOAT32: 1e-6, FLOAT16: 1e-3, BFLOAT16: 8e-3, INT8: 0.0, INT32: 0.0}
+_EXACT = 1e-12
+"""One int32 cell that is off by one already exceeds `WORST_CELL_FACTOR` times this."""
+
+LIMITS = {
+    FLOAT64: 1e-14,
+    FLOAT32: 1e-6,
+    FLOAT16: 1e-3,
+    BFLOAT16: 8e-3,
+    INT8: _EXACT,
+    INT32: _EXACT,
+}
 TF32_LIMIT = 1e-3
 WORST_CELL_FACTOR = 16
 """A mean hides a few wrong cells, so each cell is held to this many times the limit."""

@@ -17,6 +17,8 @@ SUB_COMMANDS = {
     "convint8": "int8",
 }
 AXES = "dhw"
+MAX_LINE_LENGTH = 2**16
+"""A line with every flag has about 1,000 characters. shlex is quadratic in a word's length."""
 
 # "graphconv converts ..." is prose; "convfp8" and "convv -n 1" are commands, to be refused.
 PROGRAM = re.compile(
@@ -37,6 +39,10 @@ def split_line(line: str) -> list[str]:
     line = re.sub(r"\\\r?\n", " ", line)
     if program := PROGRAM.search(line):
         line = line[program.end() :]
+    if len(line) > MAX_LINE_LENGTH:
+        raise ProblemError(
+            f"the driver line has {len(line)} characters, above the limit of {MAX_LINE_LENGTH}"
+        )
     words: list[str] = []
     try:
         for word in _shell_words(line) if re.search(r"""["'\\]""", line) else line.split():

@@ -17,8 +17,10 @@ _BYTE_UNITS = {"": 1} | {
 
 def _integer(least: int | None = None, most: int | None = None) -> Parser:
     def parse(text: str) -> int:
-        if not re.fullmatch(r"[+-]?[0-9]{1,19}", text):
-            raise ValueError("a whole number of at most 19 digits")
+        if not re.fullmatch(r"[+-]?[0-9]+", text):
+            raise ValueError("a whole number")
+        if len(text) > 20:
+            raise ValueError("at most 20 characters long")
         value = int(text)
         if (least is not None and value < least) or (most is not None and value > most):
             raise ValueError(f"at least {least}" if most is None else f"from {least} to {most}")
@@ -168,7 +170,7 @@ class Settings:
     device: str = _flag(None, "", str, "gpu, cpu, an index or part of a name")
     workspace_limit: int | None = _flag(None, None, _byte_count, "Bytes of temporaries, as 64MiB")
     dump_graph: str = _path(None, "Write each graph: .json, .dot, .txt, .svg or .html")
-    trace: str = _path(None, "Write the timeline: .json (Chrome trace) or .html")
+    trace: str = _path(None, "Write the timeline: .json (Chrome trace), .txt or .html")
     explain: bool = _flag(None, False, None, "Print each solver's rank, or why it does not apply")
     dry_run: bool = _flag(None, False, None, "Parse and plan; compile and run nothing")
     json: bool = _flag(None, False, None, "Print the results as JSON")

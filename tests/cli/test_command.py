@@ -128,6 +128,7 @@ def test_sizes(text, size):
         ("conv -I CHWN", "one of NCHW"),
         ("conv --workspace-limit lots", "a size such as"),
         ("conv -n '2", "closing quotation"),
+        pytest.param("conv -d " + "x" * 70_000, "above the limit", id="too long"),
         *((line, "no cells") for line in pitfalls.REFUSED),
     ],
 )

@@ -1,0 +1,71 @@
+"""The texts of --help."""
+
+from graphconv.problem.flags import FLAGS, Flag
+
+_STATUSES = "Exit status: 0 passed, 1 a verification failed, 2 bad arguments, 3 a device fault."
+
+OVERVIEW = f"""\
+usage: graphconv COMMAND [FLAGS]
+
+Convolution on any OpenCL device. It takes the lines that MIOpenDriver takes:
+
+  graphconv conv -n 16 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -u 2 -v 2 -F 2 -t 1
+
+Commands:
+  conv, convfp32   Run, time and verify one convolution in float32
+  convfp16         The same in float16
+  convbfp16        The same in bfloat16
+  convint8         The same in int8, forward only
+  batch FILE       Run every distinct driver line of a log
+  devices          List the OpenCL devices
+  cache            Show, export, import or clear tuning records and compiled kernels
+
+Each command has its own --help. --version prints the version.
+{_STATUSES}"""
+
+BATCH = f"""\
+usage: graphconv batch FILE [FLAGS]
+
+Runs every distinct MIOpenDriver or graphconv line in FILE ("-" is standard input), and prints a
+table. A bad line is reported with its number, and the others still run. A log cannot make
+graphconv read or write files: those flags count only when you give them here.
+
+FLAGS override each line's own; "graphconv conv --help" lists them. For example:
+  -n 2 -i 1 -S 0   A small batch, one run, and no search for the fastest solver
+  --dry-run        Parse and plan; compile and run nothing
+  --json           Print a list with one object per distinct line
+
+{_STATUSES}"""
+
+DEVICES = """\
+usage: graphconv devices
+
+Lists the OpenCL devices, marks the default, and shows each one's back ends or why it is unusable.
+--device and GRAPHCONV_DEVICE take the index, "gpu", "cpu" or part of the name."""
+
+CACHE = """\
+usage: graphconv cache [show]
+       graphconv cache export FILE
+       graphconv cache import FILE
+       graphconv cache clear [records | kernels]
+
+Shows or clears the tuning records and compiled kernels on disk, or carries the records to another
+machine in one file. GRAPHCONV_CACHE_DIR moves the folder."""
+
+
+def conv_help() -> str:
+    theirs = "\n".join(_row(flag) for flag in FLAGS.values() if flag.short)
+    ours = "\n".join(_row(flag) for flag in FLAGS.values() if not flag.short)
+    return (
+        "usage: graphconv {conv,convfp32,convfp16,convbfp16,convint8} [FLAGS]\n\n"
+        f"MIOpenDriver's flags. Each takes a value, and the last repeat wins.\n{theirs}\n\n"
+        f"graphconv's own flags.\n{ours}\n\n{_STATUSES}"
+    )
+
+
+def _row(flag: Flag) -> str:
+    has_default = flag.short and not flag.is_path
+    spelling = f"{flag.short} {flag.long}" if flag.short else flag.long
+    if not flag.short and flag.parse:
+        spelling += " FILE" if flag.is_path else " VALUE"
+    return f"  {spelling:<26}{flag.help}" + (f" [{flag.default}]" if has_default else "")
