@@ -9,6 +9,7 @@ from graphconv.api.convolutions import (
     forward,
 )
 from graphconv.api.current import set_default_runtime
+from graphconv.api.finding import find
 from graphconv.api.planning import plan
 from graphconv.api.plans import Plan
 from graphconv.api.profiling import Profile, profile
@@ -36,6 +37,7 @@ __all__ = [
     "backward_weights",
     "devices",
     "explain",
+    "find",
     "forward",
     "plan",
     "profile",

@@ -1,6 +1,7 @@
 """Blocking twins of graphconv's coroutine functions. They work inside a running loop too."""
 
 from graphconv.api import convolutions as _convolutions
+from graphconv.api import finding as _finding
 from graphconv.api.blocking import BlockingPlan, plan, to_device, to_host
 from graphconv.api.blocking import blocking as _blocking
 
@@ -9,6 +10,7 @@ backward_data = _blocking(_convolutions.backward_data)
 backward_weights = _blocking(_convolutions.backward_weights)
 backward_bias = _blocking(_convolutions.backward_bias)
 backward = _blocking(_convolutions.backward)
+find = _blocking(_finding.find)
 
 __all__ = [
     "BlockingPlan",
@@ -16,6 +18,7 @@ __all__ = [
     "backward_bias",
     "backward_data",
     "backward_weights",
+    "find",
     "forward",
     "plan",
     "to_device",

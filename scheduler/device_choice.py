@@ -9,8 +9,9 @@ from typing import TypeAlias
 import pyopencl as cl
 
 from graphconv.errors import DeviceError, ProblemError
+from graphconv.scheduler.compiler import BuildError
 from graphconv.scheduler.process import claim_driver
-from graphconv.scheduler.programs import BuildError, compile_program
+from graphconv.scheduler.programs import compile_program
 from graphconv.scheduler.tasks import Program
 
 logger = logging.getLogger("graphconv")

@@ -14,7 +14,7 @@ from graphconv.scheduler.host_copy import HostCopier
 from graphconv.scheduler.lanes import Lane, Lanes
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.programs import Programs
-from graphconv.scheduler.schedule import make_schedule
+from graphconv.scheduler.schedule import Schedule, make_schedule
 from graphconv.scheduler.tasks import TaskGraph
 from graphconv.scheduler.workers import Workers
 
@@ -48,15 +48,14 @@ class Engine:
         self.array_queue = cl.CommandQueue(context, device)
         """Given to device arrays that have no other, for the caller's own commands."""
         self.upload_queue, self.download_queue = self.queues, self.queues + 1
+        self.listeners: set[int] = set()
+        """The ids of the runs that are being awaited. Only a run that is alone may cut corners."""
         self.fault: str | None = None
         """Why the context can no longer be trusted."""
 
-    def compile(self, tasks: TaskGraph, workspace_limit: int | None = None) -> Executable:
-        """Schedule `tasks` and build its programs. Blocks."""
+    def schedule(self, tasks: TaskGraph, workspace_limit: int | None = None) -> Schedule:
         largest = self.info.max_allocation_bytes
-        for tensor in tasks.tensors.values():
-            self.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
-        schedule = make_schedule(
+        return make_schedule(
             tasks,
             alignment=self.info.alignment,
             queues=self.queues,
@@ -64,7 +63,12 @@ class Engine:
             concurrent_writes=self.driver.concurrent_writes,
             hop_s=self._hop_s,
         )
-        return Executable(schedule, self.programs, self.pool)
+
+    def compile(self, tasks: TaskGraph, workspace_limit: int | None = None) -> Executable:
+        """Schedule `tasks` and build its programs. Blocks."""
+        for tensor in tasks.tensors.values():
+            self.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
+        return Executable(self.schedule(tasks, workspace_limit), self.programs, self.pool)
 
     def check_allocation(self, what: str, size: int) -> None:
         if size > self.info.max_allocation_bytes:

@@ -10,8 +10,9 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.blocks import Block, Kind
+from graphconv.scheduler.compiler import BuildError
 from graphconv.scheduler.pool import Pool
-from graphconv.scheduler.programs import BuildError, Programs, RetargetError, make_kernel
+from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.schedule import Schedule, Step
 from graphconv.scheduler.stream import Command, Frontier, Stream
 from graphconv.scheduler.tasks import Access, Node, Role

@@ -49,10 +49,6 @@ class Pool:
             self._absorb_returns()
             return self._live_bytes, self._pooled_bytes, self._granted, len(self._line)
 
-    @property
-    def granted(self) -> int:
-        return self._granted
-
     def request(self, claim: Claim, on_grant: Callable[[], None]) -> bool:
         """Grant `claim` now and return True, or call `on_grant` when its turn has come."""
         total = sum(size for _, size in claim.needs)

@@ -17,15 +17,20 @@ def is_forked() -> bool:
     return _forked
 
 
-def claim_driver() -> None:
-    """Call before any use of OpenCL. In a forked child that use would hang."""
-    global _driver_loaded
+def refuse_if_forked() -> None:
+    """Any use of OpenCL in a forked child would hang."""
     if _forked:
         raise DeviceError(
             "OpenCL cannot be used in a process that was forked after its parent had used it. "
             'Start workers with multiprocessing.get_context("spawn"), '
             "or fork before the first graphconv call."
         )
+
+
+def claim_driver() -> None:
+    """Call before anything that loads the driver."""
+    global _driver_loaded
+    refuse_if_forked()
     _driver_loaded = True
 
 

@@ -6,11 +6,10 @@ import logging
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any
 
 import pyopencl as cl
 
-from graphconv.errors import DeviceError
+from graphconv.scheduler.compiler import BuildError, binary_of, build
 from graphconv.scheduler.disk_cache import DiskCache
 from graphconv.scheduler.driver import Driver
 from graphconv.scheduler.process import usable_cores
@@ -27,30 +26,14 @@ MAX_PROGRAMS = 512
 _kernel_lock = threading.Lock()
 
 
-class BuildError(DeviceError):
-    """A program did not compile."""
-
-
 class RetargetError(BuildError):
     """A program with a `ptx_target` did not compile, so one without may still."""
 
 
-def compile_program(
-    context: cl.Context, device: cl.Device, program: Program, binary: bytes | None = None
-) -> cl.Program:
-    """Build from `binary`, or else from source. Raises BuildError, with the compiler's log."""
-    built: Any = None
-    try:
-        if binary is None and program.ptx_target:
-            return build_retargeted(context, device, program)
-        # `Program.build` would unpickle from a cache of its own, and warn of every remark.
-        bare: Any = cl._cl._Program
-        built = bare(context, [device], [binary]) if binary else bare(context, program.source)
-        built._build(options=" ".join(program.options).encode(), devices=[device])
-    except cl.Error as error:
-        log = built.get_build_info(device, cl.program_build_info.LOG) if built else ""
-        raise BuildError(f"{error}\n{log}".strip()) from error
-    return cl.Program(built)
+def compile_program(context: cl.Context, device: cl.Device, program: Program) -> cl.Program:
+    if program.ptx_target:
+        return build_retargeted(context, device, program)
+    return build(context, device, program.source, program.options)
 
 
 def make_kernel(program: cl.Program, name: str) -> cl.Kernel:
@@ -92,7 +75,7 @@ class Programs:
         if not (binary := KERNEL_STORE.get(key)):
             return None
         try:
-            return compile_program(self._context, self._device, program, binary)
+            return build(self._context, self._device, binary, program.options)
         except BuildError:
             KERNEL_STORE.reject(key, "the driver refuses its binary")
             return None
@@ -105,11 +88,9 @@ class Programs:
             self.built += 1
         if self._stores_binaries:
             try:
-                binary = built.binaries[list(built.devices).index(self._device)]
-            except cl.Error as error:
-                logger.info("the driver gives no binary to keep: %s", error)
-            else:
-                KERNEL_STORE.put(self._key(program), binary)
+                KERNEL_STORE.put(self._key(program), binary_of(built, self._device))
+            except BuildError as error:
+                logger.info("cannot keep a program on disk: %s", error)
         return built
 
     def _key(self, program: Program) -> str:

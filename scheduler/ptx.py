@@ -4,6 +4,7 @@ import re
 
 import pyopencl as cl
 
+from graphconv.scheduler.compiler import binary_of, build
 from graphconv.scheduler.tasks import Program
 
 DEFERRED = "//DEFERRED "
@@ -18,10 +19,5 @@ def retarget_ptx(ptx: str, target: str) -> str:
 def build_retargeted(context: cl.Context, device: cl.Device, program: Program) -> cl.Program:
     """Build for `program.ptx_target`. NVIDIA's program binary is PTX text, so it can be edited."""
     assert program.ptx_target is not None
-    options = list(program.options)
-    first = cl.Program(context, program.source).build(options, devices=[device])
-    ptx = first.binaries[first.devices.index(device)].decode()
-    binary = retarget_ptx(ptx, program.ptx_target).encode()
-    second = cl.Program(context, [device], [binary])
-    second.build(options, devices=[device])
-    return second
+    ptx = binary_of(build(context, device, program.source, program.options), device).decode()
+    return build(context, device, retarget_ptx(ptx, program.ptx_target).encode(), program.options)

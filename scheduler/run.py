@@ -64,9 +64,11 @@ class Run:
         self._cancelled = self._delivering = False
 
     async def result(self) -> Outcome:
+        listeners = self._engine.listeners
         try:
+            listeners.add(id(self))
             self._submit()
-            return await wait(self._outcome)
+            return await wait(self._outcome, in_turn=len(listeners) > 1)
         except GeneratorExit:
             if not self._outcome.done() and self._cancel():
                 self._outcome.exception()
@@ -75,6 +77,8 @@ class Run:
             if not self._outcome.done() and self._cancel():
                 await wait_uninterrupted(self._outcome)
             raise
+        finally:
+            listeners.discard(id(self))
 
     def _needs(self) -> list[Need]:
         needs = [need for port in self._ports for need in port.needs]
@@ -172,7 +176,7 @@ class Run:
         return last
 
     def _poll(self, event: cl.Event) -> bool:
-        if self._work.estimate_s > POLL_S or self._engine.pool.granted > 1:
+        if self._work.estimate_s > POLL_S or len(self._engine.listeners) > 1:
             return False
         deadline = time.perf_counter() + POLL_S
         while event.command_execution_status > 0:

@@ -50,9 +50,12 @@ async def checkpoint() -> None:
         await anyio.lowlevel.checkpoint()
 
 
-async def wait(future: Future[T]) -> T:
-    """The future's result. Cancelling the task leaves the future alone."""
-    if not future.done() and not _blocking.get():
+async def wait(future: Future[T], *, in_turn: bool = False) -> T:
+    """The future's result. Cancelling the task leaves the future alone.
+
+    `in_turn` resumes after the tasks that are already due, even if the future is done.
+    """
+    if (in_turn or not future.done()) and not _blocking.get():
         await _until_done(future)
     return future.result()
 

@@ -8,7 +8,7 @@ import pyopencl as cl
 from graphconv.api.runtime import Runtime, entered
 from graphconv.errors import ProblemError
 from graphconv.problem.options import shown
-from graphconv.scheduler.process import claim_driver
+from graphconv.scheduler.process import refuse_if_forked
 
 MAX_KEPT = 8
 
@@ -32,7 +32,7 @@ def current_runtime(given: object = None, context: cl.Context | None = None) -> 
         return stack[-1]
     if context is None and _chosen_default is not None:
         return _chosen_default
-    claim_driver()
+    refuse_if_forked()
     if context is not None:
         for default in (_chosen_default, _kept.get(None)):
             state = None if default is None or default._is_spent else default._state

@@ -20,6 +20,7 @@ from graphconv.problem.options import shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.waiting import checkpoint, wait
 from graphconv.selection.choose import choose
+from graphconv.selection.records import generation
 from graphconv.selection.solution import Solution
 
 logger = logging.getLogger("graphconv")
@@ -72,7 +73,7 @@ def selection_of(options: Any) -> dict[str, Any]:
 def selection_key(selection: dict[str, Any]) -> Hashable:
     get = os.environ.get
     spelled = spelling(tuple(selection.items())) if selection else None
-    return spelled, get("GRAPHCONV_DISABLE"), get("GRAPHCONV_CONFIG")
+    return spelled, get("GRAPHCONV_DISABLE"), get("GRAPHCONV_CONFIG"), generation()
 
 
 async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:

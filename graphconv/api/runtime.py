@@ -21,7 +21,7 @@ from graphconv.problem.options import one_of, shown
 from graphconv.scheduler.device_choice import DeviceSpec, candidates, open_device
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.host_copy import HostArray
-from graphconv.scheduler.process import claim_driver, is_forked
+from graphconv.scheduler.process import is_forked, refuse_if_forked
 from graphconv.scheduler.waiting import checkpoint, run_blocking, wait
 from graphconv.scheduler.workers import Workers
 
@@ -62,7 +62,7 @@ class Runtime:
         *,
         backend: str | None = None,
     ) -> None:
-        claim_driver()
+        refuse_if_forked()
         self._queues = _count("queues", queues, 1, MAX_QUEUES)
         self._memory_limit = _count("memory_limit", memory_limit, 0, 2**63)
         origin = "backend"
@@ -86,7 +86,7 @@ class Runtime:
         return self._opened().engine.device
 
     def stats(self) -> RuntimeStats:
-        claim_driver()
+        refuse_if_forked()
         if self._state is None:
             return RuntimeStats(0, 0, 0, 0, 0)
         engine = self._state.engine
@@ -154,7 +154,7 @@ class Runtime:
         """The state, if calls can be made on it with device arrays from `context`."""
         state = self._state
         if state is None:
-            claim_driver()
+            refuse_if_forked()
             state = await wait(self._start_opening())
         else:
             state.check_usable()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from graphconv.errors import DeviceError
 from graphconv.kernels.target import Target
 from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.process import claim_driver
+from graphconv.scheduler.process import refuse_if_forked
 from graphconv.scheduler.programs import RetargetError
 from graphconv.scheduler.shared_cache import SharedCache
 from graphconv.scheduler.workers import Workers
@@ -33,7 +33,7 @@ class RuntimeState:
         self.closed = False
 
     def check_usable(self) -> None:
-        claim_driver()
+        refuse_if_forked()
         if self.closed:
             raise closed_error()
         self.engine.check_health()

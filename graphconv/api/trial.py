@@ -1,0 +1,179 @@
+"""Checks and times the candidates for one problem. Everything here blocks."""
+
+import logging
+from collections.abc import Hashable, Sequence
+from concurrent import futures
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from graphconv.api.plans import Plan, Recipe
+from graphconv.api.state import RuntimeState
+from graphconv.api.timing import time_plan
+from graphconv.errors import DeviceError
+from graphconv.kernels.dtypes import INT32
+from graphconv.kernels.pattern import emit_comparison, emit_pattern
+from graphconv.scheduler.blocks import Block
+from graphconv.scheduler.engine import Engine
+from graphconv.scheduler.inspection import POISON
+from graphconv.scheduler.ports import AnyArray, DeviceResult
+from graphconv.scheduler.programs import RetargetError
+from graphconv.scheduler.run import Run
+from graphconv.scheduler.stream import Stream
+from graphconv.scheduler.tasks import Access, Role, TaskGraph
+from graphconv.scheduler.waiting import run_blocking
+from graphconv.scheduler.work import GraphWork
+from graphconv.scheduler.workers import is_exiting
+from graphconv.selection.candidates import Choice
+from graphconv.selection.probe import Probe, make_probe
+from graphconv.selection.request import Request
+from graphconv.selection.search import CannotRunError
+
+logger = logging.getLogger("graphconv")
+
+ROUNDS = 3
+ROUND_MS = 3.0
+"""Long enough to hide the host's one wake-up."""
+_MOST_LAUNCHES = 200
+"""In one round, since enqueueing takes longer than the shortest kernels do."""
+
+
+class _PoisonedWork(GraphWork):
+    """Starts from NaN, so that no candidate passes on what the one before it left behind."""
+
+    def prepare(self, engine: Engine, blocks: Sequence[Block], buffers: dict[str, Any]) -> None:
+        super().prepare(engine, blocks, buffers)
+        schedule = self.executable.schedule
+        outputs = (t for t in schedule.tasks.tensors.values() if t.role is Role.OUTPUT)
+        self._written = [(buffers[tensor.name], tensor.nbytes) for tensor in outputs]
+        self._written += [(block.buffer, schedule.workspace_bytes) for block in blocks]
+
+    def enqueue(self, engine: Engine, stream: Stream) -> None:
+        pattern: Any = np.uint8(POISON)
+        for buffer, size in self._written:
+            queue = stream.begin("step", "fill", 0)
+            waits = stream.waits(queue)
+            stream.advance(0, cl.enqueue_fill_buffer(queue, buffer, pattern, 0, size, waits))
+        super().enqueue(engine, stream)
+
+
+class Trial:
+    """The operands are made on the device, when first needed, and stay there."""
+
+    def __init__(self, state: RuntimeState, request: Request) -> None:
+        self._state = state
+        self._request = request
+        self._result = request.tensors[request.problem.result[0]]
+        self.out: dict[str, Any] = {}
+        self._judges: dict[float, Plan] = {}
+        self._times: dict[Hashable, float | None] = {}
+        for tensor in request.tensors.values():
+            state.engine.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
+
+    def compile(self, choices: Sequence[Choice]) -> None:
+        programs = {node.program for choice in choices for node in choice.tasks.nodes.values()}
+        futures.wait([self._state.engine.programs.get(program) for program in programs])
+
+    def measure(self, choice: Choice, hopeless_ms: float) -> float | None:
+        """Solvers that emit the same graph share one measurement."""
+        launches = _launches(choice.tasks)
+        if launches not in self._times:
+            try:
+                plan = self.plan(choice)
+                right = self.is_right(choice, plan)
+                self._times[launches] = self.time_ms(plan, hopeless_ms) if right else None
+            except RetargetError:
+                raise
+            except DeviceError as error:
+                self._state.check_usable()
+                if is_exiting():
+                    raise
+                logger.warning("find leaves out %s: %s", self._describe(choice), error)
+                raise CannotRunError(str(error)) from error
+        if self._times[launches] is None:
+            logger.warning("find leaves out %s: its result is wrong", self._describe(choice))
+        return self._times[launches]
+
+    def plan(self, choice: Choice) -> Plan:
+        return self._plan(choice.tasks, choice.solver.name, self._request.workspace_limit)
+
+    def is_right(self, choice: Choice, plan: Plan) -> bool:
+        """Run `plan` once, and compare every cell of its result."""
+        work = _PoisonedWork(plan._executable)
+        run = run_blocking(plan._prepare_run(work, self.operands, self.out, profiled=False))
+        (self.out[self._result.name],) = run_blocking(run.result()).results
+        slack = self._probe.slack(choice.solver.error_bound, "tf32" in self._request.allow)
+        if slack not in self._judges:
+            self._judges[slack] = self._judge(slack)
+        differs = np.ones(1, INT32)
+        run_blocking(self._judges[slack](**self.out, out={"differs": differs}))
+        return not differs[0]
+
+    def time_ms(self, plan: Plan, hopeless_ms: float) -> float:
+        """The best of a few rounds, for a plan that `is_right` has run."""
+
+        def timed(repeats: int) -> float:
+            return run_blocking(time_plan(plan, repeats=repeats, out=self.out, **self.operands))
+
+        best_ms = timed(1)
+        most = _MOST_LAUNCHES // max(len(plan._executable.launches), 1)
+        for done in range(ROUNDS):
+            # A single short run is mostly overhead, so it cannot show that a candidate is slow.
+            if best_ms > hopeless_ms and (done or best_ms > ROUND_MS):
+                break
+            best_ms = min(best_ms, timed(max(min(int(ROUND_MS / max(best_ms, 1e-6)), most), 1)))
+        return best_ms
+
+    @cached_property
+    def operands(self) -> dict[str, AnyArray]:
+        tasks, engine = TaskGraph(), self._state.engine
+        ports = []
+        for name, (shape, dtype) in self._request.problem.operands.items():
+            tensor = tasks.tensor(name, shape, dtype, Role.OUTPUT)
+            emit_pattern(tasks, tensor, self._probe.operands[name], self._request.target)
+            ports.append(DeviceResult(tensor, engine.array_queue))
+        run = Run(engine, GraphWork(engine.compile(tasks)), [], ports, profiled=False)
+        arrays = run_blocking(run.result()).results
+        return dict(zip(self._request.problem.operands, arrays, strict=True))
+
+    @cached_property
+    def _probe(self) -> Probe:
+        return make_probe(self._request.problem)
+
+    def _judge(self, slack: float) -> Plan:
+        tasks, request = TaskGraph(), self._request
+        result = tasks.tensor(*request.problem.result, Role.INPUT)
+        differs = tasks.tensor("differs", (1,), INT32, Role.OUTPUT)
+        relu = request.problem.activation == "relu"
+        where = (tasks, result, self._probe.result, differs, request.target)
+        emit_comparison(*where, relu=relu, slack=slack)
+        return self._plan(tasks, "comparison", None)
+
+    def _plan(self, tasks: TaskGraph, title: str, limit: int | None) -> Plan:
+        inputs = {n: (t.shape, t.dtype) for n, t in tasks.tensors.items() if t.role is Role.INPUT}
+        executable = self._state.engine.compile(tasks, limit)
+        return Plan(self._state, Recipe(title, tasks, inputs), executable)
+
+    def _describe(self, choice: Choice) -> str:
+        command = self._request.problem.command
+        return f"{choice.solver.name} ({choice.solution.config}) for `{command}`"
+
+
+def _launches(tasks: TaskGraph) -> Hashable:
+    """Equal for graphs that differ only in what they call their nodes and temporaries."""
+    numbers: dict[str, int] = {}
+
+    def spelled(argument: Any) -> Hashable:
+        if not isinstance(argument, Access):
+            return None if argument is None else bytes(argument.tobytes())
+        tensor = argument.tensor
+        if tensor.role is not Role.TEMPORARY:
+            return tensor
+        return numbers.setdefault(tensor.name, len(numbers))
+
+    return tuple(
+        (n.program, n.kernel, n.global_size, n.local_size, *map(spelled, n.arguments))
+        for n in tasks.nodes.values()
+    )

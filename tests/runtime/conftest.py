@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from tests.support.runtimes import open_runtime
+
+
+@pytest.fixture(scope="session", params=["native", "staged"])
+def runtime(request):
+    """Shared by the tests that leave it as they found it."""
+    opened = open_runtime(staged=request.param == "staged", queues=4)
+    yield opened
+    opened.close()
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def loop_name(request):
+    return request.param
+
+
+@pytest.fixture
+def sized():
+    """Picks the quick or the full size of a test."""
+    is_long = os.environ.get("GRAPHCONV_LONG_TESTS") == "1"
+    return lambda quick, full: full if is_long else quick

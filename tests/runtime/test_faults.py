@@ -1,0 +1,160 @@
+"""Faults injected at each build, allocation, enqueue and wait."""
+
+import asyncio
+import itertools
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from numpy.testing import assert_array_equal
+
+import graphconv
+from graphconv.api.planning import build_plan
+from graphconv.api.plans import Recipe
+from graphconv.scheduler import programs, stream
+from graphconv.scheduler.blocks import Allocator
+from graphconv.scheduler.compiler import BuildError
+from tests.support.runtimes import (
+    FLOAT32,
+    case,
+    diamond,
+    diamond_result,
+    drained,
+    holding_kernels,
+    integers,
+    open_runtime,
+    plan_of,
+    until,
+)
+
+SIZE = 20_000
+
+
+def driver_error():
+    record = cl._cl._ErrorRecord(routine="injected", code=cl.status_code.OUT_OF_RESOURCES, msg="")
+    return cl.RuntimeError(record)
+
+
+@contextmanager
+def failing(owner, name, call=0, error=driver_error):
+    """Make one call of a function fail. Yields a list that says whether it did."""
+    real, calls, fired = getattr(owner, name), itertools.count(), []
+
+    def faulty(*args, **kwargs):
+        if next(calls) == call:
+            fired.append(True)
+            raise error()
+        return real(*args, **kwargs)
+
+    with mock.patch.object(owner, name, faulty):
+        yield fired
+
+
+async def test_a_failed_build_names_its_node_and_is_tried_again():
+    c = case()
+    async with open_runtime() as runtime:
+        with (
+            mock.patch.object(programs.Programs, "_load", return_value=None),
+            failing(programs, "compile_program", error=lambda: BuildError("the log")),
+            pytest.raises(graphconv.DeviceError, match=r"node '.+' failed to build: the log"),
+        ):
+            await graphconv.forward(c.x, c.w, padding=1)
+        assert_array_equal(await graphconv.forward(c.x, c.w, padding=1), c.y)
+        await drained(runtime)
+
+
+async def test_a_program_that_cannot_be_retargeted_is_planned_again_without_wgmma(caplog):
+    def lower(target):
+        tasks = diamond()
+        if "wgmma" not in target.excluded:
+            node = tasks.nodes["sum"]
+            tasks.nodes["sum"] = replace(node, program=replace(node.program, ptx_target="sm_90a"))
+        return Recipe("test", tasks, {"x": ((64,), FLOAT32)}, "y")
+
+    async with open_runtime() as runtime:
+        with mock.patch.object(programs, "build_retargeted", side_effect=BuildError("no")) as build:
+            for _ in range(2):
+                plan = build_plan(runtime._state, lower)
+                assert_array_equal(await plan(integers(64)), diamond_result(integers(64)))
+    assert build.call_count == 1
+    assert [r.levelname for r in caplog.records if "wgmma" in r.message] == ["WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "message"),
+    [
+        (Allocator, "allocate", driver_error, r"allocating [\d,]+ bytes for nodes 'double'"),
+        (Allocator, "allocate", MemoryError, r"allocating [\d,]+ bytes for nodes 'double'"),
+        (cl, "Buffer", driver_error, r"allocating [\d,]+ bytes for nodes 'double'"),
+        (cl, "enqueue_nd_range_kernel", driver_error, "node '(double|triple|sum)' failed"),
+        (cl, "enqueue_copy", driver_error, "(upload 'x'|download 'y') failed"),
+    ],
+)
+async def test_each_failed_allocation_or_enqueue_hurts_only_its_own_call(
+    owner, name, error, message
+):
+    inputs = [integers(SIZE, seed) for seed in range(3)]
+    async with open_runtime(staged=True, queues=4) as runtime:
+        plan = plan_of(runtime, diamond(SIZE))
+        for call in itertools.count():
+            runtime._state.engine.pool.clear()
+            outs = np.full((3, SIZE), 999, FLOAT32)
+            with failing(owner, name, call, error) as fired:
+                calls = [plan(x, out=out) for x, out in zip(inputs, outs, strict=True)]
+                results = await asyncio.gather(*calls, return_exceptions=True)
+            assert sum(isinstance(result, Exception) for result in results) == len(fired)
+            for x, out, result in zip(inputs, outs, results, strict=True):
+                if isinstance(result, Exception):
+                    with pytest.raises(graphconv.DeviceError, match=message):
+                        raise result
+                    assert (out == 999).all()
+                else:
+                    assert_array_equal(out, diamond_result(x))
+            await drained(runtime)
+            if not fired:
+                break
+    assert call >= 6
+
+
+@pytest.mark.parametrize("staged", [False, True])
+async def test_a_failed_wait_names_the_node_and_asks_for_a_new_runtime(staged):
+    x, out = integers(SIZE), np.full(SIZE, 999, FLOAT32)
+    async with open_runtime(staged) as runtime:
+        plan = plan_of(runtime, diamond(SIZE))
+        with failing(stream, "wait_for_event") as fired, holding_kernels(runtime):
+            calls = asyncio.gather(plan(x, out=out), plan(x), return_exceptions=True)
+            await until(lambda: fired)
+        first, second = await calls
+        assert isinstance(first, graphconv.DeviceError)
+        assert "node 'sum'" in str(first)
+        assert isinstance(second, graphconv.DeviceError)
+        assert (out == 999).all()
+        await drained(runtime)
+        with pytest.raises(graphconv.DeviceError, match=r"must be reopened.*node 'sum'"):
+            await plan(x)
+    async with open_runtime(staged) as runtime:
+        assert_array_equal(await plan_of(runtime, diamond(SIZE))(x), diamond_result(x))
+
+
+async def test_the_default_runtime_reopens_itself_after_a_fault():
+    c = case()
+    broken = graphconv.api.current.current_runtime()
+    with failing(stream, "wait_for_event") as fired, holding_kernels(broken):
+        task = asyncio.create_task(graphconv.forward(c.x, c.w, padding=1))
+        await until(lambda: fired)
+    with pytest.raises(graphconv.DeviceError):
+        await task
+    assert_array_equal(await graphconv.forward(c.x, c.w, padding=1), c.y)
+
+
+async def test_an_operand_whose_event_failed_is_refused(runtime):
+    c = case()
+    x, event = await runtime.to_device(c.x), cl.UserEvent(runtime.context)
+    event.set_status(-1)
+    x.add_event(event)
+    with pytest.raises(graphconv.DeviceError, match=r"\.events failed"):
+        await graphconv.forward(x, c.w, padding=1, runtime=runtime)
+    await drained(runtime)

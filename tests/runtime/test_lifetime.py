@@ -1,0 +1,143 @@
+"""Close, exit, Ctrl-C and fork."""
+
+import asyncio
+import os
+import threading
+
+import pytest
+from numpy.testing import assert_array_equal
+
+import graphconv
+from tests.support.runtimes import case, holding_kernels, open_runtime, run_script, until
+
+
+async def test_aclose_waits_for_runs_in_flight_and_then_refuses_calls():
+    c, threads = case(), set(threading.enumerate())
+    runtime = open_runtime()
+    plan = await graphconv.plan(c.problem, runtime=runtime)
+    with holding_kernels(runtime) as gate:
+        running = asyncio.create_task(plan(c.x, c.w))
+        await until(gate.reached.is_set)
+        closing = asyncio.create_task(runtime.aclose())
+        await asyncio.sleep(0.02)
+        assert not closing.done()
+    await closing
+    assert runtime.stats().runs_in_flight == 0
+    assert set(threading.enumerate()) <= threads
+    assert_array_equal(await running, c.y)
+    del running
+    assert (runtime.stats().live_bytes, runtime.stats().pooled_bytes) == (0, 0)
+    for call in (
+        plan(c.x, c.w),
+        graphconv.forward(c.x, c.w, runtime=runtime),
+        runtime.to_device(c.x),
+        runtime.__aenter__(),
+    ):
+        with pytest.raises(graphconv.DeviceError, match="closed"):
+            await call
+    runtime.close()
+
+
+async def test_a_blocking_close_inside_the_loop_finishes_the_runs_that_wait_for_memory():
+    c = case()
+    runtime = open_runtime(memory_limit=16 * c.y.nbytes)
+    plan = await graphconv.plan(c.problem, runtime=runtime)
+    with holding_kernels(runtime):
+        calls = asyncio.gather(*(plan(c.x, c.w) for _ in range(30)))
+        await until(lambda: runtime.stats().runs_waiting)
+    runtime.close()
+    assert_array_equal(await calls, [c.y] * 30)
+
+
+def test_a_runtime_that_was_never_opened_closes():
+    runtime = graphconv.Runtime()
+    runtime.close()
+    with pytest.raises(graphconv.DeviceError, match="closed"):
+        graphconv.sync.to_device(case().x, runtime=runtime)
+
+
+def test_exit_with_work_in_flight_is_clean():
+    finished = run_script("""
+        import asyncio
+        c, runtime = case(batch=3000), open_runtime(memory_limit=64 << 20)
+        loop = asyncio.new_event_loop()
+        calls = [graphconv.forward(c.x, c.w, padding=1, runtime=runtime) for _ in range(500)]
+        tasks = [loop.create_task(call) for call in calls]
+        loop.set_exception_handler(lambda *_: None)
+        loop.run_until_complete(tasks[0])
+        print(runtime.stats().runs_in_flight > 0)
+    """)
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "True\n", "")
+
+
+def test_calls_work_after_the_main_thread_has_returned_and_in_exit_handlers():
+    finished = run_script("""
+        import atexit
+        c = case(batch=300)
+        def convolve():
+            print((graphconv.sync.forward(c.x, c.w, padding=1) == c.y).all())
+        atexit.register(convolve)
+        threading.Thread(target=lambda: (threading.main_thread().join(), convolve())).start()
+    """)
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "True\nTrue\n", "")
+
+
+def test_ctrl_c_interrupts_a_call_and_leaves_the_runtime_usable():
+    finished = run_script("""
+        import asyncio, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        c, runtime = case(), open_runtime()
+        options = dict(padding=1, runtime=runtime)
+        def interrupt(gate):
+            gate.reached.wait()
+            time.sleep(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        for call in (
+            lambda: graphconv.sync.forward(c.x, c.w, **options),
+            lambda: asyncio.run(graphconv.forward(c.x, c.w, **options)),
+            lambda: anyio.run(lambda: graphconv.forward(c.x, c.w, **options), backend="trio"),
+        ):
+            with holding_kernels(runtime) as gate:
+                threading.Thread(target=interrupt, args=(gate,)).start()
+                try:
+                    call()
+                except KeyboardInterrupt:
+                    print("interrupted")
+        print((graphconv.sync.forward(c.x, c.w, **options) == c.y).all())
+        runtime.close()
+        print(runtime.stats().live_bytes)
+    """)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert finished.stdout.split() == ["interrupted"] * 3 + ["True", "0"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_use_after_fork_raises_and_names_the_remedy():
+    finished = run_script("""
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        c, runtime = case(), graphconv.Runtime()
+        if not os.fork():
+            print("early", (graphconv.sync.forward(c.x, c.w, padding=1) == c.y).all(), flush=True)
+            sys.exit()
+        os.wait()
+        plan = graphconv.sync.plan(c.problem, runtime=runtime)
+        y = plan(c.x, c.w)
+        if not os.fork():
+            for use in (
+                lambda: plan(c.x, c.w),
+                lambda: graphconv.sync.forward(c.x, c.w),
+                lambda: graphconv.Runtime().context,
+                graphconv.devices,
+            ):
+                try:
+                    use()
+                except graphconv.DeviceError as error:
+                    print("spawn" in str(error))
+            print((y == c.y).all())
+            runtime.close()
+            sys.exit()
+        print(os.wait()[1], (plan(c.x, c.w) == c.y).all())
+    """)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert finished.stdout.split() == ["early", *["True"] * 6, "0", "True"]

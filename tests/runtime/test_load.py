@@ -1,0 +1,154 @@
+import asyncio
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from numpy.testing import assert_array_equal
+
+import graphconv
+from graphconv.api import convolutions, state
+from graphconv.scheduler.blocks import Allocator, size_class
+from graphconv.scheduler.pool import Pool
+from tests.support.runtimes import Gate, case, drained, holding_kernels, open_runtime, until
+
+
+@pytest.mark.parametrize("staged", [False, True])
+async def test_concurrent_calls_finish_in_order_inside_the_limit(sized, staged):
+    count, limit = sized(400, 2000), 400_000
+    cases = [case(seed, batch) for seed, batch in enumerate((1, 1, 2, 40))]
+    finished, held, release = [], [], Pool.release
+
+    def observing(pool, *args):
+        held.append(sum(pool.counts()[:2]))
+        release(pool, *args)
+
+    async def convolve(index):
+        c = cases[index % len(cases)]
+        assert_array_equal(await graphconv.forward(c.x, c.w, padding=1), c.y)
+        finished.append(index)
+
+    async with open_runtime(staged, memory_limit=limit) as runtime:
+        for c in cases:
+            await graphconv.plan(c.problem)
+        with mock.patch.object(Pool, "release", observing):
+            with holding_kernels(runtime):
+                calls = asyncio.gather(*map(convolve, range(count)))
+                await until(lambda: runtime.stats().runs_waiting > count // 2)
+            await calls
+        await drained(runtime)
+    assert limit / 2 < max(held) <= limit
+    assert finished == list(range(count))
+
+
+async def test_a_call_that_can_never_fit_raises_at_once():
+    c = case(batch=40)
+    async with open_runtime(memory_limit=c.y.nbytes - 1) as runtime:
+        with pytest.raises(graphconv.DeviceError, match=r"needs [\d,]+ bytes.*memory_limit is"):
+            await graphconv.forward(c.x, c.w, padding=1)
+        assert_array_equal(await graphconv.forward(c.x[:1], c.w, padding=1), c.y[:1])
+        await drained(runtime)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+async def test_results_that_the_caller_holds_are_not_counted_or_reused(on_device):
+    cases = [case(seed) for seed in range(40)]
+    async with open_runtime(memory_limit=16 * cases[0].y.nbytes) as runtime:
+        rows = []
+        for c in cases:
+            x = await runtime.to_device(c.x) if on_device else c.x
+            rows.append((await graphconv.forward(x, c.w, padding=1))[1])
+        assert runtime.stats().live_bytes == 0
+        for c, row in zip(cases, rows, strict=True):
+            assert_array_equal(row.get() if on_device else row, c.y[1])
+        del rows, row
+        assert 0 < runtime.stats().pooled_bytes <= 16 * cases[0].y.nbytes
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+async def test_warm_calls_allocate_almost_nothing(runtime, on_device):
+    c = case(batch=300)
+    x = await runtime.to_device(c.x) if on_device else c.x
+    spy = mock.patch.object(Allocator, "allocate", autospec=True, side_effect=Allocator.allocate)
+    with spy as allocate:
+        for _ in range(100):
+            await graphconv.forward(x, c.w, padding=1, runtime=runtime)
+    assert allocate.call_count < 25
+
+
+async def test_a_dropped_device_result_is_not_reused_while_its_queue_still_reads_it(runtime):
+    first, second = case(1, batch=3), case(2, batch=3)
+    queue = cl.CommandQueue(runtime.context)
+    x = (await runtime.to_device(first.x)).with_queue(queue)
+    kept, other = await runtime.to_device(first.y * 0), await runtime.to_device(second.x)
+    y = await graphconv.forward(x, first.w, padding=1, runtime=runtime)
+    with Gate(runtime.context) as gate:
+        copied = cl.enqueue_copy(
+            queue, kept.data, y.data, byte_count=y.nbytes, wait_for=[gate.event]
+        )
+        del y
+        gc.collect()
+        later = [
+            await graphconv.forward(other, second.w, padding=1, runtime=runtime) for _ in range(4)
+        ]
+    copied.wait()
+    assert_array_equal(kept.get(), first.y)
+    assert_array_equal([y.get() for y in later], [second.y] * 4)
+
+
+async def test_memory_threads_and_caches_level_off(sized, monkeypatch):
+    monkeypatch.setattr(state, "MAX_PLANS", 16)
+    monkeypatch.setattr(convolutions, "MAX_PROBLEMS", 16)
+    whole, calls = case(batch=48), sized(1500, 50_000)
+
+    async def measure_after(count):
+        for index in range(count):
+            batch = 1 + index // 10 % 48
+            y = await graphconv.forward(whole.x[:batch], whole.w, padding=1)
+            assert y[-1, -1, -1, -1] == whole.y[batch - 1, -1, -1, -1]
+        gc.collect()
+        return len(gc.get_objects()), runtime.stats()
+
+    threads = threading.active_count()
+    async with open_runtime() as runtime:
+        objects, early = await measure_after(960)
+        more_objects, late = await measure_after(calls // 480 * 480)
+        assert more_objects - objects < 300
+        assert late.pooled_bytes <= 1.5 * early.pooled_bytes
+        assert late.programs_built == early.programs_built
+        assert len(runtime._state.plans) == 16
+        assert threading.active_count() - threads <= 16
+
+
+def test_threads_with_their_own_loops_and_successive_loops_share_a_runtime(runtime, sized):
+    w = graphconv.sync.to_device(case().w, runtime=runtime)
+
+    async def convolve(seed):
+        x = case(seed).x
+        expected = await graphconv.forward(x, case().w, padding=1, runtime=runtime)
+        calls = [graphconv.forward(x, w, padding=1, runtime=runtime) for _ in range(10)]
+        return all(np.array_equal(y.get(), expected) for y in await asyncio.gather(*calls))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda seed: asyncio.run(convolve(seed)), range(sized(16, 400))))
+    assert len(w.events) <= 64
+
+
+def test_a_run_outlives_the_loop_that_started_it(runtime):
+    c, loop = case(), asyncio.new_event_loop()
+    x = graphconv.sync.to_device(c.x, runtime=runtime).with_queue(cl.CommandQueue(runtime.context))
+    with Gate(runtime.context) as gate:
+        cl.enqueue_marker(x.queue, [gate.event])
+        task = loop.create_task(graphconv.forward(x, c.w, padding=1, runtime=runtime))
+        loop.run_until_complete(until(lambda: runtime.stats().runs_in_flight))
+    asyncio.run(drained(runtime))
+    assert_array_equal(loop.run_until_complete(task).get(), c.y)
+    loop.close()
+
+
+def test_size_classes_waste_at_most_an_eighth():
+    for size in np.random.default_rng(0).integers(1, 2**40, 1000) >> np.arange(1000) % 32:
+        assert size <= size_class(int(size)) <= max(size + 256, size * 1.125)
