@@ -18,7 +18,7 @@ from graphconv.kernels.pattern import emit_comparison, emit_pattern
 from graphconv.scheduler.blocks import Block
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.inspection import POISON
-from graphconv.scheduler.ports import AnyArray, DeviceResult
+from graphconv.scheduler.ports import DeviceResult
 from graphconv.scheduler.programs import RetargetError
 from graphconv.scheduler.run import Run
 from graphconv.scheduler.stream import Stream
@@ -33,7 +33,7 @@ from graphconv.selection.search import CannotRunError
 
 logger = logging.getLogger("graphconv")
 
-ROUNDS = 3
+ROUNDS = 2
 ROUND_MS = 3.0
 """Long enough to hide the host's one wake-up."""
 _MOST_LAUNCHES = 200
@@ -68,7 +68,8 @@ class Trial:
         self._result = request.tensors[request.problem.result[0]]
         self.out: dict[str, Any] = {}
         self._judges: dict[float, Plan] = {}
-        self._times: dict[Hashable, float | None] = {}
+        self._entrants: dict[Hashable, tuple[Plan, list[float]] | None] = {}
+        """Each graph's plan and times, or None if its result was wrong."""
         for tensor in request.tensors.values():
             state.engine.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
 
@@ -76,30 +77,33 @@ class Trial:
         programs = {node.program for choice in choices for node in choice.tasks.nodes.values()}
         futures.wait([self._state.engine.programs.get(program) for program in programs])
 
-    def measure(self, choice: Choice, hopeless_ms: float) -> float | None:
-        """Solvers that emit the same graph share one measurement."""
+    def measure(self, choice: Choice, hopeless_ms: float, passes: int = 1) -> float | None:
+        """Solvers that emit the same graph share its timings."""
         launches = _launches(choice.tasks)
-        if launches not in self._times:
-            try:
+        try:
+            if launches not in self._entrants:
                 plan = self.plan(choice)
-                right = self.is_right(choice, plan)
-                self._times[launches] = self.time_ms(plan, hopeless_ms) if right else None
-            except RetargetError:
+                self._entrants[launches] = (plan, []) if self._is_right(choice, plan) else None
+            if entrant := self._entrants[launches]:
+                plan, times = entrant
+                if len(times) < passes:
+                    times.append(self._time_ms(plan, hopeless_ms))
+                return min(times)
+        except RetargetError:
+            raise
+        except DeviceError as error:
+            self._state.check_usable()
+            if is_exiting():
                 raise
-            except DeviceError as error:
-                self._state.check_usable()
-                if is_exiting():
-                    raise
-                logger.warning("find leaves out %s: %s", self._describe(choice), error)
-                raise CannotRunError(str(error)) from error
-        if self._times[launches] is None:
-            logger.warning("find leaves out %s: its result is wrong", self._describe(choice))
-        return self._times[launches]
+            logger.warning("find leaves out %s: %s", self._describe(choice), error)
+            raise CannotRunError(str(error)) from error
+        logger.warning("find leaves out %s: its result is wrong", self._describe(choice))
+        return None
 
     def plan(self, choice: Choice) -> Plan:
         return self._plan(choice.tasks, choice.solver.name, self._request.workspace_limit)
 
-    def is_right(self, choice: Choice, plan: Plan) -> bool:
+    def _is_right(self, choice: Choice, plan: Plan) -> bool:
         """Run `plan` once, and compare every cell of its result."""
         work = _PoisonedWork(plan._executable)
         run = run_blocking(plan._prepare_run(work, self.operands, self.out, profiled=False))
@@ -111,8 +115,8 @@ class Trial:
         run_blocking(self._judges[slack](**self.out, out={"differs": differs}))
         return not differs[0]
 
-    def time_ms(self, plan: Plan, hopeless_ms: float) -> float:
-        """The best of a few rounds, for a plan that `is_right` has run."""
+    def _time_ms(self, plan: Plan, hopeless_ms: float) -> float:
+        """The best of a few rounds, for a plan that `_is_right` has run."""
 
         def timed(repeats: int) -> float:
             return run_blocking(time_plan(plan, repeats=repeats, out=self.out, **self.operands))
@@ -127,7 +131,7 @@ class Trial:
         return best_ms
 
     @cached_property
-    def operands(self) -> dict[str, AnyArray]:
+    def operands(self) -> dict[str, Any]:
         tasks, engine = TaskGraph(), self._state.engine
         ports = []
         for name, (shape, dtype) in self._request.problem.operands.items():

@@ -1,0 +1,192 @@
+"""What a tuning record holds, and its JSON form. Reading one raises only `graphconv.Error`."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from functools import cache
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from typing import Any
+
+from graphconv.errors import Error
+from graphconv.selection.request import Request
+
+FORMAT = "graphconv tuning records"
+VERSION = 1
+_LONGEST_TEXT = 2000
+
+
+class Depth(IntEnum):
+    """How far a solver has been searched."""
+
+    DEFAULT = 0
+    QUICK = 1
+    FULL = 2
+
+
+@dataclass(frozen=True)
+class Key:
+    device: str
+    compute_units: int
+    driver: str
+    problem: str
+    """As a driver line."""
+    allow: tuple[str, ...]
+    workspace_limit: int | None
+    backend: str | None
+    """The one that was forced."""
+    excluded: tuple[str, ...]
+    """Back ends that the driver could not build."""
+    kernels: str
+
+    @property
+    def text(self) -> str:
+        return json.dumps(vars(self), sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    solver: str
+    config: str
+    time_ms: float | None
+    """None if the result was wrong."""
+
+
+@dataclass(frozen=True)
+class Record:
+    key: Key
+    measurements: tuple[Measurement, ...] = ()
+    searched: Mapping[str, Depth] = field(default_factory=dict)
+    """By solver, the deepest search that came to its end."""
+
+    @property
+    def ranking(self) -> list[Measurement]:
+        """The measurements that had a right result, fastest first."""
+        timed = (entry for entry in self.measurements if entry.time_ms is not None)
+        return sorted(timed, key=lambda entry: entry.time_ms or 0.0)
+
+    @property
+    def winner(self) -> Measurement | None:
+        return next(iter(self.ranking), None)
+
+    @property
+    def is_current(self) -> bool:
+        return self.key.kernels == kernels_version()
+
+    def merged(self, newer: "Record") -> "Record":
+        both = {(m.solver, m.config): m for m in (*self.measurements, *newer.measurements)}
+        depths = sorted([*self.searched.items(), *newer.searched.items()])
+        return Record(self.key, tuple(both.values()), dict(depths))
+
+
+def key_of(request: Request) -> Key:
+    target, device = request.target, request.target.device
+    return Key(
+        device=device.name,
+        compute_units=device.compute_units,
+        driver=device.driver,
+        problem=request.problem.command,
+        allow=tuple(sorted(request.allow)),
+        workspace_limit=None if request.room == device.max_allocation_bytes else request.room,
+        backend=target.backend,
+        excluded=tuple(sorted(target.excluded)),
+        kernels=kernels_version(),
+    )
+
+
+@cache
+def kernels_version() -> str:
+    """A digest of the kernels and solvers, so that no edit can leave a stale time in force."""
+    digest = hashlib.sha256()
+    for package in ("graphconv.kernels", "graphconv.solvers"):
+        for source in _sources(files(package)):
+            digest.update(source.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()[:16]
+
+
+def _sources(folder: Traversable) -> Iterator[Traversable]:
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.name.endswith((".cl", ".py")):
+            yield entry
+        elif entry.is_dir():
+            yield from _sources(entry)
+
+
+def format_records(records: Iterable[Record]) -> str:
+    entries = [
+        asdict(record) | {"searched": {s: d.name.lower() for s, d in record.searched.items()}}
+        for record in records
+    ]
+    return json.dumps({"format": FORMAT, "version": VERSION, "records": entries}, indent=1) + "\n"
+
+
+def parse_records(text: str | bytes) -> list[Record]:
+    try:
+        document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"the tuning records are not JSON: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise Error("this is not a file of tuning records; `graphconv cache export` writes them")
+    if (version := _field(document, "version", int)) != VERSION:
+        raise Error(
+            f"the tuning records have format version {version}, and this graphconv reads "
+            f"version {VERSION}; upgrade it, or tune again"
+        )
+    return [_record(entry) for entry in _field(document, "records", list)]
+
+
+def _record(entry: object) -> Record:
+    key = _field(entry, "key", dict)
+    depths = {depth.name.lower(): depth for depth in Depth}
+    searched = _field(entry, "searched", dict)
+    for solver in searched:
+        if _text(searched, _checked_text("searched", solver)) not in depths:
+            raise _damaged("searched", f"one of {', '.join(depths)} for each solver")
+    return Record(
+        Key(
+            device=_text(key, "device"),
+            compute_units=_field(key, "compute_units", int),
+            driver=_text(key, "driver"),
+            problem=_text(key, "problem"),
+            allow=_texts(key, "allow"),
+            workspace_limit=_field(key, "workspace_limit", int, type(None)),
+            backend=_field(key, "backend", str, type(None)) and _text(key, "backend"),
+            excluded=_texts(key, "excluded"),
+            kernels=_text(key, "kernels"),
+        ),
+        tuple(map(_measurement, _field(entry, "measurements", list))),
+        {solver: depths[name] for solver, name in searched.items()},
+    )
+
+
+def _measurement(entry: object) -> Measurement:
+    time_ms = _field(entry, "time_ms", float, int, type(None))
+    if time_ms is not None and not 0 <= time_ms < 2**64:
+        raise _damaged("time_ms", "a time in milliseconds")
+    return Measurement(_text(entry, "solver"), _text(entry, "config"), time_ms)
+
+
+def _field(owner: object, name: str, *kinds: type) -> Any:
+    if not isinstance(owner, dict) or name not in owner or type(owner[name]) not in kinds:
+        raise _damaged(name, f"present, and of type {kinds[0].__name__}")
+    return owner[name]
+
+
+def _text(owner: object, name: str) -> str:
+    return _checked_text(name, _field(owner, name, str))
+
+
+def _texts(owner: object, name: str) -> tuple[str, ...]:
+    return tuple(sorted(_checked_text(name, value) for value in _field(owner, name, list)))
+
+
+def _checked_text(name: str, value: object) -> str:
+    if not (isinstance(value, str) and len(value) <= _LONGEST_TEXT and value.isprintable()):
+        raise _damaged(name, "short, printable text")
+    return value
+
+
+def _damaged(name: str, wanted: str) -> Error:
+    return Error(f"a tuning record is damaged: its {name!r} must be {wanted}")
