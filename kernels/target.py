@@ -36,10 +36,11 @@ class Target:
     def bandwidth(self) -> float:
         """Bytes a second to main memory. OpenCL does not report it, so it scales with the cores."""
         if self.device.is_gpu:
-            return 21e9 * self.device.compute_units
+            has_stacked_memory = self.device.compute_capability in ((9, 0), (10, 0))
+            return (29e9 if has_stacked_memory else 14e9) * self.device.compute_units
         return min(12e9 * self.device.compute_units, 100e9)
 
     @property
     def launch_s(self) -> float:
         """What one more node adds to a graph's time."""
-        return 3e-6 if self.device.is_gpu else 20e-6
+        return 2e-6 if self.device.is_gpu else 20e-6

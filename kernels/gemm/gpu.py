@@ -1,5 +1,6 @@
 """What the GPU back ends share: the search over tiles and splits, and NVIDIA's limits."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -53,7 +54,7 @@ class GpuBackend(Backend[Config]):
 def _reduce_s(gemm: Gemm, target: Target, splits: int) -> float:
     if splits == 1:
         return 0.0
-    return target.launch_s + result_bytes(gemm, splits) / target.bandwidth
+    return target.launch_s + 2e-6 + result_bytes(gemm, splits) / target.bandwidth
 
 
 def result_bytes(gemm: Gemm, splits: int) -> int:
@@ -62,8 +63,13 @@ def result_bytes(gemm: Gemm, splits: int) -> int:
 
 
 def traffic_s(gemm: Gemm, target: Target, splits: int) -> float:
-    extra = result_bytes(gemm, splits) - result_bytes(gemm, 1)
-    return (gemm.traffic_bytes + extra) / target.bandwidth
+    parts = result_bytes(gemm, splits) if splits > 1 else 0
+    return (gemm.traffic_bytes + 1.3 * parts) / target.bandwidth
+
+
+def overlapped(first: float, second: float, sharpness: float) -> float:
+    """Two times that partly overlap: their sum at sharpness 1, and towards the larger above."""
+    return math.pow(first**sharpness + second**sharpness, 1 / sharpness)
 
 
 def valid_split(gemm: Gemm, config: Config) -> bool:

@@ -37,26 +37,21 @@ def _shape(
     )
 
 
+# Depths are for 16-bit types. Outside Hopper, only the shallow ones fit local memory.
 _DEFAULTS = (
-    _shape((128, 128, 32), (64, 32), 4, 2),
+    _shape((128, 128, 64), (64, 64), 2, 2),
     _shape((128, 128, 32), (64, 32), 2, 2),
+    _shape((256, 64, 32), (64, 32), 3, 2),
     _shape((128, 64, 32), (64, 32), 2, 3),
     _shape((64, 64, 32), (32, 32), 3, 4),
     _shape((128, 16, 32), (32, 16), 2, 4),
 )
 _MORE = (
     _shape((128, 128, 32), (64, 64), 4, 2),
-    _shape((128, 128, 64), (64, 64), 2, 2),
+    _shape((128, 128, 32), (64, 32), 4, 2),
     _shape((128, 128, 64), (64, 32), 2, 2),
-    _shape((128, 64, 32), (64, 32), 4, 3),
-    _shape((256, 64, 32), (64, 32), 3, 2),
-    _shape((256, 64, 32), (64, 64), 3, 2),
     _shape((128, 64, 64), (64, 32), 2, 3),
-    _shape((128, 64, 64), (64, 32), 3, 2),
-    _shape((128, 128, 64), (64, 64), 3, 1),
-    _shape((64, 128, 32), (32, 64), 4, 3),
     _shape((64, 128, 64), (32, 64), 2, 3),
-    _shape((64, 64, 64), (32, 32), 2, 4),
 )
 
 
@@ -67,6 +62,7 @@ def _is_native(target: Target) -> bool:
 class Mma(StagedBackend[MmaConfig]):
     config_type = MmaConfig
     result_vector = 2
+    load_cost = 16
     # Tensor cores truncate as they add, which costs about 2^-24 for each 16 terms.
     block_terms = 16384
 
@@ -109,14 +105,9 @@ class Mma(StagedBackend[MmaConfig]):
             "EMULATED": not _is_native(target),
         }
 
-    def step_s(self, gemm: Gemm, target: Target, config: MmaConfig) -> float:
-        """Tensor-core time, plus the local-memory traffic and addressing that it fails to hide."""
-        walks = self.walks(gemm)
-        products = config.rows * config.columns
-        fragments = products * (1 / config.warp_rows + 1 / config.warp_columns)
-        loads = config.rows / walks.image.vector + config.columns / walks.other.vector
-        clocks = config.depth * ((products / 2600 + fragments / 400) * gemm.dtype.itemsize + loads / 8)
-        return clocks * (1 + 0.3 / config.stages) / target.clock_hz
+    def product_cost(self, gemm: Gemm, config: MmaConfig) -> float:
+        reads = 1 / config.warp_rows + 1 / config.warp_columns
+        return (0.06 + 0.35 * reads + 0.015 / config.stages) * gemm.dtype.itemsize
 
 
 BACKEND = Mma()

@@ -33,30 +33,29 @@ def _shape(tile: tuple[int, int, int], item: tuple[int, int], resident: int) -> 
 
 
 _DEFAULTS = (
-    _shape((128, 128, 16), (8, 8), 2),
-    _shape((128, 64, 8), (8, 8), 4),
-    _shape((64, 64, 8), (4, 4), 3),
+    _shape((128, 64, 16), (8, 8), 3),
+    _shape((64, 128, 16), (8, 8), 3),
+    _shape((64, 64, 8), (8, 8), 6),
     _shape((128, 16, 8), (4, 4), 6),
     _shape((32, 32, 8), (4, 4), 8),
 )
 _MORE = (
-    _shape((128, 128, 8), (8, 8), 2),
+    _shape((128, 128, 16), (8, 8), 2),
     _shape((128, 128, 8), (16, 8), 2),
     _shape((128, 128, 16), (16, 8), 2),
     _shape((128, 128, 8), (8, 16), 2),
-    _shape((128, 64, 16), (8, 8), 3),
     _shape((128, 64, 8), (8, 8), 3),
-    _shape((64, 128, 16), (8, 8), 3),
-    _shape((64, 128, 8), (8, 8), 4),
+    _shape((128, 64, 8), (8, 8), 4),
     _shape((256, 64, 8), (8, 8), 2),
-    _shape((64, 64, 8), (8, 8), 6),
     _shape((64, 64, 16), (8, 4), 4),
+    _shape((64, 64, 8), (4, 4), 3),
 )
 
 
 class Portable(StagedBackend[PortableConfig]):
     config_type = PortableConfig
     result_vector = 4
+    load_cost = 9
     block_terms = 1024
 
     def refusal(self, gemm: Gemm, target: Target) -> str | None:
@@ -86,15 +85,9 @@ class Portable(StagedBackend[PortableConfig]):
     def defines(self, gemm: Gemm, target: Target, config: PortableConfig) -> dict[str, int | str]:
         return {"ITEM_ROWS": config.item_rows, "ITEM_COLUMNS": config.item_columns}
 
-    def step_s(self, gemm: Gemm, target: Target, config: PortableConfig) -> float:
-        """Counts instructions: every one takes the place of a multiply-add."""
-        walks = self.walks(gemm)
-        products = config.rows * config.columns
-        reads = products * (1 / config.item_rows + 1 / config.item_columns)
-        loads = config.rows / walks.image.vector + config.columns / walks.other.vector
-        instructions = config.depth * (products + reads + 14 * loads) + 30 * config.threads
-        slowdown = 1 if accumulator(gemm.dtype) == FLOAT32 else 2
-        return 2 * instructions * slowdown * target.device.compute_units / target.flops
+    def product_cost(self, gemm: Gemm, config: PortableConfig) -> float:
+        reads = 1 / config.item_rows + 1 / config.item_columns
+        return (1 + 1.2 * reads) * (1 if accumulator(gemm.dtype) == FLOAT32 else 2)
 
 
 BACKEND = Portable()

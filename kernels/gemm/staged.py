@@ -20,7 +20,6 @@ from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import Node, TaskGraph
 
 MASK_BITS = 30
-SECTOR_BYTES = 32
 _TILING = np.dtype(
     [
         *((name, DIVISOR) for name in ("column_tiles", "row_tiles", "groups")),
@@ -54,6 +53,8 @@ Staged = TypeVar("Staged", bound=StagedConfig)
 
 class StagedBackend(gpu.GpuBackend[Staged]):
     result_vector: ClassVar[int]
+    load_cost: ClassVar[int]
+    """One load with its addressing, in float32 multiply-adds."""
     block_terms: ClassVar[int]
     """Of a long sum, between two moves into the totals."""
 
@@ -70,8 +71,8 @@ class StagedBackend(gpu.GpuBackend[Staged]):
         """The parameters that the subclass's kernel adds."""
 
     @abstractmethod
-    def step_s(self, gemm: Gemm, target: Target, config: Staged) -> float:
-        """The time of one work-group's step on a compute unit that is kept busy."""
+    def product_cost(self, gemm: Gemm, config: Staged) -> float:
+        """One product with its reads of local memory, in float32 multiply-adds."""
 
     def walks(self, gemm: Gemm) -> Walks:
         return _cached_walks(gemm, self.operand_vector(gemm), self.result_vector)
@@ -92,22 +93,26 @@ class StagedBackend(gpu.GpuBackend[Staged]):
         return gpu.filling_splits(_tiles(gemm, config), slots, gemm.reduction // (8 * config.depth))
 
     def estimate_s(self, gemm: Gemm, target: Target, config: Staged) -> float:
+        """Counts instructions, with weights fitted to every configuration's time on an H200."""
         terms = sum(math.prod(phase.taps) for phase in gemm.phases) * gemm.channels
         depth = terms / len(gemm.phases) if gemm.gathers else gemm.reduction
         steps = math.ceil(depth / config.splits / config.depth)
-        per_unit = ceil_div(_tiles(gemm, config) * config.splits, target.device.compute_units)
-        # Too few warps cannot cover each other's barriers and loads.
-        warps = min(per_unit, config.resident) * config.threads / 32
-        crowding = 1 + 0.9 / warps + 4 / warps**2
-        setup_steps = 1.5 * self.operand_vector(gemm) ** 2 / config.depth
-        compute = per_unit * (steps + setup_steps) * self.step_s(gemm, target, config) * crowding
-        latency = ceil_div(per_unit, config.resident) * (2e-6 + steps * 0.35e-6)
+        rounds = ceil_div(_tiles(gemm, config) * config.splits, target.device.compute_units)
+        image, other, result = (found := self.walks(gemm)).image, found.other, found.result
+        cells = config.rows * config.columns
 
-        itemsize = gemm.result.tensor.dtype.itemsize
-        scatter = min(self.walks(gemm).result.stride, SECTOR_BYTES // itemsize)
-        scattered = gpu.result_bytes(gemm, config.splits) * len(gemm.phases) * (scatter - 1)
-        memory = gpu.traffic_s(gemm, target, config.splits) + scattered / (2 * target.bandwidth)
-        return max(compute, memory, latency) + 0.4 * min(compute, memory)
+        loads = config.rows / image.vector + config.columns / other.vector
+        products = cells * self.product_cost(gemm, config)
+        step = config.depth * (products + self.load_cost * loads) + 130 * config.threads
+        # Too few warps cannot cover each other's barriers and loads.
+        warps = min(rounds, config.resident) * config.threads / 32
+        scatter = min(result.stride, 8) - 1
+        ends = 300 * config.threads + cells * (45 / result.vector + 180 * scatter)
+        instructions = rounds * (steps * step * (1 + 8 / warps**2) + ends)
+        compute_s = 2 * instructions * target.device.compute_units / target.flops
+        latency_s = ceil_div(rounds, config.resident) * steps * 0.35e-6
+        memory_s = gpu.traffic_s(gemm, target, config.splits)
+        return 2e-6 + gpu.overlapped(max(compute_s, latency_s), memory_s, 2)
 
     def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Staged) -> None:
         image, other, result = (found := self.walks(gemm)).image, found.other, found.result

@@ -209,19 +209,21 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
         )
 
     def estimate_s(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> float:
-        steps = _blocks(gemm).steps
+        """The constants, in clocks, are fitted to every configuration's time on an H200."""
+        steps, cells = _blocks(gemm).steps, config.rows * config.columns
         mean_steps = math.ceil(sum(steps) / len(steps) / config.splits)
-        per_unit = ceil_div(_tile_count(gemm, config), target.device.compute_units)
-        multiply = config.rows * config.columns * 16 * _slices(gemm) / 1750
-        step_clocks = max(multiply, config.stage_bytes / 50)
+        share = _tile_count(gemm, config) / target.device.compute_units
+        rounds = math.ceil(share)
+        sharing = min(rounds, config.resident)
+        multiply = max(cells * 16 * _slices(gemm) / 1680, config.stage_bytes / 80)
+        step = gpu.overlapped(multiply, 1900 / (config.stages * sharing), 1.7)
         itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
-        store_clocks = (
-            config.rows * config.columns * (itemsize if _stores_vectors(gemm) else 16) / 40
-        )
-        hidden = min(per_unit, config.resident)
-        compute = per_unit * (mean_steps * step_clocks + (store_clocks + 400) / hidden)
-        times = compute / target.clock_hz, gpu.traffic_s(gemm, target, config.splits)
-        return 3e-6 + max(times) + 0.2 * min(times)
+        store = cells * (itemsize if _stores_vectors(gemm) else 12) / 37 + 590
+        # Power limits the clock, so idle multiprocessors speed up the others.
+        busy_rounds = rounds * (share / rounds) ** 0.35
+        clocks = busy_rounds * mean_steps * step + rounds * store / sharing
+        memory_s = gpu.traffic_s(gemm, target, config.splits)
+        return 3e-6 + gpu.overlapped(clocks / target.clock_hz, memory_s, 3.7)
 
     def emit(
         self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: WgmmaConfig
