@@ -51,7 +51,9 @@ void channel_sum(global const source_t *restrict source, global STORAGE(RESULT) 
     for (index_t first = part * job.part_terms + row; first < end; first += BLOCK_TERMS * rows) {
         const index_t stop = min(first + BLOCK_TERMS * rows, end);
         sums_t block = -excess;
+#if GROUP > 1
         #pragma unroll 4
+#endif
         for (index_t term = first; term < stop; term += rows) {
             index_t outer = term;
             const int cell = CHANNELS_LAST ? 0 : next_digit(&outer, job.vectors) * WIDTH;

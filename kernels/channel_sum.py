@@ -9,6 +9,7 @@ from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.source import program
 from graphconv.kernels.strided import (
     Strided,
+    cpu_width,
     dense,
     group_size,
     is_wide,
@@ -26,7 +27,6 @@ _JOB = np.dtype(
     ],
     align=True,
 )
-_CPU_WIDTH = 16
 _CPU_PART_BYTES = 256 * 1024
 """Neighbouring work-items read the same rows, which should still be in the cache."""
 _MOST_COLUMNS = 16
@@ -50,7 +50,9 @@ def emit_channel_sum(
         emit_fill(tasks, name, result.shape, dense(result), target)
         return
     last = inner == 1
-    width = packet_width(itemsize, channels if last else inner) if group > 1 else _CPU_WIDTH
+    width = cpu_width(target, source.dtype)
+    if group > 1:
+        width = packet_width(itemsize, channels if last else inner)
     column_count = ceil_div(channels, width) if last else channels
     columns = min(1 << (column_count - 1).bit_length(), _MOST_COLUMNS, group) if last else 1
     tiles, vectors = ceil_div(column_count, columns), ceil_div(inner, width)

@@ -13,8 +13,6 @@
 
 #define BLOCK_TERMS 256
 
-typedef ACCUMULATOR(SOURCE) value_t;
-
 typedef struct {
     long offset, outer, group, channel, axis[3];
 } View;
@@ -51,7 +49,7 @@ typedef struct {
 #define WRITE_PACKET(T, p, packet) PASTE(vstore, WIDTH)(packet, 0, p)
 #endif
 
-typedef PACKET(SOURCE, WIDTH) Loaded;
+typedef VECTOR(STORAGE(SOURCE), WIDTH) loaded_t;
 typedef PACKET(RESULT, WIDTH) Stored;
 
 INLINE Step step_at(const Job *job, index_t index) {
@@ -69,11 +67,12 @@ INLINE Step step_at(const Job *job, index_t index) {
     return step;
 }
 
-INLINE Loaded load_lanes(global const STORAGE(SOURCE) *cells, long stride, int lanes, bool packets) {
-    Loaded loaded;
-    if (packets && lanes == WIDTH) loaded.whole = READ_PACKET(SOURCE, cells);
-    else EACH_LANE(i) loaded.lane[i] = i < lanes ? cells[i * stride] : 0;
-    return loaded;
+/* Lanes past the last channel repeat it, which needs no branch. */
+INLINE loaded_t load_lanes(global const STORAGE(SOURCE) *cells, long stride, int lanes, bool packets) {
+    if (packets && lanes == WIDTH) return READ_PACKET(SOURCE, cells);
+    PACKET(SOURCE, WIDTH) loaded;
+    EACH_LANE(i) loaded.lane[i] = cells[min(i, lanes - 1) * stride];
+    return loaded.whole;
 }
 
 INLINE void store_lanes(global STORAGE(RESULT) *cells, long stride, int lanes, bool packets,
@@ -111,8 +110,7 @@ void im2col(global const STORAGE(SOURCE) *restrict image, global STORAGE(RESULT)
             Stored cells;
             cells.whole = 0;
             if (inside)
-                cells.whole =
-                    load_lanes(image + from, job.image.channel, step.lanes, job.source_packets).whole;
+                cells.whole = load_lanes(image + from, job.image.channel, step.lanes, job.source_packets);
             store_lanes(columns + to, job.columns.channel, step.lanes, job.result_packets, cells);
         }
     }
@@ -154,26 +152,23 @@ void col2im(global const STORAGE(SOURCE) *restrict columns, global STORAGE(RESUL
             first += hits[a].first;
             cell += step.pixel[a] * job.image.axis[a];
         }
-        value_t total[WIDTH], block[WIDTH];
-        EACH_LANE(i) total[i] = block[i] = 0;
+        loaded_t blocks = 0, block = 0;
         int terms = 0;
         for (int d = 0; d < hits[0].count; d++)
         for (int h = 0; h < hits[1].count; h++)
         for (int w = 0; w < hits[2].count; w++) {
             const long at = first + d * hits[0].step + h * hits[1].step + w * hits[2].step;
-            const Loaded term =
-                load_lanes(columns + at, job.columns.channel, step.lanes, job.source_packets);
-            EACH_LANE(i) block[i] += term.lane[i];
-            if (++terms % BLOCK_TERMS == 0) EACH_LANE(i) total[i] += block[i], block[i] = 0;
+            block += load_lanes(columns + at, job.columns.channel, step.lanes, job.source_packets);
+            if (++terms % BLOCK_TERMS == 0) blocks += block, block = 0;
         }
-        EACH_LANE(i) total[i] += block[i];
+        PACKET(SOURCE, WIDTH) total = {blocks + block};
         if (job.has_bias)
-            EACH_LANE(i) if (i < step.lanes) total[i] += LOAD(RESULT, bias + step.channel + i);
+            EACH_LANE(i) if (i < step.lanes) total.lane[i] += LOAD(RESULT, bias + step.channel + i);
         if (job.has_addend)
             EACH_LANE(i)
-                if (i < step.lanes) total[i] += LOAD(RESULT, addend + cell + i * job.image.channel);
+                if (i < step.lanes) total.lane[i] += LOAD(RESULT, addend + cell + i * job.image.channel);
         Stored sums;
-        EACH_LANE(i) ENCODE(RESULT, &sums.lane[i], job.relu ? RELU(total[i]) : total[i]);
+        EACH_LANE(i) ENCODE(RESULT, &sums.lane[i], job.relu ? RELU(total.lane[i]) : total.lane[i]);
         store_lanes(image + cell, job.image.channel, step.lanes, job.result_packets, sums);
     }
 }

@@ -16,6 +16,7 @@ from graphconv.kernels.strided import (
     RAW_NAMES,
     VECTOR_BYTES,
     aligned,
+    cpu_width,
     group_size,
     is_wide,
     memory_time_s,
@@ -48,10 +49,10 @@ _JOB = np.dtype(
     ],
     align=True,
 )
-_CPU_WIDTH = 8
+_MOST_LANES = 8
 _CPU_STEPS = 256
-_CPU_STEP_S = 25e-9
-_CPU_LANE_S = 0.8e-9
+_CPU_STEP_S = 50e-9
+_CPU_LANE_S = 1.5e-9
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
     to_columns, group = kind == "im2col", group_size(target)
     source, result = (job.image, job.columns) if to_columns else (job.columns, job.image)
     itemsize = job.columns.tensor.dtype.itemsize
-    width = min(VECTOR_BYTES // itemsize, _CPU_WIDTH) if group > 1 else _CPU_WIDTH
+    widest = VECTOR_BYTES // itemsize if group > 1 else cpu_width(target, job.columns.tensor.dtype)
+    width = min(widest, _MOST_LANES)
     steps = 1 if group > 1 else _CPU_STEPS
     packets = ceil_div(job.channels, width)
     pixels = [window.positions if to_columns else window.size for window in job.windows]

@@ -14,6 +14,7 @@ from graphconv.kernels.strided import (
     WALK,
     Dimension,
     Strided,
+    cpu_width,
     gpu_style,
     group_size,
     is_wide,
@@ -32,6 +33,8 @@ _JOB = np.dtype(
     ],
     align=True,
 )
+_CPU_TILE = 128
+_GPU_TILE = 64
 _LEAST_GPU_SIDE = 16
 """A narrower matrix would leave most of a tile's work-items idle."""
 _CPU_EDGE_CELL_S = 0.5e-9
@@ -84,7 +87,8 @@ def _transpose(
     target: Target,
 ) -> Node:
     itemsize = source.tensor.dtype.itemsize
-    tile, group = 32 if itemsize == 8 else 64, group_size(target)
+    group = group_size(target)
+    tile = _CPU_TILE if group == 1 else _GPU_TILE // 2 if itemsize == 8 else _GPU_TILE
     matrices = math.prod(d.count for d in repeats)
     moved = matrices * columns.count * (rows.length + rows.count) * itemsize
     if group > 1:
@@ -95,10 +99,10 @@ def _transpose(
         store_width = packet_width(itemsize, rows.count, destination.offset, *pitches)
         time_s = memory_time_s(moved, target, 0.85 if min(load_width, store_width) > 1 else 0.6)
     else:
-        load_width = store_width = 16 if target.device.vector_width >= 16 else 8
+        load_width = store_width = cpu_width(target, source.tensor.dtype)
         edge_cells = matrices * columns.count * (rows.count % store_width)
         edge_s = edge_cells * _CPU_EDGE_CELL_S / target.device.compute_units
-        time_s = memory_time_s(moved, target, 0.7) + edge_s
+        time_s = memory_time_s(moved, target, 0.65) + edge_s
 
     def tiles(dimension: Dimension) -> Dimension:
         count = ceil_div(dimension.count, tile)

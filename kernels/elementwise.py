@@ -19,6 +19,7 @@ from graphconv.kernels.strided import (
     Dimension,
     Strided,
     aligned,
+    cpu_width,
     gpu_style,
     group_size,
     is_wide,
@@ -40,11 +41,8 @@ _JOB = np.dtype(
     align=True,
 )
 _CPU_RUN = 8192
-_CPU_WIDTH = 16
 _CPU_ROW_S = 15e-9
 _CPU_STRIDED_CELL_S = 0.6e-9
-_SHORT = 16
-"""A dimension below this cannot keep a warp's accesses together by itself."""
 _MOST_ROWS = 32
 _PARTS_PER_ROW = 4
 _BUSY_ITEMS_PER_UNIT = 1024
@@ -87,7 +85,7 @@ def dimensions_of(
     """`padding` is the zeros before and after `shape` in the destination, on each axis."""
     zeros = (0,) * len(shape)
     return merged(
-        Dimension(before + count + after, *strides, before, count)
+        Dimension._make((before + count + after, *strides, before, count))
         for count, (before, after), *strides in zip(
             shape,
             padding or [(0, 0)] * len(shape),
@@ -161,7 +159,8 @@ def emit_elementwise(
         path, defines = "gpu", {"GROUP": group, "WIDTH": lanes.width, "SHARED": per_group < group}
     else:
         lanes, count, per_group = _Lanes(dimensions), cells, _CPU_RUN
-        path, defines = "cpu", {"RUN": _CPU_RUN, "WIDTH": _CPU_WIDTH}
+        width = cpu_width(target, source_type, result_type)
+        path, defines = "cpu", {"RUN": _CPU_RUN, "WIDTH": width}
 
     bias, addend = epilogue.bias, epilogue.addend
     accumulates = addend == destination.tensor
@@ -194,9 +193,14 @@ def emit_elementwise(
 
 
 def _lanes(dimensions: list[Dimension], widest: int, source: int, destination: int) -> _Lanes:
-    """Prefer packets in the destination, then in the source. The arguments are their offsets."""
+    """Prefer packets in the destination, then in the source. The arguments are their offsets.
+
+    Neighbouring work-items run along the other view, so that its single accesses combine.
+    """
     inner = dimensions[0]
-    along_source = next((d for d in dimensions if d.source == 1), None)
+    along_source = min(
+        (d for d in dimensions if d.source), key=lambda d: abs(d.source), default=inner
+    )
 
     def loads(width: int, lane: Dimension) -> bool:
         others = (d.source for d in dimensions if d is not lane)
@@ -204,7 +208,7 @@ def _lanes(dimensions: list[Dimension], widest: int, source: int, destination: i
 
     def packed(fast: Dimension, lane: Dimension, width: int, stores: bool) -> _Lanes:
         packets = ceil_div(lane.count, width)
-        step = Dimension(packets, *(stride * width for stride in lane[1:4]), 0, packets)
+        step = Dimension._make((packets, *(stride * width for stride in lane[1:4]), 0, packets))
         rest = [d for d in dimensions if d is not lane and d is not fast]
         return _Lanes([fast, step, *rest], lane, width, loads(width, lane), stores)
 
@@ -212,12 +216,10 @@ def _lanes(dimensions: list[Dimension], widest: int, source: int, destination: i
     for width in widths:
         others = (d.destination for d in dimensions[1:])
         if inner.destination == 1 and width > 1 and aligned(width, destination, *others):
-            if along_source and along_source is not inner and along_source.count < _SHORT:
-                return packed(along_source, inner, width, True)
-            return packed(UNIT, inner, width, True)
-    if along_source and along_source is not inner:
+            return packed(UNIT if along_source is inner else along_source, inner, width, True)
+    if along_source is not inner and along_source.source == 1:
         return packed(inner, along_source, widest, False)
-    # Neighbouring work-items take neighbouring cells, and each keeps several loads in flight.
+    # No packets, but each work-item still keeps several loads in flight.
     return packed(inner, dimensions[1] if len(dimensions) > 1 else UNIT, widths[1], False)
 
 

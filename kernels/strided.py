@@ -9,7 +9,7 @@ import numpy as np
 
 from graphconv.kernels.divisor import DIVISOR, divisor
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Part, Tensor
+from graphconv.scheduler.tasks import DType, Part, Tensor
 
 MAX_DIMENSIONS = 7
 MAX_MERGED = 2**30
@@ -126,6 +126,12 @@ def packet_width(itemsize: int, *offsets: int) -> int:
     """Cells per aligned access. Only three widths are used, so that programs stay few."""
     widest = VECTOR_BYTES // itemsize
     return next(width for width in (widest, widest // 2, 1) if aligned(width, *offsets))
+
+
+def cpu_width(target: Target, *dtypes: DType) -> int:
+    """Cells in a vector that fits a register. Compilers warn of wider ones."""
+    register_bytes = 4 * min(max(target.device.vector_width, 4), 16)
+    return register_bytes // max(4, *(dtype.itemsize for dtype in dtypes))
 
 
 def gpu_style(target: Target) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from graphconv.kernels.divisor import ceil_div
+
 
 class Window(NamedTuple):
     """One spatial axis. Tap r of position p meets cell `p * stride + r * dilation - padding`.
@@ -16,3 +18,8 @@ class Window(NamedTuple):
     stride: int = 1
     dilation: int = 1
     padding: int = 0
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether the positions are every `stride`th cell, each alone."""
+        return (self.taps, self.padding, self.positions) == (1, 0, ceil_div(self.size, self.stride))

@@ -1,13 +1,16 @@
 """Builds a solver's graphs for a request, and finds the fastest that fits the workspace."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from graphconv.errors import SolverError
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.gemm.backend import GemmConfig
+from graphconv.kernels.gemm.backends import has_tensor_cores
 from graphconv.kernels.gemm.lowering import tuning_configs
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.problem.options import shown
@@ -16,9 +19,14 @@ from graphconv.scheduler.tasks import Role, TaskGraph
 from graphconv.selection.request import Request
 from graphconv.selection.solution import Solution
 from graphconv.solvers.builder import Builder, Tally, TooSlowError
-from graphconv.solvers.config import SolverConfig, frozen_variant, parse_solver_config
+from graphconv.solvers.config import SolverConfig, Variant, frozen_variant, parse_solver_config
 from graphconv.solvers.slicing import default_images, emit_sliced, fewest_images, most_images
 from graphconv.solvers.solver import Solver
+
+_MARGIN = 0.999
+"""A later solver must win by more than rounding."""
+_PROBED_SLICES = 3
+_TYPICAL_BATCHES = ((range(2, 16), 8), (range(16, 65), 32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +50,24 @@ class Choice:
         roomy = sum(tensor.nbytes + self.alignment for tensor in temporaries) <= room
         return roomy or self.workspace_bytes <= room
 
+    @property
+    def exact_config(self) -> SolverConfig:
+        """With the GEMMs' configuration spelled out, if they share one."""
+        used = {config for _, config in self.gemms}
+        if len(used) != 1:
+            return self.config
+        return replace(self.config, max_splits=0, lean=0, atomics=0, gemm=used.pop())
+
+    @property
+    def uses_its_config(self) -> bool:
+        """False if no GEMM could take the configuration that was given for them."""
+        given = self.config.gemm
+        return given is None or any(used == given for _, used in self.gemms)
+
     @cached_property
     def solution(self) -> Solution:
-        config, used = self.config, {config for _, config in self.gemms}
-        if len(used) == 1:  # Spelled out, it stays the same when the defaults change.
-            config = SolverConfig(config.variant, config.images, gemm=used.pop())
-        solver = self.solver
-        return Solution(
-            solver.name, solver.number, config.text, self.workspace_bytes, 1e3 * self.time_s
-        )
+        solver, text = self.solver, self.exact_config.text
+        return Solution(solver.name, solver.number, text, self.workspace_bytes, 1e3 * self.time_s)
 
 
 def build(
@@ -77,6 +94,8 @@ def build_from_text(request: Request, solver: Solver, text: str) -> Choice:
             config = replace(config, variant=frozen_variant(variants[0]))
         if config.variant not in map(frozen_variant, variants):
             raise ValueError(f"the solver has no variant {dict(config.variant)} for this problem")
+        if config.tf32 and not _takes_tf32(request, solver):
+            raise ValueError("TF32 does not apply to this solver, type and device")
         if conv.batch and config.images:
             least, most = fewest_images(conv), most_images(conv)
             if not least <= min(config.images, conv.batch) <= most:
@@ -85,9 +104,9 @@ def build_from_text(request: Request, solver: Solver, text: str) -> Choice:
         reason = str(error)
     else:
         choice = build(request, solver, config)
-        if not (config.gemm and conv.batch) or any(used == config.gemm for _, used in choice.gemms):
+        if choice.uses_its_config or not conv.batch:
             return choice
-        reason = f"the {config.gemm.backend} back end cannot run it for this problem and device"
+        reason = "the back end cannot run it for this problem and device"
     raise SolverError(f"the configuration {shown(text)} is not valid for {solver.name}: {reason}")
 
 
@@ -101,21 +120,43 @@ def best_fit(request: Request, solver: Solver, budget_s: float = math.inf) -> Ch
     return best
 
 
+def default_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None:
+    """The fastest default graph of `solvers` that fits the workspace.
+
+    On a GPU the best kernel changes every few images while the batch is small, and each new one
+    is a compile. So small batches take the choice of a typical batch near them.
+    """
+    batch = request.conv.batch
+    typical = next((n for sizes, n in _TYPICAL_BATCHES if batch in sizes), batch)
+    if request.target.device.is_gpu and typical != batch and _is_modest(request):
+        model = _fastest(_with_batch(request, typical), solvers)
+        if model and not model.config.images:
+            choice = build(request, model.solver, model.exact_config)
+            if choice.fits(request.room) and choice.uses_its_config:
+                return choice
+    return _fastest(request, solvers)
+
+
+def _fastest(request: Request, solvers: Sequence[Solver]) -> Choice | None:
+    best = None
+    for solver in solvers:
+        best = best_fit(request, solver, _MARGIN * best.time_s if best else math.inf) or best
+    return best
+
+
 def least_workspace(request: Request, solver: Solver) -> int:
     """The smallest limit for which `best_fit` finds a graph."""
     hopeless = replace(request, workspace_limit=-1)
-    return min(
-        choice.workspace_bytes
-        for start in _starts(request, solver)
-        for choice in _shrinking(hopeless, solver, start, math.inf, thorough=True)
-    )
+    ladders = (_shrinking(hopeless, solver, start, math.inf) for start in _starts(request, solver))
+    least = min(chain(*ladders), key=lambda choice: choice.workspace_bytes)
+    return max(least.workspace_bytes, build(request, solver, least.config).workspace_bytes)
 
 
 def tuning_choices(request: Request, solver: Solver) -> Iterator[Choice]:
     """Every distinct configuration worth timing that fits, each variant's default first."""
     defaults = []
     for variant in solver.tuning_variants(request.conv, request.target):
-        ladder = _shrinking(request, solver, SolverConfig(frozen_variant(variant)), math.inf)
+        ladder = _shrinking(request, solver, _start(request, solver, variant), math.inf)
         if fitting := [choice for choice in ladder if choice.fits(request.room)]:
             defaults.append(min(fitting, key=lambda choice: choice.time_s))
     defaults.sort(key=lambda choice: choice.time_s)
@@ -133,38 +174,69 @@ def tuning_choices(request: Request, solver: Solver) -> Iterator[Choice]:
 
 def _starts(request: Request, solver: Solver) -> Iterator[SolverConfig]:
     for variant in solver.variants(request.conv, request.target):
-        yield SolverConfig(frozen_variant(variant))
+        yield (start := _start(request, solver, variant))
         if "atomics" in request.allow:
-            yield SolverConfig(frozen_variant(variant), atomics=1)
+            yield replace(start, atomics=1)
+
+
+def _start(request: Request, solver: Solver, variant: Variant) -> SolverConfig:
+    tf32 = "tf32" in request.allow and _takes_tf32(request, solver)
+    return SolverConfig(frozen_variant(variant), tf32=int(tf32))
+
+
+def _takes_tf32(request: Request, solver: Solver) -> bool:
+    """Winograd's transforms would magnify the rounding past its stated bound."""
+    usable = has_tensor_cores(request.problem.dtype, request.target, tf32=True)
+    return usable and not solver.error_bound
 
 
 def _shrinking(
-    request: Request, solver: Solver, start: SolverConfig, budget_s: float, thorough: bool = False
+    request: Request, solver: Solver, start: SolverConfig, budget_s: float
 ) -> Iterator[Choice]:
     """Graphs that take less and less workspace, until going on could only cost time.
 
     For each size of slice, splits are halved until the graph fits. The sequence does not depend on
     the limit, only where it stops does, so a limit works exactly if it reaches the least of them.
     """
-    for attempt, images in enumerate(_slice_sizes(request, solver)):
-        if attempt == 1 and not thorough and not _one_image_fits(request, solver, start):
+
+    def attempt(config: SolverConfig) -> Choice:
+        return _build_if_promising(request, solver, config, budget_s)
+
+    for images in _slice_sizes(request, solver):
+        try:
+            choice = attempt(replace(start, images=images))
+        except TooSlowError:
             return
-        config: SolverConfig | None = replace(start, images=images)
-        steps = 0
-        while config:
-            try:
-                choice = build(request, solver, config, budget_s)
-            except TooSlowError:
-                if steps == 0:
-                    return
-                break
-            yield choice
-            if choice.fits(request.room):
-                if steps == 0:
-                    return
-                budget_s = choice.time_s
-                break
-            config, steps = _leaner(choice), steps + 1
+        yield choice
+        if choice.fits(request.room):
+            return
+        if not choice.gemms:
+            continue
+        with suppress(TooSlowError):
+            # Without splits it may well pass the budget, but it shows whether halving can help.
+            lean = replace(choice.config, atomics=0, lean=1)
+            yield (leanest := _build_if_promising(request, solver, lean, math.inf))
+            while leanest.fits(request.room) and not choice.fits(request.room):
+                splits = max(config.splits for _, config in choice.gemms)
+                fewer = replace(choice.config, max_splits=splits // 2)
+                choice = attempt(fewer) if splits >= 4 else leanest
+            if leanest.fits(request.room):
+                yield choice
+                budget_s = min(budget_s, choice.time_s)
+
+
+def _build_if_promising(
+    request: Request, solver: Solver, config: SolverConfig, budget_s: float
+) -> Choice:
+    """The graph, or only its first slices if they already pass the workspace limit."""
+    batch = request.conv.batch
+    images = config.images or (default_images(solver, request.conv, request.target) if batch else 1)
+    if batch > 2 * _PROBED_SLICES * images:
+        short = _with_batch(request, _PROBED_SLICES * images + batch % images)
+        probe = build(short, solver, replace(config, images=images), budget_s)
+        if not probe.fits(request.room):
+            return replace(probe, config=config)
+    return build(request, solver, config, budget_s)
 
 
 def _slice_sizes(request: Request, solver: Solver) -> Iterator[int]:
@@ -179,17 +251,11 @@ def _slice_sizes(request: Request, solver: Solver) -> Iterator[int]:
         yield images
 
 
-def _leaner(choice: Choice) -> SolverConfig | None:
-    if choice.config.lean or not choice.gemms:
-        return None
-    splits = max(config.splits for _, config in choice.gemms)
-    if splits >= 4:
-        return replace(choice.config, max_splits=splits // 2)
-    return SolverConfig(choice.config.variant, choice.config.images, lean=1)
+def _is_modest(request: Request) -> bool:
+    """Whether any typical batch of these images is within the limits, and needs no slices."""
+    return max(request.conv.x.outer, request.conv.y.outer) * 64 <= request.target.offset_limit
 
 
-def _one_image_fits(request: Request, solver: Solver, start: SolverConfig) -> bool:
-    """A quick test that spares building hundreds of slices in vain."""
-    shape = (1, *request.problem.input_shape[1:])
-    single = replace(request, problem=replace(request.problem, input_shape=shape))
-    return build(single, solver, replace(start, lean=1)).fits(request.room)
+def _with_batch(request: Request, batch: int) -> Request:
+    shape = (batch, *request.problem.input_shape[1:])
+    return replace(request, problem=replace(request.problem, input_shape=shape))

@@ -1,9 +1,9 @@
 """Picks a solver and a configuration by estimate. Nothing here touches a device."""
 
-import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from graphconv.errors import SolverError, WorkspaceError
@@ -13,7 +13,7 @@ from graphconv.problem.options import Layout, Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.schedule import minimum_workspace
 from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
-from graphconv.selection.candidates import Choice, best_fit, build_from_text, least_workspace
+from graphconv.selection.candidates import Choice, build_from_text, default_choice, least_workspace
 from graphconv.selection.request import (
     Allow,
     Request,
@@ -26,6 +26,7 @@ from graphconv.selection.request import (
     workspace_room,
 )
 from graphconv.selection.solution import Solution
+from graphconv.selection.stored import measured_first, stored_choice
 from graphconv.solvers.bias_gradient import emit_bias_gradient, gradient_tensors
 from graphconv.solvers.builder import Builder, Copies, Tally
 from graphconv.solvers.convolution import convolution_of
@@ -34,8 +35,6 @@ from graphconv.solvers.slicing import emit_sliced
 from graphconv.solvers.solver import Solver
 
 _OPERANDS = (Role.INPUT, Role.OUTPUT)
-_MARGIN = 0.999
-"""A later solver must win by more than rounding."""
 
 
 def choose(
@@ -46,10 +45,11 @@ def choose(
     allow: Allow = (),
     workspace_limit: int | None = None,
 ) -> Choice:
-    """The graph with the best estimate among those that the options permit."""
+    """The stored winner, or else the best estimate, among the graphs that the options permit."""
     request = make_request(problem, target, allow, workspace_limit)
     if solver is None:
-        return _forced(request, request.solvers()) or _fastest(request)
+        forced = forced_choice(request, request.solvers())
+        return forced or stored_choice(request) or _fastest(request)
     named = solver_named(solver)
     if refusal := request.refusal(named, named=True):
         others = ", ".join(other.name for other in request.solvers()) or "none"
@@ -59,29 +59,29 @@ def choose(
         if not exact.fits(request.room):
             raise _too_large(request, f"this solution of {named.name}", exact.workspace_bytes)
         return exact
-    if choice := _forced(request, [named]) or best_fit(request, named):
+    known = forced_choice(request, [named]) or stored_choice(request, named)
+    if choice := known or default_choice(request, [named]):
         return choice
     raise _too_large(request, f"solver {named.name!r}", least_workspace(request, named))
 
 
 def ranked_choices(request: Request) -> list[Choice]:
     """Each permitted solver's best default graph, fastest first."""
-    found = [choice for solver in request.solvers() if (choice := best_fit(request, solver))]
-    ranked = []
-    while found:
-        best = found[0]
-        for choice in found:
-            best = choice if choice.time_s < _MARGIN * best.time_s else best
-        ranked.append(best)
-        found.remove(best)
-    return ranked
+    solvers = request.solvers()
+    best = default_choice(request, solvers)
+    if best is None:
+        return []
+    others = (default_choice(request, [solver]) for solver in solvers if solver is not best.solver)
+    # One that was passed over, to save a compile or by a hair, counts as no faster.
+    rest = [replace(choice, time_s=max(choice.time_s, best.time_s)) for choice in others if choice]
+    return [best, *sorted(rest, key=lambda choice: choice.time_s)]
 
 
 def rank_solutions(
     problem: Problem, target: Target, *, allow: Allow = (), workspace_limit: int | None = None
 ) -> list[Solution]:
     request = make_request(problem, target, allow, workspace_limit)
-    return [choice.solution for choice in ranked_choices(request)]
+    return measured_first(request, ranked_choices(request))
 
 
 def explain_problem(
@@ -89,17 +89,22 @@ def explain_problem(
 ) -> str:
     """A line for every solver: its rank, or why it is not used."""
     request = make_request(problem, target, allow, workspace_limit)
-    solutions = [choice.solution for choice in ranked_choices(request)]
+    estimated = ranked_choices(request)
+    solutions = measured_first(request, estimated)
     width = max(len(solver.name) for solver in SOLVERS)
     lines = [problem.command, f"on {target.device.name}:"]
     for rank, found in enumerate(solutions, 1):
         lines.append(
-            f"{rank:>3}. {found.solver:<{width}}  about {found.time_ms:.4f} ms, "
+            f"{rank:>3}. {found.solver:<{width}}  "
+            f"{'measured' if found.measured else 'about'} {found.time_ms:.4f} ms, "
             f"workspace {found.workspace_bytes} bytes, {found.config}"
         )
     for solver in SOLVERS:
         if all(found.solver != solver.name for found in solutions):
-            reason = request.refusal(solver) or (
+            reason = request.refusal(solver)
+            if any(choice.solver is solver for choice in estimated):
+                reason = "its result was wrong when find checked it"
+            reason = reason or (
                 f"it needs {least_workspace(request, solver)} bytes of workspace, "
                 f"and the limit is {request.room}"
             )
@@ -117,6 +122,7 @@ def emit_choice(
     *,
     addend: Tensor | None = None,
     copies: Copies | None = None,
+    builder: Callable[..., Builder] = Builder,
 ) -> None:
     """Add `choice` to a larger graph, on that graph's `tensors`, with `prefix` on every new name.
 
@@ -126,14 +132,12 @@ def emit_choice(
     conv = convolution_of(problem, tensors, addend)
     shared = {} if copies is None else copies
     tally = Tally(counted_nodes=len(tasks.nodes))
-    emit_sliced(Builder(tasks, target, choice.config, prefix, shared, tally), choice.solver, conv)
+    emit_sliced(builder(tasks, target, choice.config, prefix, shared, tally), choice.solver, conv)
 
 
 def _fastest(request: Request) -> Choice:
-    best, solvers = None, request.solvers()
-    for solver in solvers:
-        best = best_fit(request, solver, _MARGIN * best.time_s if best else math.inf) or best
-    if best:
+    solvers = request.solvers()
+    if best := default_choice(request, solvers):
         return best
     if not solvers:
         raise SolverError(
@@ -142,7 +146,7 @@ def _fastest(request: Request) -> Choice:
     raise _too_large(request, "every solver", min(least_workspace(request, s) for s in solvers))
 
 
-def _forced(request: Request, solvers: Sequence[Solver]) -> Choice | None:
+def forced_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None:
     """The fastest of `solvers` under GRAPHCONV_CONFIG, if it is set and valid for any."""
     text = os.environ.get("GRAPHCONV_CONFIG", "").strip()
     if not text or not solvers:

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from graphconv.kernels.copy import emit_copy
+from graphconv.kernels.dtypes import FLOAT32
 from graphconv.kernels.elementwise import emit_fill
 from graphconv.kernels.gemm import lowering
 from graphconv.kernels.gemm.backend import GemmConfig
@@ -80,6 +81,8 @@ class Builder:
     def gemm(self, name: str, gemm: Gemm) -> None:
         """Add a `gemm` node, and whatever its configuration needs around it."""
         gemm, config = simplified(gemm), self.config.gemm
+        if self.config.tf32 and gemm.dtype == FLOAT32:
+            gemm = replace(gemm, tf32=True)
         if config is None or not lowering.accepts(gemm, self.target, config):
             wish = self.config
             policy = GemmPolicy(not wish.lean, wish.max_splits, bool(wish.atomics))

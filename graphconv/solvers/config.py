@@ -32,13 +32,16 @@ class SolverConfig:
     """If set, those GEMMs take no workspace."""
     atomics: int = 0
     """If set, they add split parts atomically."""
+    tf32: int = 0
+    """If set, float32 GEMMs may round their operands to TF32."""
     gemm: GemmConfig | None = None
     """For every GEMM that it is valid for, which must be one at least."""
 
     @property
     def needs(self) -> frozenset[str]:
         """The entries of `allow` that it relies on."""
-        return frozenset(["atomics"] if self.atomics or (self.gemm and self.gemm.atomic) else [])
+        uses = {"atomics": self.atomics or (self.gemm and self.gemm.atomic), "tf32": self.tf32}
+        return frozenset(name for name, used in uses.items() if used)
 
     @property
     def text(self) -> str:

@@ -54,7 +54,7 @@ class Convolution:
 
     @property
     def operand_roles(self) -> list[str]:
-        return [role for role in "xwy" if role != self.result_role]
+        return [role for role in "xyw" if role != self.result_role]
 
     @property
     def result(self) -> View:
@@ -101,6 +101,13 @@ class Convolution:
     def with_views(self, **views: View) -> "Convolution":
         x, w, y = (views.get(role) or self.view(role) for role in "xwy")
         return replace(self, x=x, w=w, y=y)
+
+    def unstrided(self) -> "Convolution":
+        """With x cut down, on each pointwise axis, to the cells that the filter meets."""
+        windows = [Window(w.positions, w.positions) if w.is_pointwise else w for w in self.windows]
+        steps = (window.stride if window.is_pointwise else 1 for window in self.windows)
+        axes = tuple(stride * step for stride, step in zip(self.x.axes, steps, strict=True))
+        return replace(self, windows=tuple(windows), x=replace(self.x, axes=axes))
 
     def batch_slice(self, index: int, images: int) -> "Convolution":
         """The `index`th run of `images` images. The last may be shorter."""

@@ -1,5 +1,6 @@
 """Convolution as GEMMs that gather their operands as they go."""
 
+import math
 from collections.abc import Sequence
 
 from graphconv.kernels.divisor import round_up
@@ -10,6 +11,9 @@ from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.solver import Algorithm, Solver
 from graphconv.solvers.tiles import empty_tiles, filled_tiles, residue_count, tiles_gemm
+
+_MOST_SEPARATE_TAPS = 128
+"""A larger filter may have so many tiles that a launch for each is not worth estimating."""
 
 
 def window_gemm(conv: Convolution) -> Gemm:
@@ -35,7 +39,7 @@ def window_gemm(conv: Convolution) -> Gemm:
 def merge_variants(conv: Convolution) -> list[Variant]:
     """With merge=1, the tiles of a backward_data share launches."""
     if conv.direction == "backward_data" and residue_count(conv) > 1:
-        return [{"merge": 1}, {}]
+        return [{"merge": 1}, {}] if math.prod(conv.taps) <= _MOST_SEPARATE_TAPS else [{"merge": 1}]
     return [{}]
 
 

@@ -58,6 +58,10 @@ class ImplicitGemmNhwc(Solver):
     def emit(self, builder: Builder, conv: Convolution) -> None:
         pad, fold = builder.option("pad") or 1, builder.option("fold")
         channels, features = fold or round_up(conv.channels, pad), round_up(conv.features, pad)
+        whole = conv.shape("x")
+        in_place = channels == conv.channels and channels_last("x", whole, whole).found_in(conv.x)
+        if conv.direction != "backward_data" and not in_place:
+            conv = conv.unstrided()  # so that only the cells that are read are copied
         inner = replace(conv, channels=channels, features=features)
         packings = {
             role: channels_last(role, conv.shape(role), inner.shape(role)) for role in "xwy"

@@ -1,8 +1,12 @@
-"""The solvers for 1x1 filters without padding, where a convolution is a plain matrix product."""
+"""The solvers for 1x1 filters without padding, where a convolution is a plain matrix product.
 
+With the parameter `planes`, each takes the form of planes.py.
+"""
+
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import accumulator
 from graphconv.kernels.elementwise import emit_reduce
 from graphconv.kernels.gemm.lowering import strided
@@ -10,28 +14,38 @@ from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
 from graphconv.solvers.builder import Builder
+from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
+from graphconv.solvers.planes import emit_planes, has_planes, suits_planes
 from graphconv.solvers.solver import Algorithm, Solver
 
 
 def _refusal(conv: Convolution) -> str | None:
     if max(conv.taps) > 1:
         return "the filter is not 1x1"
-    if any(w.padding or w.positions != ceil_div(w.size, w.stride) for w in conv.windows):
-        return "there is padding"
-    return None
+    return None if all(window.is_pointwise for window in conv.windows) else "there is padding"
 
 
 def _is_strided(conv: Convolution) -> bool:
     return any(window.stride > 1 for window in conv.windows)
 
 
-def _unstrided(conv: Convolution) -> Convolution:
-    """With x cut down to the cells that the filter meets."""
-    axes = tuple(s * window.stride for s, window in zip(conv.x.axes, conv.windows, strict=True))
-    windows = tuple(Window(positions, positions) for positions in conv.positions)
-    return replace(conv, windows=windows, x=replace(conv.x, axes=axes))
+def _variants(conv: Convolution, target: Target, *views: View) -> list[Variant]:
+    """`views` are those that the GEMM takes as they lie."""
+    planes = all(has_planes(view, conv.positions) for view in views)
+    if planes and suits_planes(conv, math.prod(conv.positions), target):
+        return [{}, {"planes": 1}]
+    return [{}]
+
+
+def _emit_product(builder: Builder, conv: Convolution) -> None:
+    if builder.option("planes"):
+        emit_planes(builder, conv)
+    elif conv.direction == "backward_weights":
+        emit_implicit_gemm(builder, conv)
+    else:
+        emit_implicit_gemm(builder.without_workspace(), conv)
 
 
 class Gemm1x1(Solver):
@@ -44,8 +58,11 @@ class Gemm1x1(Solver):
     def refusal(self, conv: Convolution, target: Target) -> str | None:
         return _refusal(conv) or ("the stride is above 1" if _is_strided(conv) else None)
 
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        return _variants(conv, target, conv.x, conv.y)
+
     def emit(self, builder: Builder, conv: Convolution) -> None:
-        emit_implicit_gemm(builder.without_workspace(), conv)
+        _emit_product(builder, conv)
 
 
 class Gemm1x1Strided(Solver):
@@ -60,24 +77,35 @@ class Gemm1x1Strided(Solver):
     def refusal(self, conv: Convolution, target: Target) -> str | None:
         return _refusal(conv) or (None if _is_strided(conv) else "the stride is 1")
 
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        pixels = conv.batch * math.prod(conv.positions)
+        return [{}, {"planes": 1}] if suits_planes(conv, pixels, target) else [{}]
+
     def emit(self, builder: Builder, conv: Convolution) -> None:
-        dense, x, y = _unstrided(conv), conv.labels["x"], conv.labels["y"]
+        dense, x, y = conv.unstrided(), conv.labels["x"], conv.labels["y"]
         shape, order = dense.shape("x"), (1, 2, 0, *range(3, 3 + conv.rank))
-        # The addend is met only on the way back, and the result is rounded once.
+        # An addend is met only on the way back, and the result is rounded once.
         sum_type = accumulator(conv.dtype) if conv.addend else conv.x.tensor.dtype
         dy = builder.temporary_view(f"{y}_cnhw", conv.shape("y"), order, conv.dtype)
         dx = builder.temporary_view(f"{x}_cnhw", shape, order, sum_type)
         builder.fill_result(conv)
         builder.copy(f"transpose_{y}", "transpose", conv.shape("y"), conv.y, dy)
-        product = replace(dense, x=dx, y=dy)
+        product = _as_one_image(replace(dense, x=dx, y=dy))
         if conv.addend is None:
-            emit_implicit_gemm(builder.without_workspace(), product)
+            _emit_product(builder, product)
             builder.copy(f"transpose_{x}", "transpose", shape, dx, dense.x)
             return
-        product = replace(product, bias=None, addend=None, relu=False)
-        emit_implicit_gemm(builder.without_workspace(), product)
+        _emit_product(builder, replace(product, bias=None, addend=None, relu=False))
         where = (builder.tasks, f"{builder.prefix}transpose_{x}", shape, strided(dx))
         emit_reduce(*where, strided(dense.x), builder.target, conv.epilogue, kind="transpose")
+
+
+def _as_one_image(conv: Convolution) -> Convolution:
+    """In CNHW, a channel's pixels run on through the batch."""
+    pixels = conv.batch * math.prod(conv.positions)
+    x, y = (replace(view, outer=view.tensor.size, axes=(1,)) for view in (conv.x, conv.y))
+    windows = (Window(pixels, pixels),)
+    return replace(conv, batch=1, windows=windows, x=x, y=y, w=replace(conv.w, axes=(0,)))
 
 
 class Wrw1x1(Solver):
@@ -90,17 +118,20 @@ class Wrw1x1(Solver):
     def refusal(self, conv: Convolution, target: Target) -> str | None:
         return _refusal(conv)
 
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        return _variants(conv, target, *([conv.y] if _is_strided(conv) else [conv.x, conv.y]))
+
     def emit(self, builder: Builder, conv: Convolution) -> None:
-        dense = _unstrided(conv)
+        dense = conv.unstrided()
         if _is_strided(conv):
             dense = replace(dense, x=_subsampled(builder, dense))
-        emit_implicit_gemm(builder, dense)
+        _emit_product(builder, dense)
 
 
 def _subsampled(builder: Builder, conv: Convolution) -> View:
     """A dense copy of x in dy's layout, so that both are read the same way."""
     axes, shape = range(3, 3 + conv.rank), conv.shape("x")
-    order = (0, *axes, 1, 2) if conv.y.channel == 1 else (0, 1, 2, *axes)
+    order = (0, 1, 2, *axes) if has_planes(conv.y, conv.positions) else (0, *axes, 1, 2)
     copy = builder.temporary_view(f"{conv.labels['x']}_subsampled", shape, order, conv.dtype)
     builder.copy("subsample", "subsample", shape, conv.x, copy)
     return copy

@@ -1,6 +1,7 @@
 """Runs a solver on one slice of the batch after another."""
 
 import math
+from collections.abc import Iterator
 
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import accumulator
@@ -41,13 +42,10 @@ def emit_sliced(builder: Builder, solver: Solver, conv: Convolution) -> None:
             builder.fill_result(conv)
         return
     images = builder.config.images or default_images(solver, conv, builder.target)
-    count = ceil_div(conv.batch, images)
-    if count == 1:
+    if images >= conv.batch:
         solver.emit(builder, conv)
         return
-    if count * builder.target.launch_s > builder.tally.budget_s:
-        raise TooSlowError
-    pieces = ((builder.within(f"slice{i}"), conv.batch_slice(i, images)) for i in range(count))
+    pieces = _pieces(builder, conv, images)
     if conv.direction != "backward_weights":
         for scope, piece in pieces:
             solver.emit(scope, piece)
@@ -64,6 +62,19 @@ def emit_sliced(builder: Builder, solver: Solver, conv: Convolution) -> None:
             emit_reduce(*where, strided(total), scope.target, Epilogue(addend=total.tensor))
     if not exact:
         builder.copy("cast_dw", "cast", shape, total, conv.w)
+
+
+def _pieces(
+    builder: Builder, conv: Convolution, images: int
+) -> Iterator[tuple[Builder, Convolution]]:
+    """Gives up early if the slices so far show that the rest would pass the budget."""
+    for index in range(ceil_div(conv.batch, images)):
+        before_s = builder.estimate_s()
+        yield builder.within(f"slice{index}"), conv.batch_slice(index, images)
+        after_s, whole_slices_left = builder.estimate_s(), conv.batch // images - index - 1
+        # The first slice also pays for what all of them share.
+        if index and after_s + whole_slices_left * (after_s - before_s) > builder.tally.budget_s:
+            raise TooSlowError
 
 
 def _sums_like(builder: Builder, name: str, conv: Convolution) -> View:

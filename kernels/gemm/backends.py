@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphconv.kernels.dtypes import BFLOAT16, FLOAT16
+from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from graphconv.kernels.gemm import cpu, mma, portable, wgmma
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.spec import Gemm
@@ -37,7 +37,7 @@ def backend_tiers(gemm: Gemm, target: Target) -> list[list[Backend[Any]]]:
     return [tier for tier in tiers if tier]
 
 
-def has_tensor_cores(dtype: DType, target: Target) -> bool:
-    """Whether GEMMs of `dtype` run on tensor cores."""
+def has_tensor_cores(dtype: DType, target: Target, *, tf32: bool = False) -> bool:
+    """Whether GEMMs of `dtype` run on tensor cores; with `tf32`, whether they do as TF32."""
     name = target.backend or native_backends(target)[0]
-    return name in _TENSOR_CORES and dtype in (FLOAT16, BFLOAT16)
+    return name in _TENSOR_CORES and dtype in ((FLOAT32,) if tf32 else (FLOAT16, BFLOAT16))

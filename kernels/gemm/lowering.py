@@ -51,7 +51,7 @@ def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> GemmConfig
         for v in (gemm.image, gemm.filter, gemm.grid)
     )
     sizes = (gemm.batch, gemm.groups, gemm.channels, gemm.features, gemm.axes, gemm.phases)
-    shape = (gemm.form, sizes, views, gemm.bias is None, gemm.addend is None)
+    shape = (gemm.form, sizes, views, gemm.bias is None, gemm.addend is None, gemm.tf32)
     return _default_config(_Question(shape, target, policy, gemm))
 
 
@@ -74,8 +74,8 @@ def _backend_default(
         config = replace(config, splits=policy.max_splits)
         if not backend.accepts(gemm, target, config):
             return _backend_default(backend, gemm, target, GemmPolicy(workspace=False))
-    if config and policy.atomic and accepts(gemm, target, atomic := replace(config, atomic=True)):
-        return atomic
+    if config and policy.atomic and accepts(gemm, target, replace(config, atomic=True)):
+        config = replace(config, atomic=True)
     return config
 
 
@@ -120,7 +120,8 @@ def channel_epilogue(
     bias: Tensor | None, addend: Tensor | None, relu: bool, channels: int, rank: int
 ) -> Epilogue:
     """For a result indexed like `strided`, with `channels` in each group."""
-    return Epilogue(bias and Strided(bias, (0, channels, 1, *(0,) * rank)), addend, relu)
+    strides = (0, channels, 1, *(0,) * rank)
+    return Epilogue(Strided(bias, strides) if bias else None, addend, relu)
 
 
 def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: GemmConfig) -> None:

@@ -45,7 +45,7 @@ def simplified(gemm: Gemm) -> Gemm:
     axes, image, weights, grid, *per_phase, _ = zip(*lines, strict=True)
     positions, taps, origins = (zip(*field, strict=True) for field in per_phase)
     phases = tuple(
-        Phase(*fields, phase.filter_offset, phase.grid_offset)
+        Phase(fields[0], fields[1], fields[2], phase.filter_offset, phase.grid_offset)
         if has_taps
         else Phase(fields[0], (0,) * len(lines), fields[2], 0, phase.grid_offset)
         for phase, has_taps, *fields in zip(

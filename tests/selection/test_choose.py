@@ -1,0 +1,284 @@
+"""The options that steer the choice: solver, allow, workspace_limit and the environment."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphconv.errors import ProblemError, SolverError, WorkspaceError
+from graphconv.kernels.target import Target
+from graphconv.problem.problem import DIRECTIONS
+from graphconv.problem.reference import reference, reference_bias_gradient
+from graphconv.scheduler.schedule import make_schedule, minimum_workspace
+from graphconv.selection.choose import (
+    choose,
+    choose_backward,
+    choose_bias_gradient,
+    explain_problem,
+    rank_solutions,
+)
+from graphconv.selection.request import OPT_INS, make_request, workspace_room
+from graphconv.solvers.registry import SOLVERS
+from tests.support import pitfalls, serial
+from tests.support.convolutions import (
+    assert_right,
+    integer_operands,
+    make_problem,
+    random_problem,
+    run,
+)
+from tests.support.devices import A100, AMD_GPU, AVX2_CPU, AVX512_CPU, H100
+
+CPU, HOPPER = Target(AVX2_CPU), Target(H100)
+TARGETS = [CPU, HOPPER, *map(Target, (A100, AMD_GPU, AVX512_CPU))]
+STRIDED = make_problem("backward_data", 8, 32, 48, (14, 14), (3, 3), stride=2, padding=1)
+LONG_SUM = make_problem("backward_weights", 64, 32, 32, (56, 56), (3, 3), padding=1)
+
+
+def backends(choice):
+    return {config.backend for _, config in choice.gemms}
+
+
+def test_names_and_numbers_are_unique_and_stay_as_released():
+    keys = [key for solver in SOLVERS for key in (solver.name, solver.number, *solver.aliases)]
+    assert len(keys) == len(set(keys))
+    assert [(solver.number, solver.name) for solver in SOLVERS[:8]] == [
+        (1000, "implicit_gemm"),
+        (1001, "implicit_gemm_nhwc"),
+        (1002, "implicit_gemm_tilda"),
+        (1003, "gemm_1x1"),
+        (1004, "gemm_1x1_strided"),
+        (1005, "gemm_col2im"),
+        (1006, "gemm_im2col"),
+        (1007, "wrw_1x1"),
+    ]
+
+
+@pytest.mark.parametrize("key", ["gemm_col2im", 1005, np.int64(1005), "1005", "GemmBwdRest"])
+def test_a_solver_is_named_in_several_ways(key):
+    assert choose(STRIDED, CPU, solver=key).solution.solver == "gemm_col2im"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"solver": "gemm_col2in"}, SolverError, "did you mean 'gemm_col2im'"),
+        ({"solver": 7}, SolverError, "7 is unknown.*implicit_gemm"),
+        ({"solver": ["gemm_1x1"]}, SolverError, "unknown"),
+        ({"solver": "gemm_1x1"}, SolverError, "not 1x1; these do: implicit_gemm, "),
+        ({"solver": "gemm_im2col"}, SolverError, "only forward and backward_weights"),
+        ({"allow": "fast"}, ProblemError, "allow is 'fast'; use 'winograd'"),
+        ({"allow": 3}, ProblemError, "allow is 3"),
+        ({"workspace_limit": -1}, ProblemError, "workspace_limit is -1"),
+        ({"workspace_limit": "1MB"}, ProblemError, "workspace_limit is '1MB'"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, error, words):
+    with pytest.raises(error, match=words):
+        choose(STRIDED, CPU, **options)
+
+
+def test_float64_needs_a_device_that_has_it():
+    without = Target(replace(AMD_GPU, has_float64=False))
+    with pytest.raises(ProblemError, match=r"float64.*astype"):
+        choose(replace(STRIDED, dtype="float64"), without)
+    with pytest.raises(ProblemError, match="float64"):
+        choose_bias_gradient((2, 3, 4), "float64", "NCHW", without)
+
+
+def test_each_device_gets_its_back_end_unless_told_otherwise():
+    problem = make_problem("forward", 64, 128, 128, (28, 28), (3, 3), "float16", layout="NHWC")
+    found = [backends(choose(problem, target)) for target in TARGETS]
+    assert found == [{"cpu"}, {"wgmma"}, {"mma"}, {"portable"}, {"cpu"}]
+    assert backends(choose(problem, replace(HOPPER, excluded=frozenset({"wgmma"})))) == {"mma"}
+    assert backends(choose(problem, replace(HOPPER, backend="portable"))) == {"portable"}
+    assert backends(choose(problem, replace(CPU, backend="mma"))) == {"mma"}
+    assert backends(choose(STRIDED, replace(CPU, backend="mma"))) == {"cpu"}
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.device.name)
+def test_the_choice_heads_the_ranking_and_each_solution_rebuilds_its_graph(target):
+    rng = np.random.default_rng(0)
+    for problem in [LONG_SUM, STRIDED, *(random_problem(rng, dtype="float16") for _ in range(12))]:
+        ranked = rank_solutions(problem, target, allow=OPT_INS)
+        assert choose(problem, target, allow=OPT_INS).solution == ranked[0]
+        assert ranked == sorted(ranked, key=lambda solution: solution.time_ms)
+        for solution in ranked:
+            exact = choose(
+                problem, target, solver=solution, workspace_limit=solution.workspace_bytes
+            )
+            assert replace(exact.solution, time_ms=solution.time_ms) == solution
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.device.name)
+def test_nothing_inexact_is_chosen_without_allow(target):
+    for direction in DIRECTIONS:
+        problem = replace(LONG_SUM, direction=direction)
+        for limit in (None, 0, 50_000):
+            for solution in rank_solutions(problem, target, workspace_limit=limit):
+                choice = choose(problem, target, solver=solution)
+                assert not choice.solver.needs
+                assert not choice.solver.error_bound
+                assert not any(config.atomic or gemm.tf32 for gemm, config in choice.gemms)
+
+
+def test_tf32_is_used_only_when_allowed_or_named(monkeypatch):
+    choice = choose(LONG_SUM, HOPPER, allow="tf32")
+    assert [gemm.tf32 for gemm, _ in choice.gemms] == [True]
+    assert "portable" not in backends(choice)
+    assert choice.config.needs == {"tf32"}
+    assert backends(choose(LONG_SUM, HOPPER, solver=choice.solution)) == backends(choice)
+    assert not choose(LONG_SUM, CPU, allow="tf32").config.needs
+    monkeypatch.setenv("GRAPHCONV_CONFIG", choice.solution.config)
+    with pytest.warns(RuntimeWarning, match="allow='tf32'"):
+        assert backends(choose(LONG_SUM, HOPPER)) == {"portable"}
+
+
+def test_atomics_let_a_long_sum_split_without_workspace():
+    ((_, config),) = choose(LONG_SUM, HOPPER, allow="atomics", workspace_limit=0).gemms
+    assert config.atomic
+    assert config.splits > 1
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_results_stay_right_under_limits_from_zero(direction):
+    problem = make_problem(direction, 6, 8, 12, (20, 20), (3, 3), stride=2, padding=1)
+    target, operands = serial.target(), integer_operands(problem, np.random.default_rng(1))
+    for limit in (0, 1, 5_000, 30_000, 60_000, 10**6):
+        for solution in rank_solutions(problem, target, workspace_limit=limit):
+            choice = choose(problem, target, solver=solution.solver, workspace_limit=limit)
+            assert minimum_workspace(choice.tasks, target.device.alignment) <= limit
+            assert_right(problem, choice, operands)
+        assert choose(problem, target, workspace_limit=limit).solution.workspace_bytes <= limit
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_solver_that_cannot_fit_says_exactly_what_would(target, direction, taps):
+    problem = make_problem(direction, 6, 24, 40, (30, 30), (taps, taps), "float16", stride=2)
+    required = []
+    for solver in make_request(problem, target, (), None).solvers():
+        try:
+            choose(problem, target, solver=solver.name, workspace_limit=0)
+        except WorkspaceError as error:
+            required.append((solver.name, error.required_bytes))
+    assert len(required) >= 2
+    for name, size in required:
+        assert choose(problem, target, solver=name, workspace_limit=size).workspace_bytes == size
+        with pytest.raises(WorkspaceError, match=f"{name}.* needs {size} bytes"):
+            choose(problem, target, solver=name, workspace_limit=size - 1)
+
+
+def test_a_tight_limit_keeps_as_many_splits_as_fit():
+    full = choose(LONG_SUM, HOPPER, solver="implicit_gemm")
+    tight = choose(
+        LONG_SUM, HOPPER, solver="implicit_gemm", workspace_limit=full.workspace_bytes // 3
+    )
+    assert tight.gemms[0][1].splits == full.gemms[0][1].splits // 4 > 1
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+def test_huge_problems_are_planned_within_the_largest_allocation(target):
+    many_pixels = make_problem("forward", 5, 1, 1, (2**15, 2**15), (3, 3), "float16")
+    for problem in [*pitfalls.problems(pitfalls.PLAN_ONLY), many_pixels]:
+        for solution in rank_solutions(problem, target):
+            choice = choose(problem, target, solver=solution)
+            room = workspace_room(None, target)
+            make_schedule(choice.tasks, alignment=512, queues=4, workspace_limit=room)
+            assert all(max(gemm.rows, gemm.reduction) < 2**31 for gemm, _ in choice.gemms)
+        assert choose(problem, target, workspace_limit=0).workspace_bytes == 0
+
+
+def test_an_empty_batch():
+    for direction in DIRECTIONS:
+        problem = make_problem(direction, 0, 3, 4, (5, 5), (3, 3))
+        for solution in rank_solutions(problem, serial.target(), workspace_limit=0):
+            tasks = choose(problem, serial.target(), solver=solution).tasks
+            assert len(tasks.nodes) == (direction == "backward_weights")
+    np.testing.assert_array_equal(run(problem, tasks, {}), np.zeros(problem.weight_shape))
+
+
+def test_explain_accounts_for_every_solver():
+    lines = explain_problem(STRIDED, CPU, workspace_limit=0).splitlines()
+    by_name = {line.split()[1]: line for line in lines[2:]}
+    assert by_name.keys() == {solver.name for solver in SOLVERS}
+    assert lines[2].split()[:2] == ["1.", choose(STRIDED, CPU, workspace_limit=0).solver.name]
+    assert "not 1x1" in by_name["gemm_1x1"]
+    assert "bytes of workspace, and the limit is 0" in by_name["gemm_col2im"]
+
+
+def test_disabled_solvers_are_never_used(monkeypatch):
+    monkeypatch.setenv("GRAPHCONV_DISABLE", "implicit_gemm, implicit_gemm_nhwc 1002")
+    assert [solution.solver for solution in rank_solutions(STRIDED, CPU)] == ["gemm_col2im"]
+    with pytest.raises(SolverError, match="GRAPHCONV_DISABLE"):
+        choose(STRIDED, CPU, solver="implicit_gemm")
+    with pytest.raises(WorkspaceError):
+        choose(STRIDED, CPU, workspace_limit=0)
+    monkeypatch.setenv("GRAPHCONV_DISABLE", ",".join(solver.name for solver in SOLVERS))
+    with pytest.raises(SolverError, match="every solver"):
+        choose(STRIDED, CPU)
+    monkeypatch.setenv("GRAPHCONV_DISABLE", "nonesuch")
+    with pytest.warns(RuntimeWarning, match="nonesuch"):
+        choose(STRIDED, CPU)
+
+
+def test_a_forced_configuration_is_used_if_valid_and_permitted(monkeypatch):
+    default = choose(LONG_SUM, HOPPER).solution
+    splits = next(pair for pair in default.config.split(",") if pair.startswith("splits="))
+    forced = default.config.replace(splits, "splits=7")
+    monkeypatch.setenv("GRAPHCONV_CONFIG", forced)
+    assert choose(LONG_SUM, HOPPER).solution.config == forced
+    with pytest.warns(RuntimeWarning, match="bytes of workspace"):
+        assert choose(LONG_SUM, HOPPER, workspace_limit=0).workspace_bytes == 0
+    for text, words in [
+        (forced.replace("atomic=0", "atomic=1"), "allow='atomics'"),
+        (forced.replace("splits=7", "splits=0"), "cannot run it"),
+        (forced + ",colour=1", "has no colour"),
+        ("backend=cpu", "also needs"),
+        ("backend=tpu", "no back end"),
+        ("fold=3", "no variant"),
+        ("fast", "name=integer"),
+    ]:
+        monkeypatch.setenv("GRAPHCONV_CONFIG", text)
+        with pytest.warns(RuntimeWarning, match=words):
+            assert choose(LONG_SUM, HOPPER).solution == default
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER, Target(A100)], ids=["cpu", "hopper", "a100"])
+@given(data=st.data())
+def test_a_damaged_configuration_is_used_or_refused(target, data):
+    problem = replace(LONG_SUM, dtype="float16")
+    solution = choose(problem, target).solution
+    pairs = [*solution.config.split(","), "images=1"]
+    pairs.insert(0, pairs.pop())
+    index = data.draw(st.integers(0, len(pairs) - 1))
+    value = data.draw(st.sampled_from([0, 1, 2, 3, 16, 64, 10**9]) | st.text(max_size=4))
+    pairs[index] = f"{pairs[index].partition('=')[0]}={value}"
+    try:
+        choice = choose(problem, target, solver=replace(solution, config=",".join(pairs)))
+    except (SolverError, WorkspaceError):
+        return
+    assert choice.tasks.nodes
+
+
+@pytest.mark.parametrize("limit", [None, 0, 20_000])
+@pytest.mark.parametrize("solver", [None, "gemm_col2im", "implicit_gemm_nhwc"])
+def test_backward_is_one_graph_within_the_limit(solver, limit):
+    target = serial.target()
+    problems = [make_problem(d, 4, 6, 10, (11, 9), (3, 3), stride=2) for d in DIRECTIONS[1:]]
+    if solver and limit == 0:
+        with pytest.raises(WorkspaceError):
+            choose_backward(problems, True, target, solver=solver, workspace_limit=limit)
+        return
+    tasks = choose_backward(problems, True, target, solver=solver, workspace_limit=limit)
+    assert limit is None or minimum_workspace(tasks, target.device.alignment) <= limit
+    rng = np.random.default_rng(2)
+    operands = integer_operands(problems[0], rng) | integer_operands(problems[1], rng)
+    got = serial.run(tasks, operands)
+    for problem in problems:
+        want = reference(problem, *(operands[name] for name in problem.operands))
+        np.testing.assert_array_equal(got[problem.result[0]], want)
+    np.testing.assert_array_equal(got["db"], reference_bias_gradient(operands["dy"], "NCHW"))

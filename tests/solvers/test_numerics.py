@@ -1,0 +1,134 @@
+"""Real values, long sums, non-finite values, split reductions and the fused addend."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from graphconv.problem.accuracy import deviation, error_limit
+from graphconv.problem.problem import DIRECTIONS
+from graphconv.problem.reference import reference
+from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.selection.candidates import build
+from graphconv.selection.choose import choose, emit_choice, ranked_choices
+from graphconv.selection.request import make_request
+from graphconv.solvers.config import SolverConfig
+from tests.support import serial
+from tests.support.convolutions import (
+    assert_right,
+    integer_operands,
+    make_problem,
+    random_problem,
+    run,
+)
+
+
+def all_choices(problem, limit=None):
+    return ranked_choices(make_request(problem, serial.target(), (), limit))
+
+
+@pytest.mark.parametrize("limit", [None, 0])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        make_problem("backward_weights", 128, 2, 3, (112, 112), (2, 2), padding=1),
+        make_problem("backward_weights", 128, 2, 3, (112, 112), (1, 1), "float16"),
+        make_problem("forward", 1, 30000, 5, (4, 4), (3, 3), layout="NHWC"),
+        make_problem("backward_data", 1, 2, 30000, (6, 6), (3, 3), "bfloat16", stride=2),
+        make_problem("backward_data", 1, 1, 1, (6000,), (3000,)),
+    ],
+    ids=lambda problem: problem.command,
+)
+def test_long_sums_of_one_sign_stay_within_the_limit(problem, limit):
+    rng = np.random.default_rng(0)
+    operands = {
+        name: (rng.random(shape, np.float32) / 8).astype(dtype)
+        for name, (shape, dtype) in problem.operands.items()
+    }
+    want = reference(problem, *operands.values())
+    for choice in all_choices(problem, limit):
+        found = deviation(run(problem, choice.tasks, operands), want)
+        assert found.within(error_limit(problem.dtype)), (choice.solution, found)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_data"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_value_reaches_only_the_windows_that_hold_it(direction, poison):
+    rng = np.random.default_rng(1)
+    for _ in range(8):
+        problem = random_problem(rng, direction, activation=None)
+        operands = integer_operands(problem, rng)
+        name = next(iter(operands))
+        marked = {key: np.full_like(array, key == "w") for key, array in operands.items()}
+        cell = tuple(rng.integers(operands[name].shape))
+        marked[name][cell], operands[name][cell] = 1, poison
+        reached = reference(problem, *marked.values()) != 0
+        for choice in all_choices(problem):
+            got = run(problem, choice.tasks, operands)
+            np.testing.assert_array_equal(~np.isfinite(got), reached, err_msg=str(choice.solution))
+
+
+@pytest.mark.parametrize(
+    ("direction", "dtype", "atomic", "kinds"),
+    [
+        *((direction, "float32", False, ["gemm", "reduce"]) for direction in DIRECTIONS),
+        ("backward_weights", "float32", True, ["set_zero", "gemm"]),
+        ("backward_weights", "float16", True, ["set_zero", "gemm", "cast"]),
+        ("forward", "float32", True, ["set_zero", "gemm", "cast"]),
+    ],
+)
+def test_both_forms_of_split_reduction(direction, dtype, atomic, kinds):
+    epilogue = {"bias": True, "activation": "relu"} if direction == "forward" else {}
+    problem = make_problem(direction, 9, 70, 66, (9, 7), (3, 2), dtype, groups=2, **epilogue)
+    default = choose(problem, serial.target(), solver="implicit_gemm")
+    split = replace(default.gemms[0][1], splits=3, atomic=atomic)
+    request = make_request(problem, serial.target(), (), None)
+    choice = build(request, default.solver, SolverConfig(gemm=split))
+    assert [node.kind for node in choice.tasks.nodes.values()] == kinds
+    assert_right(problem, choice, integer_operands(problem, np.random.default_rng(2)))
+
+
+def test_a_split_tile_writes_its_own_cells_only():
+    problem = make_problem("backward_data", 2, 5, 90, (9, 8), (3, 3), stride=2, padding=1)
+    default = choose(problem, serial.target(), solver="implicit_gemm_tilda")
+    request = make_request(problem, serial.target(), (), None)
+    choice = build(
+        request, default.solver, SolverConfig(gemm=replace(default.gemms[0][1], splits=2))
+    )
+    assert [node.kind for node in choice.tasks.nodes.values()] == ["gemm", "reduce"] * 4
+    assert_right(problem, choice, integer_operands(problem, np.random.default_rng(3)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"transposed": True}, {"transposed": True, "rank": 2, "taps": (1, 1), "padding": 0}],
+)
+def test_an_addend_is_fused_before_the_activation(options):
+    rng = np.random.default_rng(4)
+    for _ in range(6):
+        problem = random_problem(rng, "forward", activation="relu", **options)
+        operands = integer_operands(problem, rng)
+        addend = rng.integers(-9, 10, problem.output_shape).astype(problem.dtype)
+        want = np.maximum(
+            reference(replace(problem, activation=None), *operands.values()) + addend, 0
+        )
+        for choice in all_choices(problem):
+            tasks = TaskGraph()
+            tasks.tensors.update(make_request(problem, serial.target(), (), None).tensors)
+            extra = tasks.tensor("addend", addend.shape, addend.dtype, Role.INPUT)
+            emit_choice(tasks, "a.", problem, choice, tasks.tensors, serial.target(), addend=extra)
+            got = run(problem, tasks, operands | {"addend": addend})
+            np.testing.assert_array_equal(got, want, err_msg=str(choice.solution))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("images", [2, 0.5])
+def test_a_lowered_offset_limit_slices_the_batch_and_then_widens_offsets(direction, images):
+    problem = make_problem(direction, 5, 4, 4, (6, 6), (3, 3), "float16", padding=1)
+    target = serial.target(offset_limit=int(images * 4 * 6 * 6))
+    operands = integer_operands(problem, np.random.default_rng(5))
+    choice = choose(problem, target, solver="implicit_gemm")
+    assert [gemm.batch for gemm, _ in choice.gemms] == ([2, 2, 1] if images == 2 else [1] * 5)
+    assert all(gemm.span > target.offset_limit for gemm, _ in choice.gemms) == (images < 1)
+    assert_right(problem, choice, operands)
+    assert_right(problem, choose(problem, target, workspace_limit=0), operands)

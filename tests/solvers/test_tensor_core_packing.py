@@ -1,0 +1,98 @@
+"""Padding, folding and planes are graph rewrites, so the device's own back end can check them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from graphconv.kernels.target import Target
+from graphconv.problem.problem import DIRECTIONS
+from graphconv.selection.candidates import build
+from graphconv.selection.choose import choose
+from graphconv.selection.request import make_request, solver_named
+from graphconv.solvers.config import SolverConfig, frozen_variant
+from tests.support import serial
+from tests.support.convolutions import (
+    assert_right,
+    integer_operands,
+    make_problem,
+    random_problem,
+    run,
+)
+from tests.support.devices import H100
+
+NHWC = solver_named("implicit_gemm_nhwc")
+
+
+def hopper_variants(problem, solver):
+    """The solver's graphs in the variants that it offers a Hopper, for the device at hand."""
+    request = make_request(problem, serial.target(), (), None)
+    for variant in solver.variants(request.conv, Target(H100)):
+        if any(variant.get(name) for name in ("pad", "fold", "planes")):
+            yield variant, build(request, solver, SolverConfig(frozen_variant(variant)))
+
+
+def test_padded_and_folded_variants_are_exact():
+    rng, seen = np.random.default_rng(0), set()
+    for _ in range(24):
+        problem = random_problem(rng, dtype="float16")
+        operands = integer_operands(problem, rng)
+        for solver in (NHWC, solver_named("gemm_col2im")):
+            if make_request(problem, Target(H100), (), None).refusal(solver) is None:
+                for variant, choice in hopper_variants(problem, solver):
+                    assert_right(problem, choice, operands)
+                    seen.add((solver.name, problem.direction, "fold" in variant))
+    assert len(seen) >= 7
+
+
+@pytest.mark.parametrize(
+    ("solver", "direction", "stride"),
+    [
+        ("gemm_1x1", "forward", 1),
+        ("gemm_1x1", "backward_data", 1),
+        ("gemm_1x1_strided", "backward_data", 2),
+        ("wrw_1x1", "backward_weights", 1),
+        ("wrw_1x1", "backward_weights", 2),
+    ],
+)
+def test_channels_first_1x1_reaches_wgmma_as_planes(solver, direction, stride):
+    problem = make_problem(direction, 3, 24, 40, (8, 11), (1, 1), "float16", stride=stride)
+    ((variant, choice),) = hopper_variants(problem, solver_named(solver))
+    operands = integer_operands(problem, np.random.default_rng(2))
+    assert_right(problem, choice, operands)
+    config = SolverConfig(frozen_variant(variant))
+    request = make_request(problem, serial.target(), (), None)
+    assert_right(problem, build(request, choice.solver, replace(config, images=2)), operands)
+
+    large = make_problem(direction, 128, 256, 512, (56, 56), (1, 1), "float16", stride=stride)
+    on_hopper = build(make_request(large, Target(H100), (), None), choice.solver, config)
+    assert [config.backend for _, config in on_hopper.gemms] == ["wgmma"]
+
+
+def test_a_folded_window_lets_no_neighbouring_nan_in():
+    problem = make_problem("forward", 1, 3, 8, (9, 20), (7, 7), "float16", stride=2, padding=3)
+    operands = integer_operands(problem, np.random.default_rng(1))
+    operands["x"][0, 1, 4, 10] = np.nan
+    want = np.zeros(problem.output_shape, bool)
+    want[:, :, 1:4, 4:7] = True
+    folds = [choice for variant, choice in hopper_variants(problem, NHWC) if "fold" in variant]
+    assert len(folds) == 2
+    for choice in folds:
+        np.testing.assert_array_equal(np.isnan(run(problem, choice.tasks, operands)), want)
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_weights"])
+def test_a_first_layer_reaches_wgmma_by_folding(direction):
+    problem = make_problem(
+        direction, 128, 3, 64, (224, 224), (7, 7), "float16", stride=2, padding=3
+    )
+    choice = choose(problem, Target(H100), solver="implicit_gemm_nhwc")
+    ((gemm, config),) = choice.gemms
+    assert (config.backend, gemm.taps) == ("wgmma", (7, 1))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_odd_channel_counts_reach_wgmma_by_padding(direction, layout):
+    problem = make_problem(direction, 64, 260, 308, (35, 35), (3, 3), "float16", layout=layout)
+    assert [config.backend for _, config in choose(problem, Target(H100)).gemms] == ["wgmma"]
