@@ -10,12 +10,14 @@ from graphconv.api.convolutions import (
 )
 from graphconv.api.current import set_default_runtime
 from graphconv.api.finding import find
+from graphconv.api.graph import Graph
 from graphconv.api.planning import plan
 from graphconv.api.plans import Plan
 from graphconv.api.profiling import Profile, profile
 from graphconv.api.ranking import explain, solutions
 from graphconv.api.runtime import Runtime
 from graphconv.errors import DeviceError, Error, ProblemError, SolverError, WorkspaceError
+from graphconv.graph.dataflow import GraphTensor
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.device_choice import devices
 from graphconv.selection.solution import Solution
@@ -23,6 +25,8 @@ from graphconv.selection.solution import Solution
 __all__ = [
     "DeviceError",
     "Error",
+    "Graph",
+    "GraphTensor",
     "Plan",
     "Problem",
     "ProblemError",

@@ -9,6 +9,7 @@ from pyopencl.array import Array
 from graphconv.api import planning
 from graphconv.api.arrays import common_context
 from graphconv.api.current import current_runtime
+from graphconv.api.graph import Graph
 from graphconv.api.plans import Plan, PlanDescription
 from graphconv.api.runtime import Runtime
 from graphconv.problem.problem import Problem
@@ -47,8 +48,8 @@ class BlockingPlan(PlanDescription):
         return run_blocking(self._plan.debug(*operands, **named))
 
 
-def plan(problem: Problem, **options: Unpack[planning.PlanOptions]) -> BlockingPlan:
-    """Choose a solver for `problem` and compile it."""
+def plan(problem: Problem | Graph, **options: Unpack[planning.PlanOptions]) -> BlockingPlan:
+    """Choose a solver for `problem` and compile it, or do so for every operation of a graph."""
     return BlockingPlan(run_blocking(planning.plan(problem, **options)))
 
 

@@ -1,13 +1,17 @@
 """The convolution functions."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Unpack
+from dataclasses import dataclass
+from typing import Any, Unpack
 
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
 from graphconv.api.keywords import check_keywords
+from graphconv.api.oversize import can_slice, convolve_in_slices
 from graphconv.api.planning import (
     PlanOptions,
+    bias_gradient_plan,
     cached_plan,
     log_problem,
     problem_plan,
@@ -19,13 +23,14 @@ from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
+from graphconv.graph import lowering
+from graphconv.graph.backward import backward_flow
 from graphconv.kernels.target import Target
 from graphconv.problem import options as checks
 from graphconv.problem.options import Layout, Padding, PerAxis
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType
 from graphconv.scheduler.waiting import checkpoint
-from graphconv.selection.choose import choose_backward, choose_bias_gradient
 
 MAX_PROBLEMS = 4096
 
@@ -45,10 +50,13 @@ class Options(PlanOptions, total=False):
     """An array to fill and return; for `backward`, a tuple of three."""
 
 
-_GEOMETRY = Options.__optional_keys__ - PlanOptions.__optional_keys__ - {"out"}
+_NOT_GEOMETRY = PlanOptions.__optional_keys__ | {"out"}
 
 
-class _Checked(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Checked:
+    """Hashed by identity, which is quicker than hashing its problem."""
+
     problem: Problem
     operands: Signature
     results: Signature
@@ -101,12 +109,7 @@ async def backward_bias(
     results = {"db": (checks.channels_first(shape, order)[1:2], dtype)}
     outs = check_arrays(inputs, operands, {} if out is None else {"db": out}, results)
     state = await _enter(runtime, inputs, outs)
-
-    def lower(target: Target) -> Recipe:
-        tasks = choose_bias_gradient(shape, dtype, order, target)
-        return Recipe(f"backward_bias {shape} {dtype}", tasks, operands, "db")
-
-    plan = await cached_plan(state, ("backward_bias", shape, dtype, order), lower)
+    plan = await bias_gradient_plan(state, shape, dtype, order)
     db = (await plan._run(inputs, outs))["db"]
     return db if out is None else out
 
@@ -140,8 +143,7 @@ async def backward(
     selection = selection_of(options)
 
     def lower(target: Target) -> Recipe:
-        described = (shape, dtype, order)
-        tasks = choose_backward(problems, "db" in wanted, target, dy=described, **selection)
+        tasks = lowering.lower(backward_flow(data.problem, wanted), target, **selection).tasks
         title = f"backward ({', '.join(wanted)}) {operands['x'][0]} * {operands['w'][0]} {dtype}"
         return Recipe(title, tasks, operands, workspace_limit=selection.get("workspace_limit"))
 
@@ -177,7 +179,7 @@ def _checked(
     direction: str, input_shape: Any, weight_shape: Any, dtype: DType, options: Mapping[str, Any]
 ) -> _Checked:
     """The problem that a call describes. Checking takes longer than a small convolution."""
-    geometry = {k: v for k, v in options.items() if k in _GEOMETRY or k in ("bias", "activation")}
+    geometry = {k: v for k, v in options.items() if k not in _NOT_GEOMETRY}
     # Only a shape that the caller wrote out can hold anything but integers.
     key = (
         direction,
@@ -198,13 +200,25 @@ def _checked(
 
 
 async def _convolve(checked: _Checked, inputs: Arrays, options: Options) -> Any:
-    problem, operands, results = checked
+    operands, results = checked.operands, checked.results
     (name,) = results
     out = options.get("out")
     outs = check_arrays(inputs, operands, {} if out is None else {name: out}, results)
-    log_problem(problem)
+    log_problem(checked.problem)
     state = await _enter(options.get("runtime"), inputs, outs)
-    plan = await problem_plan(state, problem, selection_of(options))
+    selection, shortcuts = selection_of(options), state.plans.shortcuts
+    key = (checked, selection_key(selection))
+    if (plan := shortcuts.get(key)) is None:
+        sizes = (math.prod(s) * t.itemsize for s, t in (*operands.values(), *results.values()))
+        too_large = max(sizes) > state.engine.info.max_allocation_bytes
+        if too_large and can_slice(state, checked.problem, {**inputs, **outs}):
+            whole = await convolve_in_slices(
+                state, checked.problem, inputs, outs.get(name), selection
+            )
+            return whole if out is None else out
+        if len(shortcuts) >= MAX_PROBLEMS:
+            shortcuts.clear()
+        plan = shortcuts[key] = await problem_plan(state, checked.problem, selection)
     result = (await plan._run(inputs, outs))[name]
     return result if out is None else out
 

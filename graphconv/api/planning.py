@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from graphconv.api.current import current_runtime
+from graphconv.api.environment import selection_overrides
+from graphconv.api.graph import Graph
+from graphconv.api.graph_plans import GraphPlan, graph_recipe
 from graphconv.api.keywords import check_keywords
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.errors import Error, ProblemError
+from graphconv.graph.dataflow import Convolve
 from graphconv.kernels.target import Target
-from graphconv.problem.options import shown
+from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
+from graphconv.scheduler.tasks import DType
 from graphconv.scheduler.waiting import checkpoint, wait
-from graphconv.selection.choose import choose
-from graphconv.selection.records import generation
+from graphconv.selection.choose import choose, choose_bias_gradient
 from graphconv.selection.solution import Solution
 
 logger = logging.getLogger("graphconv")
@@ -45,14 +49,31 @@ class PlanOptions(RankingOptions, total=False):
     """A solver's name, or a solution with its configuration."""
 
 
-async def plan(problem: Problem, **options: Unpack[PlanOptions]) -> Plan:
-    """Choose a solver for `problem` and compile it. Equal requests share one plan."""
+async def plan(problem: Problem | Graph, **options: Unpack[PlanOptions]) -> Plan:
+    """Choose a solver for `problem` and compile it, or do so for every operation of a graph.
+
+    Equal requests for a problem share one plan. A graph is planned as it stands now.
+    """
     check_keywords("plan", options, PlanOptions.__optional_keys__)
+    if isinstance(problem, Graph):
+        return await _graph_plan(problem, options)
     check_problem(problem)
     log_problem(problem)
     state = await current_runtime(options.get("runtime"))._ready()
     await checkpoint()
     return await problem_plan(state, problem, selection_of(options))
+
+
+async def _graph_plan(graph: Graph, options: PlanOptions) -> Plan:
+    flow = graph._draft.snapshot()
+    for operation in flow.operations:
+        if isinstance(operation, Convolve):
+            log_problem(operation.problem)
+    state = await current_runtime(options.get("runtime"))._ready()
+    await checkpoint()
+    recipe = await graph_recipe(state, flow, selection_of(options))
+    state.check_usable()
+    return await wait(state.planner.submit(build_plan, state, lambda _: recipe, GraphPlan))
 
 
 def check_problem(problem: object) -> None:
@@ -71,9 +92,7 @@ def selection_of(options: Any) -> dict[str, Any]:
 
 
 def selection_key(selection: dict[str, Any]) -> Hashable:
-    get = os.environ.get
-    spelled = spelling(tuple(selection.items())) if selection else None
-    return spelled, get("GRAPHCONV_DISABLE"), get("GRAPHCONV_CONFIG"), generation()
+    return spelling(tuple(selection.items())) if selection else None, selection_overrides()
 
 
 async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:
@@ -88,18 +107,26 @@ async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[st
     return await cached_plan(state, (problem, selection_key(selection)), lower)
 
 
+async def bias_gradient_plan(state: RuntimeState, shape: Shape, dtype: DType, layout: str) -> Plan:
+    def lower(target: Target) -> Recipe:
+        tasks = choose_bias_gradient(shape, dtype, layout, target)
+        return Recipe(f"backward_bias {shape} {dtype}", tasks, {"dy": (shape, dtype)}, "db")
+
+    return await cached_plan(state, ("backward_bias", shape, dtype, layout), lower)
+
+
 async def cached_plan(state: RuntimeState, key: Hashable, lower: Lowering) -> Plan:
     """The plan kept under `key`. Callers that ask for a new one together share the work."""
     made: Plan = await wait(state.plans.get(key, lambda: build_plan(state, lower)))
     return made
 
 
-def build_plan(state: RuntimeState, lower: Lowering) -> Plan:
+def build_plan(state: RuntimeState, lower: Lowering, kind: type[Plan] = Plan) -> Plan:
     """Blocks, so run it on `state.planner`."""
 
     def build(target: Target) -> Plan:
         recipe = lower(target)
-        return Plan(state, recipe, state.engine.compile(recipe.tasks, recipe.workspace_limit))
+        return kind(state, recipe, state.engine.compile(recipe.tasks, recipe.workspace_limit))
 
     made = state.with_fallback(build)
     logger.debug("planned %s", made._recipe.title)

@@ -1,0 +1,72 @@
+"""Lowers a graph, and runs the part of it that depends on constants alone."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphconv.api.plans import Plan, Recipe
+from graphconv.api.state import RuntimeState
+from graphconv.errors import ProblemError
+from graphconv.graph.dataflow import Dataflow, UserKernel
+from graphconv.graph.layouts import TWIN_SUFFIX
+from graphconv.graph.lowering import lower
+from graphconv.graph.task_passes import with_constants
+from graphconv.kernels.target import Target
+from graphconv.scheduler.inspection import DebugReport
+from graphconv.scheduler.programs import RetargetError
+from graphconv.scheduler.tasks import TaskGraph
+from graphconv.scheduler.waiting import wait
+
+
+class GraphPlan(Plan):
+    async def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
+        """As for any plan. A tensor that is kept channels-last is also given as it was declared."""
+        report = await super().debug(*operands, **named)
+        declared = {
+            name.removesuffix(TWIN_SUFFIX): np.moveaxis(array, -1, 1)
+            for name, array in report.tensors.items()
+            if name.endswith(TWIN_SUFFIX) and array.ndim > 2
+        }
+        return replace(report, tensors={**declared, **report.tensors})
+
+
+async def graph_recipe(state: RuntimeState, flow: Dataflow, selection: Mapping[str, Any]) -> Recipe:
+    """`selection` holds the keywords of `lower`."""
+    if not flow.outputs:
+        raise ProblemError("the graph has no outputs; name one with graph.output(name, tensor)")
+    engine = state.engine
+
+    def begin(target: Target) -> tuple[list[Plan], TaskGraph]:
+        setups, tasks = lower(flow, target, **selection)
+        for tensor in tasks.tensors.values():
+            engine.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
+        programs = dict.fromkeys(node.program for node in tasks.nodes.values())
+        builds = {program: engine.programs.get(program) for program in programs}
+        recipes = (Recipe("constants of a graph", setup, {}) for setup in setups)
+        plans = [Plan(state, recipe, engine.compile(recipe.tasks)) for recipe in recipes]
+        # Another back end may want other constants, so this must be known before they are made.
+        for program, build in builds.items():
+            if program.ptx_target and (error := build.exception()):
+                raise RetargetError(str(error)) from error
+        return plans, tasks
+
+    def finish(tasks: TaskGraph) -> Recipe:
+        return Recipe(
+            f"graph of {len(flow.operations)} operations, to {', '.join(flow.outputs)[:200]}",
+            with_constants(tasks, constants),
+            {value.name: (value.shape, value.dtype) for value in flow.inputs},
+            workspace_limit=selection.get("workspace_limit"),
+            needs_alignment=any(isinstance(op, UserKernel) for op in flow.operations),
+        )
+
+    def keep(arrays: Mapping[str, Any]) -> None:
+        constants.update((name, array.tobytes()) for name, array in arrays.items())
+
+    constants: dict[str, bytes] = {}
+    setups, tasks = await wait(state.planner.submit(state.with_fallback, begin))
+    while setups:
+        arrays = await setups.pop()()
+        await wait(state.planner.submit(keep, arrays))
+    return await wait(state.planner.submit(finish, tasks))

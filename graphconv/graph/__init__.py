@@ -1,0 +1,1 @@
+"""Graphs of many operations: their passes, and their way down to one task graph."""

@@ -1,0 +1,145 @@
+"""Turns each operation of a dataflow into nodes of one task graph."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from graphconv.errors import ProblemError
+from graphconv.graph import dataflow as ops
+from graphconv.graph.dataflow import Dataflow, GraphTensor, Operation
+from graphconv.graph.packing import PackingBuilder
+from graphconv.graph.task_passes import USER_KIND
+from graphconv.kernels import cellwise
+from graphconv.kernels.copy import emit_copy
+from graphconv.kernels.pool import emit_pool
+from graphconv.kernels.strided import Strided, dense, memory_time_s
+from graphconv.kernels.target import Target
+from graphconv.problem.options import channels_first, in_layout
+from graphconv.scheduler.tasks import Node, Role, TaskGraph, Tensor, read, write
+from graphconv.selection.candidates import Choice
+from graphconv.selection.choose import emit_choice
+from graphconv.solvers.bias_gradient import emit_bias_gradient
+from graphconv.solvers.builder import Builder, Copies
+
+_USER_KERNEL_S = 100e-6
+"""Its time is unknown. This much lets independent ones take different queues."""
+
+
+class _Tasks(TaskGraph):
+    """Here a name that comes twice is the user's to change."""
+
+    def tensor(self, name: str, *details: Any, **more: Any) -> Tensor:
+        _check_free(name, name in self.tensors)
+        return super().tensor(name, *details, **more)
+
+    def add(self, node: Node) -> None:
+        _check_free(node.name, node.name in self.nodes)
+        super().add(node)
+
+
+def _check_free(name: str, taken: bool) -> None:
+    if taken:
+        raise ProblemError(
+            f"name {name!r} is also that of a step within another operation, whose name it "
+            "extends; rename one of the two"
+        )
+
+
+def emit_tasks(
+    flow: Dataflow,
+    target: Target,
+    choose: Callable[[ops.Convolve, int | None], Choice],
+    budgets: Sequence[int | None],
+    *,
+    share: bool,
+    pack: bool,
+) -> TaskGraph:
+    """`budgets` has a workspace limit for each operation's own temporaries.
+
+    With `share`, solvers share and cancel the transposes that they add. With `pack`, constant
+    filters are rearranged for the kernel, by nodes that are only worth running once.
+    """
+    tasks, copies, fixed = _Tasks(), Copies(), flow.fixed_values()
+    writers = flow.writers()
+    tensors: dict[GraphTensor, Tensor] = {}
+    duplicates = []
+    for name, value in flow.outputs.items():
+        tensor = tasks.tensor(name, value.shape, value.dtype, Role.OUTPUT)
+        if value in writers and value not in tensors:
+            tensors[value] = tensor
+        else:
+            duplicates.append((value, tensor))
+    for value in flow.inputs:
+        tensors[value] = tasks.tensor(value.name, value.shape, value.dtype, Role.INPUT)
+    for value in (*flow.constants, *writers):
+        if value not in tensors:
+            name = f"{value.name}.value" if value.name in flow.outputs else value.name
+            role = Role.TEMPORARY if value in writers else Role.CONSTANT
+            data = flow.constants.get(value)
+            tensors[value] = tasks.tensor(name, value.shape, value.dtype, role, data)
+
+    for operation, budget in zip(flow.operations, budgets, strict=True):
+        inputs = [tensors[value] for value in operation.inputs]
+        outputs = [tensors[value] for value in operation.outputs]
+        prefix = f"{operation.name}."
+        if isinstance(operation, ops.Convolve):
+            problem, operands, addend = operation.problem, operation.operands, operation.addend
+            named = dict(zip(operands, inputs, strict=False)) | {problem.result[0]: outputs[0]}
+            packs = pack and operands.get("w") in fixed
+            emit_choice(
+                *(tasks, prefix, problem, choose(operation, budget), named, target),
+                addend=tensors[addend] if addend else None,
+                copies=copies if share else None,
+                builder=partial(PackingBuilder, constant=named["w"]) if packs else Builder,
+            )
+        elif isinstance(operation, ops.BiasGradient):
+            layout = operation.layout
+            emit_bias_gradient(tasks, prefix, inputs[0], layout, outputs[0], target, budget)
+        elif isinstance(operation, ops.UserKernel):
+            _emit_user_kernel(tasks, operation, inputs, outputs, target)
+        elif outputs[0].size:
+            _emit_plain(tasks, operation, inputs, outputs[0], target)
+    for value, tensor in duplicates:
+        views = dense(tensors[value]), dense(tensor)
+        emit_copy(tasks, f"{tensor.name}.copy", tensor.shape, *views, target)
+    return tasks
+
+
+def _emit_plain(
+    tasks: TaskGraph, operation: Operation, inputs: list[Tensor], result: Tensor, target: Target
+) -> None:
+    name, first, last = operation.name, inputs[0], inputs[-1]
+    match operation:
+        case ops.Add(relu=relu):
+            cellwise.emit_add(tasks, name, first, last, result, target, relu=relu)
+        case ops.Relu():
+            cellwise.emit_relu(tasks, name, first, result, target)
+        case ops.ReluBackward():
+            cellwise.emit_relu_backward(tasks, name, first, last, result, target)
+        case ops.Cast():
+            emit_copy(tasks, name, result.shape, dense(first), dense(result), target, kind="cast")
+        case ops.Concat(axis=axis):
+            cellwise.emit_concat(tasks, name, inputs, axis, result, target)
+        case ops.Pool(windows=windows, layout=layout, average=average):
+            inner = first.shape[-1] if layout == "NHWC" else 1
+            emit_pool(tasks, name, first, result, windows, inner, target, average=average)
+        case ops.Transpose(to_channels_last=to_last):
+            strides = cellwise.broadcast(first, len(result.shape)).strides
+            source = Strided(first, (in_layout if to_last else channels_first)(strides, "NHWC"))
+            emit_copy(tasks, name, result.shape, source, dense(result), target, kind="transpose")
+
+
+def _emit_user_kernel(
+    tasks: TaskGraph,
+    kernel: ops.UserKernel,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    target: Target,
+) -> None:
+    if math.prod(kernel.global_size):
+        moved = sum(tensor.nbytes for tensor in inputs + outputs)
+        time_s = max(memory_time_s(moved, target), _USER_KERNEL_S)
+        arguments = (*map(read, inputs), *map(write, outputs), *kernel.scalars)
+        launch = (kernel.function, arguments, kernel.global_size, kernel.local_size, time_s)
+        tasks.add(Node(kernel.name, USER_KIND, kernel.program, *launch))

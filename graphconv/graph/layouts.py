@@ -1,0 +1,153 @@
+"""Runs operations channels-last where that is faster, between transposes that later cancel."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from graphconv.graph.dataflow import (
+    BiasGradient,
+    Concat,
+    Convolve,
+    Dataflow,
+    GraphTensor,
+    Operation,
+    Pool,
+    Transpose,
+    UserKernel,
+)
+from graphconv.kernels.strided import memory_time_s
+from graphconv.kernels.target import Target
+from graphconv.problem.options import Shape, in_layout
+from graphconv.problem.problem import Problem
+
+Estimate: TypeAlias = Callable[[Problem, frozenset[str]], float]
+"""A problem's time, given the opt-ins."""
+
+TWIN_SUFFIX = ".nhwc"
+_TRANSPOSE_EFFICIENCY = 0.7
+
+
+def move_channels_last(flow: Dataflow, estimate: Estimate, target: Target) -> Dataflow:
+    """A convolution moves if its estimate says so. Other operations follow their inputs."""
+    mover = _Mover(flow, estimate, target)
+    for operation in flow.operations:
+        mover.add(operation)
+    return flow.with_operations(mover.operations)
+
+
+def _last(shape: Shape) -> Shape:
+    return in_layout(shape, "NHWC")
+
+
+class _Mover:
+    def __init__(self, flow: Dataflow, estimate: Estimate, target: Target) -> None:
+        self.operations: list[Operation] = []
+        self._estimate, self._target = estimate, target
+        self._readers, self._fixed = flow.readers(), flow.fixed_values()
+        self._twinned: set[GraphTensor] = set()
+        """The values that are computed channels-last."""
+        self._problems: dict[tuple[Problem, str], Problem] = {}
+
+    def add(self, operation: Operation) -> None:
+        if isinstance(operation, Convolve):
+            self._add_convolution(operation)
+        elif (
+            isinstance(operation, UserKernel)
+            or self._twinned.isdisjoint(operation.inputs)
+            or (isinstance(operation, Pool | BiasGradient) and operation.layout == "NHWC")
+        ):
+            self.operations.append(operation)
+        elif isinstance(operation, BiasGradient):
+            self._move(operation, [True], False, layout="NHWC")
+        else:
+            self._follow(operation)
+
+    def _follow(self, operation: Operation) -> None:
+        rank = len(operation.result.shape)
+        changes: dict[str, Any] = {}
+        if isinstance(operation, Pool):
+            changes = {"layout": "NHWC"}
+        elif isinstance(operation, Concat):
+            changes = {"axis": _last(tuple(range(rank))).index(operation.axis)}
+        if all(len(value.shape) == rank for value in self._twinned.intersection(operation.inputs)):
+            self._move(operation, [True] * len(operation.inputs), True, **changes)
+        else:
+            self.operations.append(operation)
+
+    def _add_convolution(self, operation: Convolve) -> None:
+        problem = operation.problem
+        # The last letter of "x", "dx", "w", "dw", "y" and "dy" is the role. A bias has none.
+        roles = [name[-1] for name in problem.operands]
+        result_role = problem.result[0][-1]
+        roles += [result_role] * (len(operation.inputs) - len(roles))
+        movable = [role for role, name in zip("xwy", problem.layout, strict=True) if name == "NCHW"]
+        flows_on = any(not isinstance(r, UserKernel) for r in self._readers[operation.result])
+        free = {result_role} if flows_on else set()
+        for role, value in zip(roles, operation.inputs, strict=True):
+            if value in self._twinned or value in self._fixed:
+                free.add(role)
+        # With nothing to gain from its neighbours, the solver knows best what to transpose.
+        if operation.solver is not None or free.isdisjoint(movable):
+            self.operations.append(operation)
+            return
+
+        def core_s(moved: str) -> float:
+            return self._estimate(self._moved(problem, moved), operation.allow)
+
+        def transposed(moved: str) -> Iterator[GraphTensor]:
+            for role, value in zip(roles, operation.inputs, strict=True):
+                stored_last = value in self._twinned
+                if role in movable and value not in self._fixed and (role in moved) != stored_last:
+                    yield value
+            if flows_on:  # Its readers are likely to want what suits this one.
+                wanted = result_role in moved or core_s("") <= core_s(everything)
+            else:
+                wanted = result_role not in moved
+            if result_role in movable and not wanted:
+                yield operation.result
+
+        everything, some = "".join(movable), "".join(role for role in movable if role in free)
+        moved = min(
+            dict.fromkeys((everything, some, "")),
+            key=lambda moved: core_s(moved) + sum(map(self._transpose_s, transposed(moved))),
+        )
+        flags = [role in moved for role in roles]
+        self._move(operation, flags, result_role in moved, problem=self._moved(problem, moved))
+
+    def _moved(self, problem: Problem, roles: str) -> Problem:
+        """`problem` with the tensors of `roles` channels-last."""
+        if (problem, roles) not in self._problems:
+            x, w = problem.input_shape, problem.weight_shape
+            layouts = zip("xwy", problem.layout, strict=True)
+            layout: Any = tuple("NHWC" if role in roles else name for role, name in layouts)
+            self._problems[problem, roles] = replace(
+                problem,
+                input_shape=_last(x) if "x" in roles else x,
+                weight_shape=_last(w) if "w" in roles else w,
+                layout=layout,
+            )
+        return self._problems[problem, roles]
+
+    def _transpose_s(self, value: GraphTensor) -> float:
+        target = self._target
+        return target.launch_s + memory_time_s(2 * value.nbytes, target, _TRANSPOSE_EFFICIENCY)
+
+    def _move(self, operation: Operation, flags: list[bool], result: bool, **changes: Any) -> None:
+        """Add `operation` on the transposes of the inputs that `flags` marks, and of its result."""
+        inputs, declared = list(operation.inputs), operation.result
+        rank = max(len(value.shape) for value in inputs)
+        for index, value in itertools.compress(enumerate(operation.inputs), flags):
+            shape = _last((1,) * (rank - len(value.shape)) + value.shape)
+            inputs[index] = GraphTensor(f"{operation.name}.input{index}", shape, value.dtype)
+            name = f"{operation.name}.transpose_input{index}"
+            self.operations.append(Transpose(name, (value,), (inputs[index],), True))
+        stored = declared
+        if result:
+            stored = GraphTensor(declared.name + TWIN_SUFFIX, _last(declared.shape), declared.dtype)
+        moved = replace(operation, inputs=tuple(inputs), outputs=(stored,), **changes)
+        self.operations.append(moved)
+        if result:
+            name = f"{operation.name}.transpose_result"
+            self.operations.append(Transpose(name, (stored,), (declared,), False))
+            self._twinned.add(declared)

@@ -1,0 +1,170 @@
+"""From a dataflow to the task graph that fits the workspace. Nothing here touches a device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from graphconv.errors import SolverError, WorkspaceError
+from graphconv.graph.dataflow import Convolve, Dataflow
+from graphconv.graph.emit import emit_tasks
+from graphconv.graph.layouts import move_channels_last
+from graphconv.graph.order import live_bytes, order_for_memory
+from graphconv.graph.passes import cancel_transposes, drop_unused, fuse_epilogues, share_transposes
+from graphconv.graph.task_passes import drop_unused_nodes, hoist_constants
+from graphconv.kernels.target import Target
+from graphconv.problem.problem import Problem
+from graphconv.scheduler.schedule import minimum_workspace
+from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.selection.candidates import Choice
+from graphconv.selection.choose import choose
+from graphconv.selection.request import (
+    Allow,
+    SolverChoice,
+    check_dtype,
+    checked_allow,
+    checked_limit,
+    make_request,
+    solver_named,
+    workspace_room,
+)
+
+
+@dataclass(frozen=True)
+class Passes:
+    drop: bool = True
+    fuse: bool = True
+    transposes: bool = True
+    """Choose layouts, and cancel and share transposes."""
+    constants: bool = True
+    reorder: bool = True
+
+
+ALL_PASSES = Passes()
+NO_PASSES = Passes(False, False, False, False, False)
+
+
+class Lowered(NamedTuple):
+    setups: list[TaskGraph]
+    """To run once. Their outputs are the constants of `tasks` that have no data yet."""
+    tasks: TaskGraph
+
+
+def lower(
+    flow: Dataflow,
+    target: Target,
+    *,
+    solver: SolverChoice = None,
+    allow: Allow = (),
+    workspace_limit: int | None = None,
+    passes: Passes = ALL_PASSES,
+) -> Lowered:
+    """The fastest form of `flow` that fits. Raises WorkspaceError, with a limit that works."""
+    limit = checked_limit(workspace_limit)
+    room, alignment = workspace_room(limit, target), target.device.alignment
+    flow = drop_unused(flow) if passes.drop else flow
+    for value in flow.writers():
+        check_dtype(value.dtype, target)
+    flow = _with_selection(flow, target, solver, checked_allow(allow))
+    chooser, certain = _Chooser(target), []
+    for form, share in _forms(flow, passes, chooser):
+        for budgets, depends_on_room in _budgets(form, room):
+            tasks = emit_tasks(form, target, chooser, budgets, share=share, pack=passes.constants)
+            tasks = drop_unused_nodes(tasks) if passes.drop else tasks
+            lowered = Lowered(*hoist_constants(tasks)) if passes.constants else Lowered([], tasks)
+            temporaries = (t for t in lowered.tasks.tensors.values() if t.role is Role.TEMPORARY)
+            if sum(tensor.nbytes + alignment for tensor in temporaries) <= room:
+                return lowered
+            required = minimum_workspace(lowered.tasks, alignment)
+            if required <= room:
+                return lowered
+            if not depends_on_room:
+                certain.append(required)
+    raise _too_large(min(certain), limit, target)
+
+
+def _with_selection(
+    flow: Dataflow, target: Target, solver: SolverChoice, allow: frozenset[str]
+) -> Dataflow:
+    """`solver` serves the convolutions that it applies to and that name none themselves."""
+    named = None if solver is None else solver_named(solver)
+    operations, served, refused = [], False, []
+    for operation in flow.operations:
+        if isinstance(operation, Convolve) and (named or allow):
+            operation = replace(operation, allow=operation.allow | allow)
+            if named and operation.solver is None:
+                request = make_request(operation.problem, target, allow, None)
+                if request.refusal(named, named=True):
+                    refused.append(operation.problem)
+                else:
+                    operation, served = replace(operation, solver=solver), True
+        operations.append(operation)
+    if refused and not served:
+        choose(refused[0], target, solver=solver, allow=allow)  # raises, with the reason
+    return flow.with_operations(operations)
+
+
+class _Chooser:
+    """Networks repeat their layers, so each problem is chosen for once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._made: dict[object, Choice] = {}
+
+    def __call__(self, operation: Convolve, budget: int | None) -> Choice:
+        """The fastest within `budget`, or else the smallest."""
+        request = operation.problem, operation.solver, operation.allow
+        try:
+            fastest = self._choice(*request, None)
+        except SolverError as error:
+            raise SolverError(f"in {operation.name!r}, {error}") from None
+        return fastest if budget is None or fastest.fits(budget) else self._choice(*request, budget)
+
+    def time_s(self, problem: Problem, allow: frozenset[str]) -> float:
+        return self._choice(problem, None, allow, None).time_s
+
+    def _choice(
+        self, problem: Problem, solver: SolverChoice, allow: frozenset[str], limit: int | None
+    ) -> Choice:
+        key = problem, solver, allow, limit
+        if key not in self._made:
+            try:
+                made = choose(
+                    problem, self.target, solver=solver, allow=allow, workspace_limit=limit
+                )
+            except WorkspaceError as error:
+                if limit is None or error.required_bytes <= limit:
+                    raise
+                made = self._choice(problem, solver, allow, error.required_bytes)
+            self._made[key] = made
+        return self._made[key]
+
+
+def _forms(flow: Dataflow, passes: Passes, chooser: _Chooser) -> Iterator[tuple[Dataflow, bool]]:
+    """Fastest first, each with whether it keeps transposes, which can take more memory."""
+    flow = fuse_epilogues(flow) if passes.fuse else flow
+    ordered = order_for_memory if passes.reorder else lambda flow: flow
+    if passes.transposes:
+        moved = move_channels_last(flow, chooser.time_s, chooser.target)
+        moved = share_transposes(cancel_transposes(moved))
+        yield ordered(drop_unused(moved) if passes.drop else moved), True
+    yield ordered(flow), False
+
+
+def _budgets(flow: Dataflow, room: int) -> Iterator[tuple[Sequence[int | None], bool]]:
+    """Shrinking limits for each operation's own temporaries, and whether `room` set them."""
+    yield [None] * len(flow.operations), False
+    live = live_bytes(flow)
+    if max(live, default=0) <= room:
+        # Packing leaves gaps, so not all of the spare bytes may be usable.
+        for divisor in (1, 2, 8):
+            yield [(room - taken) // divisor for taken in live], True
+    yield [0] * len(live), False
+
+
+def _too_large(required: int, limit: int | None, target: Target) -> WorkspaceError:
+    largest = target.device.max_allocation_bytes
+    if required > largest:
+        cause = f"the device's largest allocation is {largest}; use a smaller batch"
+    else:
+        cause = f"workspace_limit is {limit}; raise it, or use a smaller batch"
+    return WorkspaceError(f"the graph needs {required} bytes of workspace, but {cause}", required)
