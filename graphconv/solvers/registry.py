@@ -4,6 +4,7 @@ Numbers are never reused: 1008 is `depthwise`, 1009 is `winograd`, and 1010 to 1
 `winograd_wrw_*` solvers.
 """
 
+from graphconv.solvers.depthwise import DepthwiseSolver
 from graphconv.solvers.explicit_gemm import GemmCol2im, GemmIm2col
 from graphconv.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmTilda
 from graphconv.solvers.implicit_gemm_nhwc import ImplicitGemmNhwc
@@ -19,6 +20,7 @@ SOLVERS: tuple[Solver, ...] = (
     GemmCol2im(),
     GemmIm2col(),
     Wrw1x1(),
+    DepthwiseSolver(),
 )
 
 

@@ -1,0 +1,1 @@
+"""Direct kernels for convolutions whose groups have one input channel each."""

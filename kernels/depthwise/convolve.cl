@@ -1,0 +1,153 @@
+/* Depthwise forward and backward-data: each cell of the grid gathers its own terms.
+ *
+ * LOCAL_BYTES   for a tile's weights, which channels-last kernels first turn into vectors
+ */
+
+#include "depthwise/spots.cl"
+
+#define BLOCK_TERMS 256
+
+/* A GPU reads local memory 16 bytes at a time, so eight lanes lie in two separate runs. */
+#if GROUP > 1 && WIDTH == 8
+#define PIECES 2
+typedef float4 piece_t;
+#else
+#define PIECES 1
+typedef lanes_t piece_t;
+#endif
+#define PIECE_WIDTH (WIDTH / PIECES)
+
+typedef struct {
+    global const input_t *filter; /* of the first channel */
+    local const piece_t *staged;  /* of the packet */
+} Weights;
+
+/* Odd, so that staging spreads over the banks. */
+INLINE int staged_pitch(const Job *job) { return PIECES * job->tile.value | 1; }
+
+INLINE global const input_t *filter_of(const Job *job, global const input_t *filter, int channel, int multiple) {
+    return filter + (job->filter_offset + ((long)channel * job->multiplier + multiple) * job->taps);
+}
+
+INLINE void stage(const Job *job, const Share *share, global const input_t *filter, local piece_t *staged) {
+    const int count = packets_in_tile(job, share) * WIDTH * job->terms.value;
+    for (int index = get_local_id(0); index < count; index += GROUP) {
+        int place = index;
+        const int term = take_digit(&place, job->terms), packet = place / WIDTH, lane = place % WIDTH;
+        const int channel = first_channel(job, share->first_packet + packet) + lane;
+        const int piece = term * staged_pitch(job) + lane / PIECE_WIDTH * job->tile.value + packet;
+        ((local sum_t *)staged)[piece * PIECE_WIDTH + lane % PIECE_WIDTH] =
+            LOAD(INPUT, filter_of(job, filter, channel, share->multiple) + term);
+    }
+}
+
+INLINE lanes_t weight(const Job *job, Weights weights, int term) {
+#if !CHANNELS_LAST
+    return LOAD(INPUT, weights.filter + term);
+#elif PIECES == 2
+    local const piece_t *pieces = weights.staged + term * staged_pitch(job);
+    return (lanes_t)(pieces[0], pieces[job->tile.value]);
+#else
+    return weights.staged[term * staged_pitch(job)];
+#endif
+}
+
+INLINE void sum_windows(const Job *job, const Spot *spot, global const input_t *source, long plane,
+                        Weights weights, lanes_t *sums) {
+    const Axis deep = job->axis[0], wide = job->axis[1], along = job->axis[2];
+    EACH_POSITION(j) sums[j] = 0;
+#if !TAPS
+    lanes_t blocks[RUN];
+    EACH_POSITION(j) blocks[j] = 0;
+    int terms = 0;
+#endif
+    ROLLED for (int m = 0; m < (BACKWARD ? job->multiplier : 1); m++)
+    ROLLED for (int d = 0; d < deep.taps; d++) {
+        const uint depth = source_cell(deep, spot->position[0], d);
+        if (depth >= deep.size) continue;
+        const long row = plane + m * job->source.multiple + depth * deep.source;
+        ROLLED for (int w = 0; w < wide.taps; w++) {
+            const uint across = source_cell(wide, spot->position[1], w);
+            if (!reaches_source(job, across)) continue;
+            const int term = m * job->taps + d * deep.filter + w * wide.filter;
+#if TAPS
+            const int start = span_start(job, spot);
+            lanes_t taps[TAPS];
+            UNROLL for (int r = 0; r < TAPS; r++) taps[r] = weight(job, weights, term + r * along.filter);
+            EACH_SPAN_CELL(
+                EACH_MEETING(i, j) sums[j] = MULTIPLY_ADD(INPUT, cell, taps[TAP_OF(i, j)], sums[j]);
+            )
+#else
+            ROLLED for (int r = 0; r < along.taps; r++) {
+                input_bits cells[RUN];
+                EACH_POSITION(j) {
+                    const uint at = source_cell(along, spot->position[2] + j, r);
+                    cells[j] = 0;
+                    if (at < along.size) cells[j] = fetch_source(job, source, row + at * along.source, across);
+                }
+                const lanes_t tap = weight(job, weights, term + r * along.filter);
+                EACH_POSITION(j) sums[j] = MULTIPLY_ADD(INPUT, widen_input(cells[j]), tap, sums[j]);
+                if (++terms % BLOCK_TERMS == 0) EACH_POSITION(j) blocks[j] += sums[j], sums[j] = 0;
+            }
+#endif
+        }
+    }
+#if !TAPS
+    EACH_POSITION(j) sums[j] += blocks[j];
+#endif
+}
+
+INLINE void finish(const Job *job, const Spot *spot, int packet, int multiple, lanes_t *sums,
+                   global result_t *grid, global const result_t *bias, global const result_t *addend) {
+    const int channel = first_channel(job, packet), first = packet * PACKET_CHANNELS - channel;
+    int end = WIDTH;
+    if (LANES_ON_ROW) {
+        const int rest = job->axis[1].positions - spot->position[1];
+        if (rest <= 0) return;
+        end = min(BACKWARD ? divide(rest - 1, job->axis[1].stride) + 1 : rest, WIDTH);
+    }
+    if (job->has_bias) {
+        const int step = job->multiples.value;
+        bias += channel * step + multiple;
+        const lanes_t values = CHANNELS_LAST ? load_result(bias, step, WIDTH) : (lanes_t)LOAD(RESULT, bias);
+        EACH_POSITION(j) sums[j] += values;
+    }
+    const long offset = spot->grid + channel * job->grid.group + multiple * job->grid.multiple;
+    EACH_POSITION(j) {
+        if ((uint)(spot->position[2] + j) >= (uint)job->axis[2].positions) continue;
+        const long at = offset + j * job->axis[2].grid;
+        lanes_t values = sums[j];
+        if (job->has_addend) values += load_result(addend + at, GRID_LANE, end);
+        if (job->relu) values = RELU(values);
+        store_result(grid + at, GRID_LANE, first, end, values);
+    }
+}
+
+GROUP_KERNEL depthwise(global const input_t *restrict source, global const input_t *restrict filter,
+                       global result_t *restrict grid, global const result_t *restrict bias,
+                       global const result_t *restrict addend, const Job given) {
+    local piece_t staged[CHANNELS_LAST ? LOCAL_BYTES / sizeof(piece_t) : 1];
+    const Job *job = &given;
+    const Share share = share_of(job);
+#if CHANNELS_LAST
+    stage(job, &share, filter, staged);
+#if GROUP > 1
+    barrier(CLK_LOCAL_MEM_FENCE);
+#endif
+#endif
+    if (share.idle) return;
+    /* Alone in its group, a work-item takes every packet of the tile in turn. */
+    const int packets = GROUP > 1 ? 1 : packets_in_tile(job, &share);
+    ROLLED for (int index = share.first_spot + share.worker; index < share.end_spot; index += job->workers.value) {
+        const Spot spot = spot_at(job, index);
+        ROLLED for (int turn = 0; turn < packets; turn++) {
+            const int place = share.packet + turn, packet = share.first_packet + place;
+            const int channel = first_channel(job, packet);
+            const Weights weights = {filter_of(job, filter, channel, share.multiple),
+                                     staged + (CHANNELS_LAST ? place : 0)};
+            lanes_t sums[RUN];
+            sum_windows(job, &spot, source, spot.source + channel * job->source.group, weights, sums);
+            finish(job, &spot, packet, share.multiple, sums, grid, bias, addend);
+        }
+    }
+}
