@@ -2,10 +2,11 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
@@ -125,6 +126,8 @@ class Executable:
 def _build(schedule: Schedule, programs: Programs) -> list[Launch]:
     builds = [programs.get(step.node.program) for step in schedule.steps]
     launches = []
+    # Making a kernel is slow, and a launch sets its buffers, so nodes alike in all else share one.
+    kernels: dict[Hashable, cl.Kernel] = {}
     for step, build in zip(schedule.steps, builds, strict=True):
         node = step.node
         try:
@@ -137,7 +140,11 @@ def _build(schedule: Schedule, programs: Programs) -> list[Launch]:
             for index, argument in enumerate(node.arguments)
             if isinstance(argument, Access)
         )
-        launches.append(Launch(step, _kernel_with_values(program, node), buffers))
+        values = (v.tobytes() if isinstance(v, np.generic) else v is None for v in node.arguments)
+        key = (node.program, node.kernel, *values)
+        if key not in kernels:
+            kernels[key] = _kernel_with_values(program, node)
+        launches.append(Launch(step, kernels[key], buffers))
     return launches
 
 

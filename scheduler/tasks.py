@@ -7,6 +7,7 @@ and writes.
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -103,7 +104,7 @@ class Node:
     estimate_s: float = 0.0
     """The cost model's time for the kernel alone, without the launch."""
 
-    @property
+    @cached_property
     def accesses(self) -> tuple[Access, ...]:
         return tuple(argument for argument in self.arguments if isinstance(argument, Access))
 
