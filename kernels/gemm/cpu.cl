@@ -191,7 +191,8 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
     Table rows, columns, depth, next_depth;
     Pieces pieces;
     Queue queue;
-    clear(&queue);
+    queue.next = 0;
+    end_queue(&queue, 0);
     Block block;
     block.strips = memory;
     block.strip_stride = product.strip_stride;

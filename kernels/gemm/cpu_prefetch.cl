@@ -9,20 +9,22 @@
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
 #define QUEUE_LENGTH 6144
 #else
-#define PREFETCH(address)
+#define PREFETCH(address) ((void)(address))
 #define QUEUE_LENGTH 0
 #endif
 
 #define CACHE_LINE 64
+#define PREFETCH_STEPS 4 /* of the depth, for each line fetched */
 
 typedef struct {
     long next, count;
-    size_t address[QUEUE_LENGTH + 1]; /* the one after the last is cached, and fetched when idle */
+    size_t address[QUEUE_LENGTH + MAX_LANES / PREFETCH_STEPS];
 } Queue;
 
-INLINE void clear(Queue *queue) {
-    queue->next = queue->count = 0;
-    queue->address[0] = (size_t)queue;
+/* Ends the queue with a tile's worth of cached addresses, so the inner loop tests nothing. */
+INLINE void end_queue(Queue *queue, long count) {
+    queue->count = count;
+    for (int i = 0; i < MAX_LANES / PREFETCH_STEPS; i++) queue->address[count + i] = (size_t)queue;
 }
 
 /* Queues a block of an operand, or as much as fits. Addresses outside the tensor do no harm. */
@@ -31,7 +33,7 @@ OUTLINED void enqueue(Queue *RESTRICT queue, const Source *source, const Operand
                       const Table *depth, int depth_side) {
     Table free;
     tabulate(&free, index, extent, 0, first, count);
-    if (queue->next == queue->count) clear(queue);
+    if (queue->next == queue->count) queue->next = queue->count = 0;
     const bool along = operand->along_depth;
     const long *lines = along ? free.offset[0] : depth->offset[depth_side];
     const long *lanes = along ? depth->offset[depth_side] : free.offset[0];
@@ -47,6 +49,5 @@ OUTLINED void enqueue(Queue *RESTRICT queue, const Source *source, const Operand
         ROLLED for (long lane = 0; lane < lane_count; lane += gap)
             *address++ = start + lanes[lane] * sizeof(input_t);
     }
-    queue->count += fitting * per_line;
-    *address = (size_t)queue;
+    end_queue(queue, queue->count + fitting * per_line);
 }

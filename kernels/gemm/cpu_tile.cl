@@ -101,12 +101,11 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
     long k = 0; \
     if (vectors == TILE_VECTORS) { \
         const size_t *next = queue->address + queue->next; \
-        ROLLED for (; k < (depth & ~3); k += 4) { \
-            PREFETCH(*next); \
-            next += next < queue->address + queue->count; \
-            UNROLLED for (int i = 0; i < 4; i++) STEP(left, k + i) \
+        ROLLED for (; k < (depth & -PREFETCH_STEPS); k += PREFETCH_STEPS) { \
+            PREFETCH(*next++); \
+            UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, k + i) \
         } \
-        queue->next = next - queue->address; \
+        queue->next = min(queue->next + depth / PREFETCH_STEPS, queue->count); \
     } \
     ROLLED for (; k < depth; k++) STEP(left, k)
 #define PACKED(k) rows->packed[m][offset[k]]
