@@ -24,7 +24,18 @@ _IGNORED_IN_LOGS = {name for name, flag in FLAGS.items() if flag.is_path or flag
     "dump_output",
     "device",
 }
-_HEADER = ("line", "count", "status", "direction", "solver", "ms", "GFLOP/s", "workspace", "rms")
+_HEADER = (
+    "line",
+    "count",
+    "status",
+    "direction",
+    "solver",
+    "ms",
+    "GFLOP/s",
+    "workspace",
+    "rms",
+    "command",
+)
 
 
 @dataclass
@@ -126,11 +137,12 @@ def _report(entries: Sequence[Entry], as_json: bool) -> None:
         print(json.dumps(objects, indent=1))
         return
     rows = [
-        (str(entry.numbers[0]), str(len(entry.numbers)), *cells, printable(entry.text))
+        (str(entry.numbers[0]), str(len(entry.numbers)), *cells)
         for entry, outcome in done
-        for cells in [_cells(result) for result in outcome.results] or [_blank_cells(outcome)]
+        for cells in [_cells(result) for result in outcome.results]
+        or [_blank_cells(entry, outcome)]
     ]
-    print_table((*_HEADER, "command"), rows)
+    print_table(_HEADER, rows, last_is_optional=True)
     counts = Counter(outcome.status_name for _, outcome in done)
     summary = ", ".join(f"{count} {name}" for name, count in counts.items())
     print(f"Distinct lines: {len(entries)} ({summary or 'none run'})")
@@ -146,8 +158,9 @@ def _cells(result: Result) -> tuple[str, ...]:
         f"{timing.billions_per_second(result.flops):.1f}" if timing else "-",
         str(result.workspace_bytes),
         f"{verdict.rms:.1e}" if verdict else "-",
+        result.command.removeprefix("graphconv "),
     )
 
 
-def _blank_cells(outcome: Outcome) -> tuple[str, ...]:
-    return (outcome.status_name.replace("failed", "FAILED"), *"-" * 6)
+def _blank_cells(entry: Entry, outcome: Outcome) -> tuple[str, ...]:
+    return (outcome.status_name.replace("failed", "FAILED"), *"-" * 6, printable(entry.text))

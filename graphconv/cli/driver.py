@@ -26,8 +26,6 @@ from graphconv.kernels.dtypes import INT8, INT32
 from graphconv.problem.command import problems_of, requested_directions
 from graphconv.problem.flags import FLAGS, Settings
 from graphconv.scheduler.dumps import dump_schedule
-from graphconv.scheduler.schedule import make_schedule
-from graphconv.selection.request import workspace_room
 
 _WITHOUT_EFFECT = (
     "pad_val",
@@ -127,17 +125,10 @@ class Driver:
         result = self._planned.get(job)
         if result is None or graph_file:
             solver, tasks = job.estimated()
-            engine = job.state.engine
-            schedule = make_schedule(
-                tasks,
-                alignment=engine.info.alignment,
-                queues=engine.queues,
-                workspace_limit=workspace_room(job.workspace_limit, job.state.target),
-                concurrent_writes=engine.driver.concurrent_writes,
-            )
+            schedule = job.state.engine.schedule(tasks, job.workspace_limit)
             if graph_file:
-                dump_schedule(schedule, graph_file, title=f"{job.problem.command}, by {solver}")
-            result = Result(job.direction, solver, schedule.workspace_bytes, job.flops)
+                dump_schedule(schedule, graph_file, title=f"{job.command}, by {solver}")
+            result = Result(job.command, job.direction, solver, schedule.workspace_bytes, job.flops)
             self._planned[replace(job)] = result  # a copy, which does not hold the graph
         self.say(driver_output.planned_line(result))
         return result
@@ -162,7 +153,9 @@ class Driver:
             data.dump(job.result[0], result, result.dtype, "_gpu")
         verdict = self._verify(settings, job, plan, operands, result) if settings.verify else None
         solver = plan.solver or BiasGradientJob.solver
-        return Result(job.direction, solver, plan.workspace_bytes, job.flops, timing, verdict)
+        return Result(
+            job.command, job.direction, solver, plan.workspace_bytes, job.flops, timing, verdict
+        )
 
     async def _measure(
         self, settings: Settings, job: Job, plan: Plan, operands: list[data.Array]
@@ -194,7 +187,7 @@ class Driver:
         operands: list[data.Array],
         result: data.Array,
     ) -> Verdict:
-        name, subject = job.result[0], f"{job.direction} {job.problem.command}"
+        name, subject = job.result[0], f"{job.direction} {job.command}"
         compute = partial(job.reference, *operands)
         expected = cached_reference(settings.verification_cache, subject, operands, compute)
         if settings.dump_output:

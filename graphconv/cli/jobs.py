@@ -33,6 +33,10 @@ class ConvolutionJob:
         return self.problem.direction
 
     @property
+    def command(self) -> str:
+        return self.problem.command
+
+    @property
     def flops(self) -> int:
         return self.problem.flops
 
@@ -87,6 +91,10 @@ class BiasGradientJob:
     direction = "backward_bias"
     solver = "bias_gradient"
     operands = ("dy",)
+
+    @property
+    def command(self) -> str:
+        return f"{self.problem.command} -b 1"
 
     @property
     def flops(self) -> int:

@@ -30,6 +30,8 @@ class Timing:
 class Result:
     """One direction. A dry run has no timing, and no verdict."""
 
+    command: str
+    """A short line that runs this direction."""
     direction: str
     solver: str
     workspace_bytes: int

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+_READABLE_WIDTH = 40
+
 
 def notice(message: str) -> None:
     print(f"graphconv: {message}", file=sys.stderr)
@@ -14,9 +16,12 @@ def printable(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], last_is_optional: bool = False
+) -> None:
+    """An optional last column is left out of a terminal that has little room for it."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     if not sys.stdout.isatty():
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         for row in (header, *rows):
             print("  ".join(map(str.ljust, row[:-1], widths)), row[-1], sep="  ")
         return
@@ -25,10 +30,16 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(*(Column(name, overflow="fold") for name in header), box=box.SIMPLE_HEAD)
+    console = Console(markup=False, emoji=False)
+    room = console.width - sum(width + 2 for width in widths[:-1])
+    shown = slice(-1 if last_is_optional and room < min(widths[-1], _READABLE_WIDTH) else None)
+    columns = (Column(name, overflow="fold") for name in header[shown])
+    table = Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False
+    )
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False).print(table)
+        table.add_row(*row[shown])
+    console.print(table)
 
 
 @contextmanager
