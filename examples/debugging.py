@@ -1,0 +1,40 @@
+"""A float16 convolution returns infinities. Find the node at fault, and dump its graph.
+
+python examples/debugging.py [FOLDER]
+"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import graphconv
+
+
+async def main(folder: Path) -> None:
+    x = np.full((2, 16, 12, 12), 255, np.float16)  # pixels that nobody normalised
+    w = np.full((8, 16, 3, 3), 2, np.float16)
+    problem = graphconv.Problem("forward", x.shape, w.shape, "float16", padding=1)
+    plan = await graphconv.plan(problem, solver="implicit_gemm_nhwc")
+    print(plan, end="\n\n")
+
+    report = await plan.debug(x, w)
+    for name, tensor in report.tensors.items():
+        print(f"{name:16} {np.count_nonzero(~np.isfinite(tensor)):5} cells are not finite")
+    culprit = report.first_nonfinite
+    print(f"\nThey arise in node {culprit!r}, of kind {plan.graph.nodes[culprit]['kind']}.")
+    scaled = await plan.debug(x / 255, w)
+    print(f"With x scaled to [0, 1], the node at fault is {scaled.first_nonfinite}.")
+
+    with graphconv.profile() as profile:
+        await plan(x / 255, w)
+    folder.mkdir(parents=True, exist_ok=True)
+    plan.dump(folder / "graph.html")
+    plan.dump(folder / "graph.json")
+    profile.dump(folder / "timeline.html")
+    print(f"Open {folder / 'graph.html'} and {folder / 'timeline.html'} in a browser.")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1] if len(sys.argv) > 1 else "dumps")))

@@ -1,0 +1,111 @@
+"""The convolutions of `torch.nn.functional`."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from graphconv.errors import ProblemError
+from graphconv.problem.options import is_sequence, shown
+from graphconv.torch.autograd import convolve
+
+Sizes: TypeAlias = int | Sequence[int]
+
+_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+class Convolution:
+    """As `torch.nn.functional.conv1d`, `conv2d` or `conv3d`, for CPU tensors."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.__name__ = f"conv{rank}d"
+
+    def __call__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+        return _apply(self._rank, input, weight, bias, sizes, groups)
+
+
+class TransposedConvolution:
+    """As `torch.nn.functional.conv_transpose1d`, `2d` or `3d`, for CPU tensors."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.__name__ = f"conv_transpose{rank}d"
+
+    def __call__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Tensor:
+        sizes = {"stride": stride, "padding": padding, "dilation": dilation}
+        sizes["output_padding"] = output_padding
+        return _apply(self._rank, input, weight, bias, sizes, groups)
+
+
+conv1d, conv2d, conv3d = map(Convolution, (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(TransposedConvolution, (1, 2, 3))
+
+
+def _apply(
+    rank: int, x: Tensor, w: Tensor, bias: Tensor | None, sizes: dict[str, Any], groups: int
+) -> Tensor:
+    if torch.compiler.is_compiling():  # it would try to trace the runtime
+        y: Tensor = torch.compiler.disable(_apply)(rank, x, w, bias, sizes, groups)
+        return y
+    x, w = _operand("input", x, rank + 1, rank + 2), _operand("weight", w, rank + 2)
+    bias = None if bias is None else _operand("bias", bias, 1)
+    for name, tensor in (("weight", w), ("bias", bias)):
+        if tensor is not None and tensor.dtype != x.dtype:
+            raise ProblemError(
+                f"input is {x.dtype}, but {name} is {tensor.dtype}; cast with .to({x.dtype})"
+            )
+    geometry = {name: _per_axis(name, value, rank) for name, value in sizes.items()}
+    geometry |= {"groups": groups, "transposed": "output_padding" in sizes}
+    if x.dim() == rank + 1:
+        return convolve(x.unsqueeze(0), w, bias, geometry).squeeze(0)
+    return convolve(x, w, bias, geometry)
+
+
+def _operand(name: str, tensor: object, *dimensions: int) -> Tensor:
+    """Checked, and in the type that autocast asks for."""
+    if not isinstance(tensor, Tensor):
+        raise ProblemError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        raise ProblemError(
+            f"{name} is a {tensor.layout} tensor on {tensor.device}; pass a dense CPU tensor, "
+            "which graphconv moves to its own device"
+        )
+    if tensor.dtype not in _TYPES:
+        raise ProblemError(f"{name} is {tensor.dtype}; cast it to {' or '.join(map(str, _TYPES))}")
+    if tensor.dim() not in dimensions:
+        wanted = " or ".join(map(str, dimensions))
+        raise ProblemError(f"{name} has shape {tuple(tensor.shape)}; give it {wanted} dimensions")
+    if torch.is_autocast_enabled("cpu") and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype("cpu"))
+    return tensor
+
+
+def _per_axis(name: str, value: Any, rank: int) -> Any:
+    """PyTorch repeats a sequence of one, and has no (before, after) in 1D."""
+    if not is_sequence(value):
+        return value
+    if len(value) not in (1, rank):
+        raise ProblemError(f"{name} is {shown(value)}; give one integer, or one for each axis")
+    return value[0] if len(value) == 1 else tuple(value)

@@ -1,0 +1,95 @@
+"""PyTorch's convolution modules on graphconv's kernels. Pickled models name these classes."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
+
+from graphconv.errors import ProblemError
+from graphconv.torch.functional import Convolution, TransposedConvolution
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _Ordinary(_ConvNd):
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            widths = self._reversed_padding_repeated_twice
+            input, padding = nn.functional.pad(input, widths, mode=self.padding_mode), (0,)
+        convolve = Convolution(len(self.kernel_size))
+        return convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+
+class _Transposed(_ConvTransposeNd):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        rank = len(self.kernel_size)
+        sizes: Any = (self.stride, self.padding, self.kernel_size, rank, self.dilation)
+        extra = self._output_padding(input, output_size, *sizes)
+        options = (*sizes[:2], extra, self.groups, self.dilation)
+        return TransposedConvolution(rank)(input, self.weight, self.bias, *options)
+
+
+class Conv1d(_Ordinary, nn.Conv1d): ...
+
+
+class Conv2d(_Ordinary, nn.Conv2d): ...
+
+
+class Conv3d(_Ordinary, nn.Conv3d): ...
+
+
+class ConvTranspose1d(_Transposed, nn.ConvTranspose1d): ...
+
+
+class ConvTranspose2d(_Transposed, nn.ConvTranspose2d): ...
+
+
+class ConvTranspose3d(_Transposed, nn.ConvTranspose3d): ...
+
+
+_TWINS: dict[type, type] = {
+    twin.__bases__[1]: twin
+    for twin in (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
+}
+
+
+def convert(model: Model) -> Model:
+    """Make every convolution module in `model` run on graphconv, in place, and return `model`.
+
+    Only their classes change, so parameters, hooks, optimizers and the `state_dict` stay valid.
+    """
+    if not isinstance(model, nn.Module):
+        raise ProblemError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    for module in model.modules():
+        if not isinstance(module, tuple(_TWINS)) or isinstance(module, _Ordinary | _Transposed):
+            continue
+        kind = type(module)
+        if is_parametrized(module):  # its class must stay a direct child of the real one
+            module.__class__ = type(kind.__name__, (_twin(kind.__bases__[0]),), dict(vars(kind)))
+        else:
+            module.__class__ = _twin(kind)
+        if isinstance(module, LazyModuleMixin) and module.cls_to_become is not None:
+            module.cls_to_become = _twin(module.cls_to_become)
+    return model
+
+
+@cache
+def _twin(kind: type) -> Any:
+    """A user's subclass keeps its own methods, and reaches ours where it reached PyTorch's."""
+    if kind in _TWINS:
+        return _TWINS[kind]
+    ours = next(twin for theirs, twin in _TWINS.items() if issubclass(kind, theirs))
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank_twin, (kind,), *object.__reduce_ex__(module, 2)[2:]
+
+    return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce})
+
+
+def _blank_twin(kind: type) -> Any:
+    """Pickle cannot find a class that was made at run time by its name."""
+    return object.__new__(_twin(kind))

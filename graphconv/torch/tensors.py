@@ -1,0 +1,48 @@
+"""Views of tensors as arrays, and back. Nothing here copies."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from graphconv.kernels.dtypes import BFLOAT16
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """By its strides, which tell the format even of one channel or one pixel."""
+    _, channel, *cells = tensor.stride()
+    return 0 < channel <= cells[-1] and channel < cells[0]
+
+
+def layout_of(tensor: Tensor, preferred: str) -> str:
+    """The layout that reads `tensor` in place; `preferred` if both do, or neither."""
+    first, last = (_is_dense(tensor, layout) for layout in ("NCHW", "NHWC"))
+    return preferred if first == last else "NCHW" if first else "NHWC"
+
+
+def as_array(tensor: Tensor, layout: str = "NCHW") -> NDArray[Any]:
+    tensor = tensor.detach().resolve_neg()
+    if layout == "NHWC":
+        tensor = tensor.movedim(1, -1)
+    if tensor.dtype == torch.bfloat16:  # which NumPy itself lacks
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
+    return tensor.numpy()
+
+
+def as_tensor(array: NDArray[Any], layout: str = "NCHW", like: Tensor | None = None) -> Tensor:
+    """A gradient takes the strides of the tensor it is `like`, as DistributedDataParallel wants."""
+    if layout == "NHWC":
+        array = np.moveaxis(array, -1, 1)
+    if array.dtype == BFLOAT16:
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    if like is not None and _is_dense(like, layout):
+        tensor = tensor.as_strided(like.shape, like.stride())
+    return tensor.detach()  # autograd forbids changing a function's result in place if it is a view
+
+
+def _is_dense(tensor: Tensor, layout: str) -> bool:
+    return (tensor.movedim(1, -1) if layout == "NHWC" else tensor).is_contiguous()

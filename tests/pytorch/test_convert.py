@@ -1,0 +1,92 @@
+"""`convert`, against the models that it started from."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+from torch.nn.utils.parametrize import remove_parametrizations
+
+import graphconv
+from graphconv.torch import convert
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+
+
+class Doubled(nn.Conv2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def convolutions_run(model, x, **options):
+    with graphconv.profile() as profile:
+        y = model(x, **options)
+    return y, len(profile._records)
+
+
+def assert_same(converted, original, shape, convolutions=1, **options):
+    x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    x.requires_grad_()
+    (y, ours), (expected, theirs) = (
+        convolutions_run(model, x, **options) for model in (converted, original)
+    )
+    assert (ours, theirs) == (convolutions, 0)
+    got, wanted = (
+        (result, *torch.autograd.grad(result.square().sum(), [x, *model.parameters()]))
+        for result, model in ((y, converted), (expected, original))
+    )
+    torch.testing.assert_close(got, wanted, rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("padding", ["same", (2, 1)])
+def test_padding_modes_batched_or_not(mode, padding):
+    original = nn.Conv2d(2, 3, (3, 2), padding=padding, padding_mode=mode).double()
+    converted = convert(copy.deepcopy(original))
+    assert_same(converted, original, (2, 2, 5, 4))
+    assert_same(converted, original, (2, 5, 4))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_every_kind_of_module(rank):
+    down = getattr(nn, f"Conv{rank}d")(2, 2, 2, stride=2, bias=False).double()
+    up = getattr(nn, f"ConvTranspose{rank}d")(2, 2, 2, stride=2).double()
+    assert_same(convert(copy.deepcopy(down)), down, (1, 2, *[4] * rank))
+    assert_same(convert(copy.deepcopy(up)), up, (1, 2, *[2] * rank), output_size=[5] * rank)
+
+
+def test_state_parameters_hooks_and_sharing_are_kept():
+    shared, calls = nn.Conv2d(2, 2, 3, padding=1), []
+    model = nn.Sequential(shared, nn.Sequential(nn.Tanh(), shared), Doubled(2, 3, 3)).double()
+    original, parameters = copy.deepcopy(model), list(model.parameters())
+    assert convert(convert(model)) is model
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert model[0] is model[1][1]
+    assert isinstance(model[2], Doubled)
+    torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same(twin, original, (2, 2, 5, 4), convolutions=3)
+
+    hooked = nn.Conv2d(2, 2, 3, padding=1).double()
+    hooked.register_forward_hook(lambda *_: calls.append("hook"))
+    convert(hooked)(torch.ones(2, 2, 5, 4).double())
+    assert calls == ["hook"]
+
+
+def test_parametrized_and_lazy_modules():
+    original = weight_norm(nn.Conv2d(2, 3, 3).double())
+    converted = convert(copy.deepcopy(original))
+    assert_same(converted, original, (2, 2, 5, 4))
+    for model in (converted, original):
+        remove_parametrizations(model, "weight")
+    assert_same(converted, original, (2, 2, 5, 4))
+
+    lazy = convert(nn.LazyConv2d(3, 3).double())
+    assert [convolutions_run(lazy, torch.ones(2, 2, 5, 4).double())[1] for _ in range(2)] == [1, 1]
+
+
+def test_only_modules_can_be_converted():
+    with pytest.raises(graphconv.ProblemError, match=r"torch\.nn\.Module"):
+        convert(nn.Conv2d(1, 1, 1).state_dict())
