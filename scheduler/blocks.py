@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -39,6 +40,13 @@ def size_class(size: int) -> int:
     return -(-size // step) * step
 
 
+@lru_cache(maxsize=1024)
+def rounded_up(needs: tuple[Need, ...], largest: int) -> tuple[tuple[Need, ...], int]:
+    """`needs` in size classes that stay within the `largest` allocation, and their sum."""
+    rounded = tuple((kind, min(size_class(size), max(size, largest))) for kind, size in needs)
+    return rounded, sum(size for _, size in rounded)
+
+
 class Block:
     """Memory that is counted from the moment it is granted, and allocated when first used."""
 
@@ -55,13 +63,15 @@ class Block:
         """The tensors' buffers, for each executable that was bound to this block lately."""
         self.fence: cl.Event | None = None
         """Follows what a caller enqueued while it held this block as a result."""
+        self.fence_queue: cl.CommandQueue | None = None
+        """Kept so that the fence never outlives its queue."""
 
     def is_idle(self) -> bool:
         """Whether the caller who last held the block has no command left that may use it."""
         if self.fence is not None:
             if self.fence.command_execution_status > 0 or self.buffer.reference_count > 1:
                 return False
-            self.fence = None
+            self.fence = self.fence_queue = None
         return True
 
 

@@ -21,6 +21,8 @@ def build(
     """
     bare: Any = cl._cl._Program
     built = None
+    if isinstance(code, str):
+        options = [*options, "-w"]  # compilers print a count of their warnings on standard error
     try:
         built = bare(context, code) if isinstance(code, str) else bare(context, [device], [code])
         built._build(options=" ".join(options).encode(), devices=[device])

@@ -13,6 +13,8 @@ class Driver:
     """Two queues may write disjoint cells of one buffer at once."""
     stores_binaries: bool = True
     """Whether keeping compiled programs on disk saves time."""
+    costly_events: bool = False
+    """An event costs device time, so launches that nothing waits for go without."""
     simulated: bool = False
     """It checks every access itself, and only one thread may run its commands."""
     hop_s: float = 0.0
@@ -26,7 +28,7 @@ def driver_of(device: cl.Device) -> Driver:
         # PoCL has a cache of its own. Asking it for a binary compiles again, holding the GIL.
         return Driver(shares_host_memory=on_cpu, concurrent_writes=on_cpu, stores_binaries=False)
     if "NVIDIA" in platform:
-        return Driver(concurrent_writes=True, hop_s=23e-6)
+        return Driver(concurrent_writes=True, costly_events=True, hop_s=23e-6)
     if "Oclgrind" in platform:
         return Driver(stores_binaries=False, simulated=True)
-    return Driver()
+    return Driver(costly_events=bool(device.type & cl.device_type.GPU))

@@ -6,12 +6,13 @@ from concurrent.futures import Future
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
+from graphconv.scheduler import bare_launch
 from graphconv.scheduler.blocks import Allocator
 from graphconv.scheduler.device_info import describe
 from graphconv.scheduler.driver import driver_of
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import HostCopier
-from graphconv.scheduler.lanes import Lane, Lanes
+from graphconv.scheduler.lanes import Lanes
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.programs import Programs
 from graphconv.scheduler.schedule import Schedule, make_schedule
@@ -43,8 +44,7 @@ class Engine:
         self.copier = HostCopier()
         self.stager = Workers("stage")
         """Allocates, copies in and enqueues for the runs that would hold up the event loop."""
-        self._only_waiter = self.stager if self.driver.simulated else None
-        self.lanes = Lanes(context, device, self._only_waiter)
+        self.lanes = Lanes(context, device, self.stager if self.driver.simulated else None)
         self.array_queue = cl.CommandQueue(context, device)
         """Given to device arrays that have no other, for the caller's own commands."""
         self.upload_queue, self.download_queue = self.queues, self.queues + 1
@@ -68,7 +68,8 @@ class Engine:
         """Schedule `tasks` and build its programs. Blocks."""
         for tensor in tasks.tensors.values():
             self.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
-        return Executable(self.schedule(tasks, workspace_limit), self.programs, self.pool)
+        bare = self.driver.costly_events and bare_launch.is_available()
+        return Executable(self.schedule(tasks, workspace_limit), self.programs, self.pool, bare)
 
     def check_allocation(self, what: str, size: int) -> None:
         if size > self.info.max_allocation_bytes:
@@ -82,10 +83,6 @@ class Engine:
             raise DeviceError(
                 f"this runtime must be reopened: close it and make a new Runtime. {self.fault}"
             )
-
-    def private_lane(self) -> Lane:
-        """For one run that holds its queue back. Stop its waiter afterwards."""
-        return Lane(self.context, self.device, self._only_waiter)
 
     def close(self) -> Future[None]:
         """Free memory as runs end. The future is done when the last one has."""

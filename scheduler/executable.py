@@ -10,12 +10,13 @@ import numpy as np
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
+from graphconv.scheduler.bare_launch import BareLaunch
 from graphconv.scheduler.blocks import Block, Kind
 from graphconv.scheduler.compiler import BuildError
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.schedule import Schedule, Step
-from graphconv.scheduler.stream import Command, Frontier, Stream
+from graphconv.scheduler.stream import Stream
 from graphconv.scheduler.tasks import Access, Node, Role
 
 Buffers: TypeAlias = Mapping[str, Any]
@@ -30,14 +31,16 @@ class Launch:
     kernel: cl.Kernel
     buffers: tuple[tuple[int, str], ...]
     """The index and the tensor of each buffer argument."""
+    bare: BareLaunch | None
+    """How to launch it without an event, where that pays."""
 
 
 class Executable:
     """Making one builds its programs, and so blocks. Any number of runs may share it."""
 
-    def __init__(self, schedule: Schedule, programs: Programs, pool: Pool) -> None:
+    def __init__(self, schedule: Schedule, programs: Programs, pool: Pool, bare: bool) -> None:
         self.schedule = schedule
-        self.launches = _build(schedule, programs)
+        self.launches = _build(schedule, programs, bare)
         self.estimate_s = sum(step.node.estimate_s for step in schedule.steps)
         names = [repr(step.node.name) for step in schedule.steps]
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
@@ -48,6 +51,7 @@ class Executable:
         awaited = {index for step in schedule.steps for index in step.waits}
         tails = {step.queue: index for index, step in enumerate(schedule.steps)}
         self._ends = sorted(set(tails.values()) - awaited)
+        self._needs_event = awaited | set(tails.values())
         self._constant_data = {
             name: tensor.data
             for name, tensor in schedule.tasks.tensors.items()
@@ -89,9 +93,9 @@ class Executable:
         """Enqueue every node on its queue, after the stream's frontier."""
         if not self.launches:
             return
-        done: Frontier = []
+        done: dict[int, tuple[cl.CommandQueue | None, cl.Event]] = {}
         started = set()
-        for launch in self.launches:
+        for index, launch in enumerate(self.launches):
             step = launch.step
             queue = stream.begin("node", step.node.name, step.queue)
             waits = None
@@ -100,30 +104,51 @@ class Executable:
                 waits = stream.waits(queue)
             if step.waits:
                 waits = (waits or []) + (stream.waits(queue, [done[i] for i in step.waits]) or [])
-            event = self.launch(launch, queue, buffers, waits)
-            stream.commands.append(Command("node", step.node.name, step.queue, event))
-            done.append((queue, event))
+            needed = stream.profiled or index in self._needs_event
+            event = self.launch(launch, queue, buffers, waits, needs_event=needed)
+            stream.record(step.queue, event)
+            if event is not None:
+                done[index] = (queue, event)
         stream.frontier = [done[index] for index in self._ends]
 
-    def enqueue_in_order(self, stream: Stream, buffers: Buffers, role: str = "node") -> None:
-        """Enqueue every node on the first queue, after the stream's frontier."""
-        for launch in self.launches:
+    def enqueue_in_order(
+        self,
+        stream: Stream,
+        buffers: Buffers,
+        role: str,
+        repeats: int = 1,
+        every_event: bool = False,
+    ) -> None:
+        """Enqueue every node on the first queue, after the frontier. The last gets an event."""
+        launches = self.launches * repeats
+        for count, launch in enumerate(launches, 1):
             queue = stream.begin(role, launch.step.node.name, 0)
-            stream.advance(0, self.launch(launch, queue, buffers, stream.waits(queue)))
+            needed = every_event or count == len(launches)
+            event = self.launch(launch, queue, buffers, stream.waits(queue), needs_event=needed)
+            stream.advance(0, event)
 
     def launch(
-        self, launch: Launch, queue: cl.CommandQueue, buffers: Buffers, waits: list[cl.Event] | None
-    ) -> cl.Event:
+        self,
+        launch: Launch,
+        queue: cl.CommandQueue,
+        buffers: Buffers,
+        waits: list[cl.Event] | None,
+        *,
+        needs_event: bool,
+    ) -> cl.Event | None:
         kernel, node = launch.kernel, launch.step.node
         with self._lock:
             for index, name in launch.buffers:
                 kernel.set_arg(index, buffers[name])
+            if launch.bare is not None and not needs_event:
+                launch.bare.enqueue(queue, waits)
+                return None
             return cl.enqueue_nd_range_kernel(
                 queue, kernel, node.global_size, node.local_size, None, waits
             )
 
 
-def _build(schedule: Schedule, programs: Programs) -> list[Launch]:
+def _build(schedule: Schedule, programs: Programs, bare: bool) -> list[Launch]:
     builds = [programs.get(step.node.program) for step in schedule.steps]
     launches = []
     # Making a kernel is slow, and a launch sets its buffers, so nodes alike in all else share one.
@@ -144,7 +169,8 @@ def _build(schedule: Schedule, programs: Programs) -> list[Launch]:
         key = (node.program, node.kernel, *values)
         if key not in kernels:
             kernels[key] = _kernel_with_values(program, node)
-        launches.append(Launch(step, kernels[key], buffers))
+        eventless = BareLaunch(kernels[key], node.global_size, node.local_size) if bare else None
+        launches.append(Launch(step, kernels[key], buffers, eventless))
     return launches
 
 

@@ -121,7 +121,9 @@ class DebugWork(_IsolatedWork):
         for launch in executable.launches:
             node = launch.step.node
             clean = not any(nonfinite[use.tensor.name] for use in node.accesses if use.reads)
-            executable.launch(launch, stream.begin("node", node.name, 0), self._own, None).wait()
+            queue = stream.begin("node", node.name, 0)
+            executable.launch(launch, queue, self._own, None, needs_event=False)
+            queue.finish()
             for tensor in {use.tensor for use in node.accesses if use.writes}:
                 tensors[tensor.name] = self._read(stream, tensor)
                 count = _count_nonfinite(tensors[tensor.name])

@@ -41,10 +41,11 @@ class Lanes:
         self._arguments = (context, device, only_waiter)
         self._lock = threading.Lock()
         self._lanes: list[Lane] = []
+        self._private: list[Lane] = []
 
     @property
     def waiters(self) -> list[Workers]:
-        return [lane.waiter for lane in self._lanes]
+        return [lane.waiter for lane in self._lanes + self._private]
 
     def enter(self, key: Hashable) -> Lane:
         """The lane of the runs that wait for the same things as `key`, or else an idle one."""
@@ -59,6 +60,16 @@ class Lanes:
                 lane = idle or self._another()
                 if not lane.runs:
                     lane.key = key
+            lane.runs += 1
+            return lane
+
+    def enter_alone(self) -> Lane:
+        """A lane for one run that holds its queue back."""
+        with self._lock:
+            lane = next((lane for lane in self._private if not lane.runs), None)
+            if lane is None:
+                lane = Lane(*self._arguments)
+                self._private.append(lane)
             lane.runs += 1
             return lane
 

@@ -49,7 +49,9 @@ class _DeviceLoan:
             return
         try:
             # The caller may have dropped the array with kernels of its own still to run.
-            self._block.fence = cl.enqueue_marker(self._queue, self._events or None)
+            pending = [event for event in self._events if event.command_execution_status > 0]
+            self._block.fence = cl.enqueue_marker(self._queue, pending or None)
+            self._block.fence_queue = self._queue
             self._queue.flush()
         except cl.Error:
             return  # so the driver frees the block instead, when that is safe

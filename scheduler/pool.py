@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -22,7 +22,9 @@ POOL_FLOOR_BYTES = 1 << 30
 class Claim:
     """All that one run needs. It is granted whole, so no run holds memory while it waits."""
 
-    needs: list[Need]
+    needs: Sequence[Need]
+    size: int
+    """The sum of the needs."""
     constants: Block | None
     on_grant: Callable[[], None] | None = None
     blocks: list[Block] = field(default_factory=list)
@@ -49,10 +51,9 @@ class Pool:
             self._absorb_returns()
             return self._live_bytes, self._pooled_bytes, self._granted, len(self._line)
 
-    def request(self, claim: Claim, on_grant: Callable[[], None]) -> bool:
-        """Grant `claim` now and return True, or call `on_grant` when its turn has come."""
-        total = sum(size for _, size in claim.needs)
-        total += claim.constants.size if claim.constants else 0
+    def request(self, claim: Claim, on_grant: Callable[[], None] | None = None) -> bool:
+        """Grant `claim` now and return True. Otherwise it joins the line, if it has `on_grant`."""
+        total = claim.size + (claim.constants.size if claim.constants else 0)
         if total > self.limit:
             raise DeviceError(
                 f"this call needs {total:,} bytes for its workspace, operands and result, but "
@@ -63,8 +64,9 @@ class Pool:
             self._absorb_returns()
             if not self._line and self._admit(claim):
                 return True
-            claim.on_grant = on_grant
-            self._line[claim] = None
+            if on_grant is not None:
+                claim.on_grant = on_grant
+                self._line[claim] = None
             return False
 
     def withdraw(self, claim: Claim) -> bool:
@@ -82,7 +84,7 @@ class Pool:
         """End a granted claim. Its blocks that are not `reusable` are no longer counted."""
         with self._lock:
             self._granted -= 1
-            self._live_bytes -= sum(block.size for block in claim.blocks)
+            self._live_bytes -= claim.size
             for block in reusable:
                 self._keep(block)
             claim.blocks = []
@@ -122,7 +124,7 @@ class Pool:
 
     def _admit(self, claim: Claim) -> bool:
         constants = claim.constants
-        size = sum(size for _, size in claim.needs)
+        size = claim.size
         if constants is not None and not constants.users:
             size += constants.size
         live = self._live_bytes + size
@@ -137,7 +139,8 @@ class Pool:
             constants.users += 1
             if constants in self._by_age:
                 self._unpool(constants)
-        self._trim(self._room())
+        if live + self._pooled_bytes > self.limit:
+            self._trim(self._room())
         return True
 
     def _advance(self) -> list[Callable[[], None]]:

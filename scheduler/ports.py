@@ -18,7 +18,8 @@ from graphconv.scheduler.tasks import Tensor
 AnyArray: TypeAlias = HostArray | Array
 
 SMALL_COPY_BYTES = 64 << 10
-"""A copy this small takes less time than waiting for another queue."""
+"""A copy this small takes less time than waiting for another queue, or than lending a block."""
+_BORROWED = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 
 
 class Port:
@@ -63,8 +64,7 @@ class BorrowedInput(Port):
         array = self.array
         if array.dtype.kind not in "fiu":  # bfloat16 has no buffer protocol
             array = array.reshape(-1).view(np.uint8)
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-        self.buffer = cl.Buffer(engine.context, flags, hostbuf=array)
+        self.buffer = cl.Buffer(engine.context, _BORROWED, 0, array)
 
 
 class StagedInput(Port):
@@ -92,13 +92,14 @@ class HostOutput(Port):
 
     def __init__(self, engine: Engine, tensor: Tensor, out: HostArray | None) -> None:
         super().__init__(tensor, out)
-        kinds = _staging_kinds(engine)
-        if out is not None or Kind.PINNED in kinds:
-            self.host_bytes = tensor.nbytes
-        if out is None and Kind.PINNED in kinds:
+        kinds, size = _staging_kinds(engine), tensor.nbytes
+        self._lends = out is None and size > SMALL_COPY_BYTES
+        if not self._lends:
+            self.host_bytes = size
+        elif Kind.PINNED in kinds:
             # Pinned memory is scarce, and a forked child cannot read it.
-            kinds = (Kind.PINNED, Kind.HOST, Kind.DEVICE)
-        self.needs = [(kind, tensor.nbytes) for kind in kinds]
+            self.host_bytes, kinds = size, (Kind.PINNED, Kind.HOST, Kind.DEVICE)
+        self.needs = [(kind, size) for kind in kinds]
 
     def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
         self._staging, self.buffer = blocks[0], blocks[-1].buffer
@@ -114,9 +115,11 @@ class HostOutput(Port):
 
     def deliver(self, engine: Engine) -> AnyArray:
         result: HostArray | None = self.array
-        if result is None:
+        if self._lends:
             self.lent = self._result
             result = lend_to_host(engine.pool, self._result, self.tensor)
+        if result is None:
+            return self._view(self._staging).copy()
         if self.host_bytes:
             engine.copier.copy(result, self._view(self._staging))
         return result

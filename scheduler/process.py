@@ -1,5 +1,6 @@
 """What this process may use: its cores, and OpenCL unless it was forked."""
 
+import ctypes
 import os
 
 from graphconv.errors import DeviceError
@@ -32,6 +33,11 @@ def claim_driver() -> None:
     global _driver_loaded
     refuse_if_forked()
     _driver_loaded = True
+
+
+def keep_for_ever(objects: object) -> None:
+    """Never destroy `objects`, not even at exit, when their destructors would wait in vain."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 def _note_fork() -> None:

@@ -14,11 +14,12 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.blocks import Kind, Need, size_class
+from graphconv.scheduler.blocks import Kind, rounded_up
 from graphconv.scheduler.dependencies import follow_callers
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.pool import Claim
 from graphconv.scheduler.ports import AnyArray, Port
+from graphconv.scheduler.process import keep_for_ever
 from graphconv.scheduler.stream import Stream, Timing
 from graphconv.scheduler.waiting import wait, wait_uninterrupted
 from graphconv.scheduler.work import Work
@@ -37,6 +38,9 @@ class Outcome(NamedTuple):
     """Empty unless the run was profiled."""
 
 
+_NO_OUTCOME = Outcome([], [])
+
+
 class Run:
     def __init__(
         self,
@@ -53,12 +57,14 @@ class Run:
         self._outputs = outputs
         self._profiled = profiled
         self._arrays = [port.array for port in self._ports if isinstance(port.array, Array)]
-        self._claim = Claim(self._needs(), work.constants)
+        self._claim = self._make_claim()
         self._foreign: Sequence[cl.Event] = ()
         self._lane_key: Hashable = None
         self._stream: Stream | None = None
         self._error: BaseException | None = None
-        self._outcome: Future[Outcome] = Future()
+        self._outcome = _NO_OUTCOME
+        self._future: Future[Outcome] | None = None
+        """None for a run that succeeds on the caller's thread, where a future only costs time."""
         self._lock = threading.Lock()
         """Orders cancellation against the steps that touch the caller's arrays."""
         self._cancelled = self._delivering = False
@@ -68,37 +74,39 @@ class Run:
         try:
             listeners.add(id(self))
             self._submit()
-            return await wait(self._outcome, in_turn=len(listeners) > 1)
-        except GeneratorExit:
-            if not self._outcome.done() and self._cancel():
-                self._outcome.exception()
-            raise
-        except BaseException:
-            if not self._outcome.done() and self._cancel():
-                await wait_uninterrupted(self._outcome)
+            if self._future is None:
+                return self._outcome
+            return await wait(self._future, in_turn=len(listeners) > 1)
+        except BaseException as error:
+            if self._future is not None and not self._future.done() and self._cancel():
+                if isinstance(error, GeneratorExit):
+                    self._future.exception()
+                else:
+                    await wait_uninterrupted(self._future)
             raise
         finally:
             listeners.discard(id(self))
 
-    def _needs(self) -> list[Need]:
-        needs = [need for port in self._ports for need in port.needs]
-        needs += self._work.needs
-        if self._work.exact_sizes:
-            return needs
-        largest = self._engine.info.max_allocation_bytes
-        rounded = [(kind, min(size_class(size), max(size, largest))) for kind, size in needs]
-        constants = self._work.constants.size if self._work.constants else 0
-        fits = constants + sum(size for _, size in rounded) <= self._engine.pool.limit
-        return rounded if fits else needs
+    def _make_claim(self) -> Claim:
+        work, engine = self._work, self._engine
+        needs = (*[need for port in self._ports for need in port.needs], *work.needs)
+        if not work.exact_sizes:
+            claim = Claim(*rounded_up(needs, engine.info.max_allocation_bytes), work.constants)
+            if claim.size + (work.constants.size if work.constants else 0) <= engine.pool.limit:
+                return claim
+        return Claim(needs, sum(size for _, size in needs), work.constants)
 
     def _submit(self) -> None:
+        pool = self._engine.pool
         if self._arrays:
             self._foreign, self._lane_key = follow_callers(self._arrays)
-        if self._engine.pool.request(self._claim, self._hand_over):
-            if self._is_light():
-                self._start(inline=True)
-            else:
-                self._hand_over()
+        granted = pool.request(self._claim)
+        if granted and self._is_light():
+            self._start(inline=True)
+            return
+        self._future = Future()
+        if granted or pool.request(self._claim, self._hand_over):
+            self._hand_over()
 
     def _hand_over(self) -> None:
         self._engine.stager.post(self._start)
@@ -139,6 +147,7 @@ class Run:
         if self._stream is None or ended:
             self._finish()
         else:
+            self._future = self._future or Future()
             self._stream.lane.waiter.post(self._finish)
         if inline and interrupt is not None:
             raise interrupt
@@ -157,8 +166,8 @@ class Run:
 
     def _enqueue(self) -> cl.Event:
         engine = self._engine
-        private = self._work.holds_its_queue
-        lane = engine.private_lane() if private else engine.lanes.enter(self._lane_key)
+        lanes = engine.lanes
+        lane = lanes.enter_alone() if self._work.holds_its_queue else lanes.enter(self._lane_key)
         stream = self._stream = Stream(lane, self._profiled, self._foreign)
         try:
             for port in self._ports:
@@ -168,8 +177,9 @@ class Run:
                 port.after(engine, stream)
             last = stream.seal()
         except BaseException:
+            events = stream.cut_short()
             for array in self._arrays:
-                array.events.extend(command.event for command in stream.commands)
+                array.events.extend(events)
             raise
         for array in self._arrays:
             array.events.append(last)  # `add_event` would block on the older ones
@@ -185,20 +195,20 @@ class Run:
         return True
 
     def _finish(self) -> None:
-        outcome, settled = Outcome([], []), self._stream is None
+        settled = self._stream is None
         try:
             if self._stream is not None:
                 settled = self._settle(self._stream)
                 if self._error is None:
-                    outcome = self._deliver(self._stream)
+                    self._outcome = self._deliver(self._stream)
         except BaseException as error:
             self._fail(error)
-        finally:
-            self._release(settled)
-            if self._error is None:
-                self._outcome.set_result(outcome)
-            else:
-                self._outcome.set_exception(self._error)
+        self._release(settled)
+        if self._error is not None:
+            self._future = self._future or Future()
+            self._future.set_exception(self._error)
+        elif self._future is not None:
+            self._future.set_result(self._outcome)
 
     def _settle(self, stream: Stream) -> bool:
         """Wait for the device. False if it may still use the memory, or has spoilt it."""
@@ -207,7 +217,7 @@ class Run:
             stream.wait_for_callers()
         except DeviceError as error:
             # Some drivers never end a command that waits for a failed one, so do not wait.
-            _abandoned.append((stream, self._ports, self._claim.blocks, self._work))
+            keep_for_ever((stream, self._ports, self._claim.blocks, self._work))
             failure = str(error)
         else:
             try:
@@ -226,7 +236,7 @@ class Run:
             self._work.review(self._engine, stream)
         with self._lock:
             if self._cancelled:
-                return Outcome([], [])
+                return _NO_OUTCOME
             self._delivering = True
         results = [port.deliver(self._engine) for port in self._outputs]
         return Outcome(results, stream.timings() if self._profiled else [])
@@ -235,10 +245,8 @@ class Run:
         engine, stream = self._engine, self._stream
         lent = [port.lent for port in self._outputs]
         reusable = [block for block in self._claim.blocks if settled and block not in lent]
-        if stream is not None and not self._work.holds_its_queue:
+        if stream is not None:
             engine.lanes.leave(stream.lane)
-        elif stream is not None and stream.lane.waiter is not engine.stager:
-            stream.lane.waiter.stop()
         self._ports, self._outputs, self._arrays, self._stream = [], [], [], None
         self._work.buffers = {}
         engine.pool.release(self._claim, reusable)
@@ -253,9 +261,4 @@ class Run:
     def _activity(self) -> str:
         if self._stream is not None:
             return "{} {!r}".format(*self._stream.doing)
-        size = sum(size for _, size in self._claim.needs)
-        return f"allocating {size:,} bytes for {self._work.description}"
-
-
-_abandoned: list[object] = []
-"""What commands that may never end can still reach."""
+        return f"allocating {self._claim.size:,} bytes for {self._work.description}"

@@ -19,21 +19,40 @@ class SharedCache(Generic[T]):
         self._capacity = capacity
         self._lock = threading.RLock()
         self._entries: OrderedDict[Hashable, Future[T]] = OrderedDict()
+        self.shortcuts: dict[Hashable, T] = {}
+        """Finished results, under keys of the caller's own, for paths that count microseconds.
+
+        It is replaced whenever an entry goes, so take it before waiting for what to put in it.
+        """
 
     def get(self, key: Hashable, make: Callable[[], T]) -> Future[T]:
         """The result for `key`. A failure is not remembered: the next caller tries again."""
         with self._lock:
             future = self._entries.get(key)
-            if future is None or (future.done() and future.exception() is not None):
-                future = self._entries[key] = self._workers.submit(make)
-                if len(self._entries) > self._capacity:
-                    self._entries.popitem(last=False)
-            self._entries.move_to_end(key)
-            return future
+            if future is not None and not _failed(future):
+                self._entries.move_to_end(key)
+                return future
+            future = self._entries[key] = self._workers.submit(make)
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
+                self.shortcuts = {}
+        future.add_done_callback(lambda done: self._forget_failure(key, done))
+        return future
 
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self.shortcuts = {}
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def _forget_failure(self, key: Hashable, future: Future[T]) -> None:
+        """An exception holds the frames that it passed through, and so the callers' arrays."""
+        with self._lock:
+            if _failed(future) and self._entries.get(key) is future:
+                del self._entries[key]
+
+
+def _failed(future: Future[T]) -> bool:
+    return future.done() and future.exception() is not None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 import pyopencl as cl
@@ -15,6 +16,7 @@ Frontier: TypeAlias = list[tuple[cl.CommandQueue | None, cl.Event]]
 
 _LONGEST_NAP_S = 1e-3
 _EXIT_GRACE_S = 2.0
+_MOST_SUSPECTS = 8
 
 
 class Command(NamedTuple):
@@ -45,6 +47,10 @@ class Stream:
         """What the next command must follow."""
         self.doing = ("step", "start")
         """The role and name of the command that is being enqueued."""
+        self._eventless: dict[str, None] = {}
+        """The nodes that were launched without an event."""
+        self._open_queues: set[int] = set()
+        """The queues whose last command has no event."""
 
     def queue(self, index: int) -> cl.CommandQueue:
         return self.lane.queue(index, self.profiled)
@@ -63,15 +69,34 @@ class Stream:
         self.doing = (role, name)
         return self.queue(index)
 
-    def add(self, index: int, event: cl.Event) -> None:
-        """Record the command just enqueued, which follows nothing in the frontier."""
-        self.commands.append(Command(*self.doing, index, event))
-        self.frontier.append((self.queue(index), event))
+    def record(self, index: int, event: cl.Event | None) -> None:
+        """Note the command just enqueued. One with no event must get a successor that has one."""
+        if event is None:
+            self._eventless[self.doing[1]] = None
+            self._open_queues.add(index)
+        else:
+            self.commands.append(Command(*self.doing, index, event))
+            self._open_queues.discard(index)
 
-    def advance(self, index: int, event: cl.Event) -> None:
-        """Record the command just enqueued, which follows the whole frontier."""
+    def add(self, index: int, event: cl.Event | None) -> None:
+        """Record a command that follows nothing in the frontier."""
+        self.record(index, event)
+        if event is not None:
+            self.frontier.append((self.queue(index), event))
+
+    def advance(self, index: int, event: cl.Event | None) -> None:
+        """Record a command that follows the whole frontier."""
         self.frontier = []
         self.add(index, event)
+
+    def cut_short(self) -> list[cl.Event]:
+        """After a failed enqueue: events for what was enqueued, as far as any can be had."""
+        with suppress(cl.Error):
+            for index in list(self._open_queues):
+                marker = cl.enqueue_marker(self.queue(index))
+                self.commands.append(Command("step", "join", index, marker))
+                self._open_queues.remove(index)
+        return [command.event for command in self.commands]
 
     def seal(self) -> cl.Event:
         """Submit everything, and return an event that follows it all."""
@@ -85,13 +110,11 @@ class Stream:
 
     def wait_for_callers(self) -> None:
         """Wait for the caller's own commands. Polls, so that exit need not wait for them."""
-        nap_s, deadline = 20e-6, None
+        nap_s = 20e-6
         for event in self._foreign:
             while (status := event.command_execution_status) > 0:
-                if is_exiting():
-                    deadline = deadline or time.monotonic() + _EXIT_GRACE_S
-                    if time.monotonic() > deadline:
-                        raise DeviceError("the process is exiting")
+                if is_exiting(for_s=_EXIT_GRACE_S):
+                    raise DeviceError("the process is exiting")
                 time.sleep(nap_s)
                 nap_s = min(1.5 * nap_s, _LONGEST_NAP_S)
             if status < 0:
@@ -99,20 +122,21 @@ class Stream:
 
     def settle(self) -> str | None:
         """Wait for every command. Returns what went wrong with the first that failed."""
-        failure = None
-        if self.commands and self.commands[-1].event.command_execution_status > 0:
-            try:
+        failure = culprit = None
+        try:
+            for index in self._open_queues:
+                self.queue(index).finish()
+            if self.commands and self.commands[-1].event.command_execution_status > 0:
                 wait_for_event(self.commands[-1].event)
-            except cl.Error as error:
-                failure = f"waiting for {self._node_names()} failed: {error}"
-        culprit = None
+        except cl.Error as error:
+            failure = f"waiting for {self._suspects(self._last_node())} failed: {error}"
         for role, name, _, event in self.commands:
             try:
                 # A copy's event that is dropped without its own wait() waits holding the GIL.
                 if event.command_execution_status or isinstance(event, cl.NannyEvent):
                     wait_for_event(event)
             except cl.Error as error:
-                culprit = culprit or f"{role} {name!r} failed: {error}"
+                culprit = culprit or f"{self._suspects(f'{role} {name!r}')} failed: {error}"
         return culprit or failure
 
     def timings(self) -> list[Timing]:
@@ -122,10 +146,15 @@ class Stream:
             if role != "step"
         ]
 
-    def _node_names(self) -> str:
-        nodes = [command for command in self.commands if command.role == "node"] or self.commands
-        more = f" and the {len(nodes) - 1} before it" if len(nodes) > 1 else ""
-        return f"{nodes[-1].role} {nodes[-1].name!r}{more}"
+    def _last_node(self) -> str:
+        nodes = [command.name for command in self.commands if command.role == "node"]
+        return f"node {nodes[-1]!r}" if nodes else "{} {!r}".format(*self.doing)
+
+    def _suspects(self, named: str) -> str:
+        """A node without an event can only be seen to fail through a later command."""
+        others = ", ".join(map(repr, list(self._eventless)[:_MOST_SUSPECTS]))
+        more = ", ..." if len(self._eventless) > _MOST_SUSPECTS else ""
+        return f"{named} (or {others}{more}; a profiled run tells which)" if others else named
 
 
 def wait_for_event(event: cl.Event) -> None:

@@ -1,5 +1,6 @@
 """What a run does between its uploads and its downloads."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import pyopencl as cl
 from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.stream import Stream, wait_for_event
+from graphconv.scheduler.stream import Stream
 
 _MANY_LAUNCHES = 256
+_LONGEST_BLINK_S = 100e-6
 
 
 class Work:
@@ -19,7 +21,7 @@ class Work:
 
     needs: Sequence[Need] = ()
     constants: Block | None = None
-    estimate_s = float("inf")
+    estimate_s = math.inf
     is_slow_to_enqueue = False
     exact_sizes = False
     """Whether blocks may not be larger than asked, so that an overrun leaves them."""
@@ -74,46 +76,61 @@ class CopyWork(Work):
 
 
 class TimedWork(GraphWork):
-    """Repeats a graph on one queue, behind a gate that opens when all of it is enqueued."""
+    """Repeats a graph on one queue, after a `delay` that gives the host time to enqueue it all.
+
+    A profiled run is timed by its events, and any other, which needs the delay, by the host.
+    Without the delay, every launch has an event.
+    """
 
     holds_its_queue = True
 
-    def __init__(self, executable: Executable, repeats: int) -> None:
+    def __init__(
+        self, executable: Executable, repeats: int, delay: Executable | None = None
+    ) -> None:
         super().__init__(executable)
         self.is_slow_to_enqueue = True
-        self.estimate_s = float("inf")
         self._repeats = repeats
-        self._gate: cl.UserEvent | None = None
-        self._first = self._last = 0
-        self.wall_ms = 0.0
-        """From opening the gate to the end of the last repeat, by the host's clock."""
-        self.event_ms = 0.0
-        """From the first start to the last end, if the run is profiled."""
+        self._delay = delay
+        self._events: list[cl.Event] = []
+        self.was_ahead = False
+        """Whether the host was done enqueueing, and was watching, when the delay ended."""
+        self.elapsed_ms = 0.0
 
     def enqueue(self, engine: Engine, stream: Stream) -> None:
-        self._first = len(stream.commands)
-        self._gate = cl.UserEvent(engine.context)
-        stream.frontier.append((None, self._gate))
-        for _ in range(self._repeats):
-            self.executable.enqueue_in_order(stream, self.buffers)
-        self._last = len(stream.commands)
+        first = len(stream.commands)
+        if self._delay is not None:
+            self._delay.enqueue_in_order(stream, {}, "step")
+        every_event = self._delay is None
+        self.executable.enqueue_in_order(stream, self.buffers, "node", self._repeats, every_event)
+        self._events = [command.event for command in stream.commands[first:]]
 
     def attend(self, engine: Engine, stream: Stream) -> None:
-        if self._gate is None:
+        if self._delay is None or not self._events:
             return
-        try:
-            for command in stream.commands[: self._first]:
-                wait_for_event(command.event)
-        finally:
-            started = time.perf_counter()
-            self._gate.set_status(cl.command_execution_status.COMPLETE)
-        if self._last > self._first:
-            wait_for_event(stream.commands[self._last - 1].event)
-            self.wall_ms = 1e3 * (time.perf_counter() - started)
+        if stream.profiled:
+            self.was_ahead = self._events[0].command_execution_status > 0
+            return
+        # A thread that slept in a wait could wake late, and so report too short a time.
+        earliest, latest = _watch(self._events[0])
+        self.was_ahead = latest - earliest < _LONGEST_BLINK_S
+        if self.was_ahead:
+            self.elapsed_ms = 1e3 * (_watch(self._events[-1])[1] - earliest)
 
     def review(self, engine: Engine, stream: Stream) -> None:
-        if stream.profiled and (timed := stream.commands[self._first : self._last]):
-            self.event_ms = 1e-6 * (timed[-1].event.profile.end - timed[0].event.profile.start)
+        if stream.profiled and self._events:
+            first = self._events[0].profile
+            start_ns = first.start if self._delay is None else first.end
+            self.elapsed_ms = 1e-6 * (self._events[-1].profile.end - start_ns)
+
+
+def _watch(event: cl.Event) -> tuple[float, float]:
+    """Poll until `event` ends. Returns a time before that and one after."""
+    before = -math.inf
+    while True:
+        now = time.perf_counter()
+        if event.command_execution_status <= 0:
+            return before, time.perf_counter()
+        before = now
 
 
 def copy_buffer(stream: Stream, target: cl.Buffer, source: cl.Buffer, size: int) -> None:

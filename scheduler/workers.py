@@ -7,6 +7,7 @@ threads may go on for days, and it keeps its threads for good.
 import atexit
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,12 +25,13 @@ IDLE_S = 10.0
 _all: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 _all_lock = threading.Lock()
 _joining = False
+_joining_since = 0.0
 _joined = False
 
 
-def is_exiting() -> bool:
-    """Whether the process is only waiting for these threads, so that no new work should start."""
-    return _joining
+def is_exiting(for_s: float = 0.0) -> bool:
+    """Whether the process has been waiting only for these threads, for at least `for_s`."""
+    return _joining and time.monotonic() - _joining_since >= for_s
 
 
 class Workers:
@@ -109,10 +111,10 @@ def _fulfil(future: Future[T], function: Callable[[], T]) -> None:
 @atexit.register
 def _join_all() -> None:
     """A daemon thread that is inside the driver at exit aborts the process."""
-    global _joining, _joined
+    global _joining, _joining_since, _joined
     if is_forked():
         return
-    _joining = True
+    _joining_since, _joining = time.monotonic(), True
     while True:
         with _all_lock:
             pools = list(_all)

@@ -25,6 +25,7 @@ from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType
 from graphconv.scheduler.waiting import checkpoint, wait
 from graphconv.selection.choose import choose, choose_bias_gradient
+from graphconv.selection.records import generation
 from graphconv.selection.solution import Solution
 
 logger = logging.getLogger("graphconv")
@@ -92,7 +93,8 @@ def selection_of(options: Any) -> dict[str, Any]:
 
 
 def selection_key(selection: dict[str, Any]) -> Hashable:
-    return spelling(tuple(selection.items())) if selection else None, selection_overrides()
+    spelled = spelling(tuple(selection.items())) if selection else None
+    return spelled, selection_overrides(), generation()
 
 
 async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:

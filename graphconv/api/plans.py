@@ -9,6 +9,7 @@ from pyopencl.array import Array
 
 from graphconv.api.arrays import as_array, as_out, check_tensor, common_context
 from graphconv.api.binding import input_port, output_port
+from graphconv.api.environment import is_checking
 from graphconv.api.overlap import check_no_overlap
 from graphconv.api.profiling import Record, active_profiles, add_record
 from graphconv.api.runtime import check_context
@@ -146,10 +147,8 @@ class Plan(PlanDescription):
     async def _run(self, inputs: Arrays, outs: Arrays) -> dict[str, Any]:
         """Run on arrays that have been checked."""
         engine = self._state.engine
-        if os.environ.get("GRAPHCONV_CHECK", "0") in ("", "0"):
-            work: Work = GraphWork(self._executable)
-        else:
-            work = CheckedWork(engine, self._executable)
+        executable = self._executable
+        work = CheckedWork(engine, executable) if is_checking() else GraphWork(executable)
         profiles = active_profiles()
         run = await self._prepare_run(work, inputs, outs, profiled=bool(profiles))
         results, timings = await run.result()

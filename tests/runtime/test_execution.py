@@ -1,5 +1,6 @@
 """Hand-made graphs, through the whole executor."""
 
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -22,6 +23,10 @@ from tests.support.runtimes import (
     plan_of,
     step,
 )
+
+
+def launches():
+    return mock.patch.object(Executable, "launch", autospec=True, side_effect=Executable.launch)
 
 
 def operands(size, y_size=None):
@@ -72,8 +77,7 @@ async def test_every_temporary_is_a_sub_buffer_of_one_allocation(runtime, monkey
     monkeypatch.delenv("GRAPHCONV_CHECK", raising=False)
     c = case()
     plan = await graphconv.plan(c.problem, solver="implicit_gemm_nhwc", runtime=runtime)
-    spy = mock.patch.object(Executable, "launch", autospec=True, side_effect=Executable.launch)
-    with spy as launch:
+    with launches() as launch:
         assert_array_equal(await plan(c.x, c.w), c.y)
     buffers = launch.call_args.args[3]
     assert len(plan.buffers) >= 3
@@ -120,13 +124,35 @@ async def test_debug_returns_every_tensor_and_the_first_node_to_overflow(runtime
 async def test_timing_repeats_the_whole_graph_on_one_queue(runtime, event_clock):
     plan, x = plan_of(runtime, diamond()), integers(64)
     out = await runtime.to_device(np.zeros_like(x))
-    with mock.patch.object(
-        cl, "enqueue_nd_range_kernel", wraps=cl.enqueue_nd_range_kernel
-    ) as enqueue:
+    with launches() as launch:
         assert await time_plan(plan, x, repeats=7, out=out, event_clock=event_clock) > 0
-    assert enqueue.call_count == 7 * 3
-    assert len({call.args[0] for call in enqueue.call_args_list}) == 1
+    names = "".join(call.args[1].step.node.name + " " for call in launch.call_args_list)
+    assert names.rpartition("delay ")[2] == "double triple sum " * 7
+    assert len({call.args[2] for call in launch.call_args_list[-7 * 3 :]}) == 1
     assert_array_equal(out.get(), diamond_result(x))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="pyopencl's loader cannot be reached there")
+async def test_only_launches_that_are_waited_for_get_events_where_events_cost(monkeypatch):
+    monkeypatch.delenv("GRAPHCONV_CHECK", raising=False)
+    x, enqueue = integers(64), mock.Mock(wraps=cl.enqueue_nd_range_kernel)
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", enqueue)
+    async with open_runtime(staged=True, queues=1) as runtime:
+        plan = plan_of(runtime, diamond())
+        assert_array_equal(await plan(x), diamond_result(x))
+        assert enqueue.call_count == 1
+        await time_plan(plan, x, repeats=5, event_clock=False)
+        kernels = [call.args[1].function_name for call in enqueue.call_args_list[1:]]
+        assert kernels == ["delay", "step_by"] * (len(kernels) // 2) != []
+        with graphconv.profile() as profile:
+            await plan(x)
+        assert len(profile.nodes) == 3
+
+        tasks = diamond()
+        tasks.nodes["triple"] = replace(tasks.nodes["triple"], local_size=(1 << 20,))
+        with pytest.raises(graphconv.DeviceError, match=r"node 'triple' failed.*INVALID_WORK"):
+            await plan_of(runtime, tasks)(x)
+        assert_array_equal(await plan(x), diamond_result(x))
 
 
 def test_a_build_failure_names_the_node_and_holds_the_log(runtime):

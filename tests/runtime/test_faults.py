@@ -17,6 +17,7 @@ from graphconv.api.plans import Recipe
 from graphconv.scheduler import programs, stream
 from graphconv.scheduler.blocks import Allocator
 from graphconv.scheduler.compiler import BuildError
+from graphconv.scheduler.executable import Executable
 from tests.support.runtimes import (
     FLOAT32,
     case,
@@ -89,7 +90,7 @@ async def test_a_program_that_cannot_be_retargeted_is_planned_again_without_wgmm
         (Allocator, "allocate", driver_error, r"allocating [\d,]+ bytes for nodes 'double'"),
         (Allocator, "allocate", MemoryError, r"allocating [\d,]+ bytes for nodes 'double'"),
         (cl, "Buffer", driver_error, r"allocating [\d,]+ bytes for nodes 'double'"),
-        (cl, "enqueue_nd_range_kernel", driver_error, "node '(double|triple|sum)' failed"),
+        (Executable, "launch", driver_error, "node '(double|triple|sum)' failed"),
         (cl, "enqueue_copy", driver_error, "(upload 'x'|download 'y') failed"),
     ],
 )

@@ -70,6 +70,22 @@ def test_exit_with_work_in_flight_is_clean():
     assert (finished.returncode, finished.stdout, finished.stderr) == (0, "True\n", "")
 
 
+def test_exit_does_not_wait_for_a_callers_queue_that_never_moves():
+    finished = run_script("""
+        import asyncio
+        c, runtime = case(), open_runtime(staged=True)
+        x, gate = graphconv.sync.to_device(c.x, runtime=runtime), Gate(runtime.context)
+        cl.enqueue_marker(x.queue, [gate.event])
+        async def main():
+            call = graphconv.forward(x, c.w, padding=1, out=c.y, runtime=runtime)
+            task = asyncio.create_task(call)
+            await until(lambda: x.events)
+        asyncio.run(main())
+        print(runtime.stats().runs_in_flight)
+    """)
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "1\n", "")
+
+
 def test_calls_work_after_the_main_thread_has_returned_and_in_exit_handlers():
     finished = run_script("""
         import atexit

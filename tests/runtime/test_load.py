@@ -55,7 +55,7 @@ async def test_a_call_that_can_never_fit_raises_at_once():
 
 @pytest.mark.parametrize("on_device", [False, True])
 async def test_results_that_the_caller_holds_are_not_counted_or_reused(on_device):
-    cases = [case(seed) for seed in range(40)]
+    cases = [case(seed, batch=80) for seed in range(40)]
     async with open_runtime(memory_limit=16 * cases[0].y.nbytes) as runtime:
         rows = []
         for c in cases:

@@ -59,12 +59,12 @@ def case(seed=0, batch=2, size=8):
 
 
 def open_runtime(staged=False, **options):
-    """With `staged`, host arrays take a discrete GPU's path, whatever the device."""
+    """With `staged`, host arrays and launches take a discrete GPU's paths, whatever the device."""
     runtime = graphconv.Runtime(**options)
 
     def driver(device):
         real = driver_of(device)
-        return replace(real, shares_host_memory=real.shares_host_memory and not staged)
+        return replace(real, shares_host_memory=False, costly_events=True) if staged else real
 
     with mock.patch.object(engine, "driver_of", driver):
         assert runtime.context is not None

@@ -1,0 +1,94 @@
+"""Convolves host arrays above the device's largest allocation, in slices of the batch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphconv.api.arrays import byte_range
+from graphconv.api.planning import bias_gradient_plan, problem_plan
+from graphconv.api.plans import Arrays
+from graphconv.api.state import RuntimeState
+from graphconv.errors import DeviceError
+from graphconv.kernels.divisor import ceil_div
+from graphconv.kernels.dtypes import accumulator
+from graphconv.problem.options import Shape
+from graphconv.problem.problem import Problem
+from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.waiting import wait
+
+_BATCHED = ("x", "y", "dx", "dy")
+_SLICES_IN_LIMIT = 8
+"""A slice is staged more than once, in and out, and has a workspace."""
+
+
+def can_slice(state: RuntimeState, problem: Problem, arrays: Arrays) -> bool:
+    """Whether every array is on the host, and a batch of one would fit the device."""
+    if problem.input_shape[0] < 2 or not all(isinstance(a, np.ndarray) for a in arrays.values()):
+        return False
+    largest = state.engine.info.max_allocation_bytes
+    # A broadcast view can have a size that no machine would get through.
+    if any(a.nbytes > max(largest, _span(a)) for a in arrays.values()):
+        return False
+    return _image_bytes(problem) <= largest
+
+
+async def convolve_in_slices(
+    state: RuntimeState,
+    problem: Problem,
+    inputs: Mapping[str, Any],
+    out: Any,
+    selection: dict[str, Any],
+) -> HostArray:
+    name, shape, dtype = problem.result
+    engine, batch = state.engine, problem.input_shape[0]
+    room = min(engine.info.max_allocation_bytes, engine.pool.limit // _SLICES_IN_LIMIT)
+    step = ceil_div(batch, ceil_div(batch, max(room // _image_bytes(problem), 1)))
+    starts = range(0, batch, step)
+    sums = name not in _BATCHED
+    # The slices of a weight gradient stay in the accumulator's type, so that it is rounded once.
+    working = accumulator(dtype) if sums else problem.dtype
+    if sums:
+        parts = _empty((len(starts), *shape), working)
+    else:
+        parts = _empty(shape, dtype) if out is None else out
+
+    for index, start in enumerate(starts):
+        rows = slice(start, min(start + step, batch))
+        sliced = {key: array[rows] if key in _BATCHED else array for key, array in inputs.items()}
+        if working != problem.dtype:
+            for key, array in sliced.items():
+                sliced[key] = await wait(state.planner.submit(array.astype, working))
+        input_shape = (rows.stop - start, *problem.input_shape[1:])
+        part = replace(problem, input_shape=input_shape, dtype=working)
+        plan = await problem_plan(state, part, selection)
+        await plan._run(sliced, {name: parts[index if sums else rows]})
+    if not sums:
+        return parts
+
+    stacked = parts.reshape(len(starts), -1, 1)
+    plan = await bias_gradient_plan(state, stacked.shape, working, "NCHW")
+    result: HostArray = _empty(shape, dtype) if out is None else out
+    with np.errstate(over="ignore"):
+        result[...] = (await plan._run({"dy": stacked}, {}))["db"].reshape(shape)
+    return result
+
+
+def _span(array: Any) -> int:
+    low, high = byte_range(array)
+    return high - low
+
+
+def _image_bytes(problem: Problem) -> int:
+    cells = max(math.prod(problem.input_shape[1:]), math.prod(problem.output_shape[1:]))
+    return cells * accumulator(problem.dtype).itemsize
+
+
+def _empty(shape: Shape, dtype: DType) -> HostArray:
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as error:
+        raise DeviceError(f"no memory for the result ({error}): pass a smaller batch") from error

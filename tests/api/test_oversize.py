@@ -1,0 +1,56 @@
+"""Arrays above the device's largest allocation, which is lowered here."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import graphconv
+from graphconv import Problem
+from graphconv.problem.reference import reference
+from tests.support.runtimes import case, integers, open_runtime
+
+LARGEST = 16 << 10
+
+
+@pytest.fixture
+def small():
+    runtime = open_runtime()
+    engine = runtime._state.engine
+    engine.info = replace(engine.info, max_allocation_bytes=LARGEST)
+    yield runtime
+    runtime.close()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+async def test_host_arrays_are_convolved_in_slices(small, dtype):
+    c, options = case(batch=53), {"padding": 1, "runtime": small, "workspace_limit": LARGEST}
+    x, w, bias = abs(c.x).astype(dtype), c.w.astype(dtype), integers(4, 3, dtype)
+    dy = abs(integers(c.y.shape, 4, dtype))
+    assert x.nbytes > LARGEST
+
+    def expected(direction, *operands, **fused):
+        problem = Problem(direction, x.shape, w.shape, dtype, padding=1, **fused)
+        return reference(problem, *operands).astype(dtype)
+
+    y = await graphconv.forward(x, w, bias, **options)
+    assert_array_equal(y, expected("forward", x, w, bias, bias=True), strict=True)
+    out = np.full_like(x, np.nan)
+    assert await graphconv.backward_data(dy, w, x.shape, out=out, **options) is out
+    assert_array_equal(out, expected("backward_data", dy, w))
+    # These sums are too large for float16 to hold exactly, so a second rounding would show.
+    dw = await graphconv.backward_weights(x, dy, w.shape, **options)
+    assert_array_equal(dw, expected("backward_weights", x, dy), strict=True)
+
+
+async def test_what_cannot_be_sliced_is_refused(small):
+    c, wide = case(batch=53), case(batch=2, size=40)
+    for call in (
+        graphconv.forward(wide.x, wide.w, padding=1, runtime=small),
+        graphconv.forward(np.broadcast_to(c.x[0], c.x.shape), c.w, padding=1, runtime=small),
+        graphconv.plan(c.problem, runtime=small),
+        small.to_device(c.x),
+    ):
+        with pytest.raises(graphconv.DeviceError, match=r"largest allocation .* 16,384"):
+            await call
