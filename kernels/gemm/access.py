@@ -37,8 +37,9 @@ class Walks:
 
 
 def taps_inner(gemm: Gemm) -> bool:
-    """Whether terms should count taps fastest. The image decides, as it is the larger."""
-    return gemm.channels == 1 or gemm.image.channel > min(gemm.image.axes)
+    """Whether terms should count taps fastest: only if no view is channels-last."""
+    image_is_planar = gemm.image.channel > min(gemm.image.axes)
+    return gemm.channels == 1 or (image_is_planar and gemm.filter.channel != 1)
 
 
 def walks(gemm: Gemm, operand_vector: int, result_vector: int) -> Walks:

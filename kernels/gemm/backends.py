@@ -3,18 +3,22 @@
 from typing import Any
 
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from graphconv.kernels.gemm import cpu, mma, portable, wgmma
+from graphconv.kernels.gemm import cpu, mma, portable, wgmma, wgmma_tf32
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import DType
 
 BACKENDS: dict[str, Backend[Any]] = {
-    backend.name: backend for backend in (wgmma.BACKEND, mma.BACKEND, portable.BACKEND, cpu.BACKEND)
+    module.BACKEND.name: module.BACKEND for module in (wgmma, wgmma_tf32, mma, portable, cpu)
 }
 TENSOR_CORE_CHANNELS = 8
 """Tensor-core kernels load channels in multiples of this."""
-_TENSOR_CORES = {"wgmma": ((9, 0), (9, 0)), "mma": ((8, 0), (99, 0))}
+_TENSOR_CORES = {
+    "wgmma": ((9, 0), (9, 0)),
+    "wgmma_tf32": ((9, 0), (9, 0)),
+    "mma": ((8, 0), (99, 0)),
+}
 """The first and last NVIDIA architecture that has each."""
 
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from graphconv.kernels.divisor import round_up
+from graphconv.kernels.divisor import ceil_div, round_up
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, accumulator
 from graphconv.kernels.gemm.backend import Backend, Config
 from graphconv.kernels.gemm.spec import Gemm
@@ -30,24 +30,37 @@ class GpuBackend(Backend[Config]):
     def split_choices(self, gemm: Gemm, target: Target, config: Config) -> Iterable[int]:
         """The numbers of parts worth trying with this shape."""
 
+    def fewest_splits(self, gemm: Gemm) -> int:
+        """For a kernel that cannot block a long sum by itself."""
+        return 1
+
+    def needs_workspace(self, config: Config) -> bool:
+        """Whether `emit` adds a temporary."""
+        return False
+
+    def valid_split(self, gemm: Gemm, config: Config) -> bool:
+        return max(self.fewest_splits(gemm), 1) <= config.splits <= _most_splits(gemm)
+
     def configs(self, gemm: Gemm, target: Target) -> Iterator[Config]:
-        return self._candidates(gemm, target, tuning=True, split=True)
+        return self._candidates(gemm, target, tuning=True, workspace=True)
 
     def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> Config | None:
         def total_s(config: Config) -> float:
             return self.estimate_s(gemm, target, config) + _reduce_s(gemm, target, config.splits)
 
-        candidates = self._candidates(gemm, target, tuning=False, split=workspace)
+        candidates = self._candidates(gemm, target, tuning=False, workspace=workspace)
         return min(candidates, key=total_s, default=None)
 
     def _candidates(
-        self, gemm: Gemm, target: Target, *, tuning: bool, split: bool
+        self, gemm: Gemm, target: Target, *, tuning: bool, workspace: bool
     ) -> Iterator[Config]:
-        split = split and len(gemm.phases) == 1
+        split = workspace and len(gemm.phases) == 1
         for shape in self.shapes(gemm, target, tuning=tuning):
             for splits in self.split_choices(gemm, target, shape) if split else (1,):
                 config = replace(shape, splits=splits)
-                if self.accepts(gemm, target, config):
+                if self.accepts(gemm, target, config) and (
+                    workspace or not self.needs_workspace(config)
+                ):
                     yield config
 
 
@@ -72,14 +85,20 @@ def overlapped(first: float, second: float, sharpness: float) -> float:
     return math.pow(first**sharpness + second**sharpness, 1 / sharpness)
 
 
-def valid_split(gemm: Gemm, config: Config) -> bool:
-    return 1 <= config.splits <= (MAX_SPLITS if len(gemm.phases) == 1 else 1)
+def _most_splits(gemm: Gemm) -> int:
+    return MAX_SPLITS if len(gemm.phases) == 1 else 1
 
 
-def filling_splits(tiles: int, slots: int, most: int) -> list[int]:
-    """The splits that come closest to filling `slots` work-groups once, twice or three times."""
-    fills = {1, *(rounds * slots // tiles for rounds in (0.5, 1, 2, 3))}
-    return sorted({max(1, min(int(splits), most, MAX_SPLITS)) for splits in fills})
+def split_refusal(gemm: Gemm, fewest_splits: int) -> str | None:
+    return "the reduction is too long to split" if fewest_splits > _most_splits(gemm) else None
+
+
+def filling_splits(tiles: int, slots: int, fewest: int, most: int) -> list[int]:
+    """The splits that come closest to filling `slots` work-groups in a few whole rounds."""
+    fills = {1, *(min(int(rounds * slots / tiles), most) for rounds in (0.5, 1, 2, 3))}
+    if fewest > 1:
+        fills.add(ceil_div(fewest * tiles, slots) * slots // tiles)
+    return sorted({min(splits, MAX_SPLITS) for splits in fills if splits >= max(fewest, 1)})
 
 
 def tensor_core_refusal(gemm: Gemm) -> str | None:

@@ -1,26 +1,15 @@
 /* The implicit GEMM on NVIDIA's tensor cores from sm_80, for float16, bfloat16 and TF32 in any layout.
  *
  * Operands are copied asynchronously, STAGES - 1 steps ahead, but for single 16-bit elements,
- * which pass through registers. Takes the parameters of geometry.cl and staged.cl, and:
+ * which pass through registers. Takes the parameters of warp_tiles.cl, and:
  *
- * WARP_ROWS, WARP_COLUMNS   one warp's share of the tile, in multiples of 16
  * STAGES                    tiles in local memory
  * HAS_TF32_CONVERSION       1 from sm_90, which rounds to TF32 in one instruction
  * EMULATED                  1 to use the primitives' portable twins
  */
 
-#include "gemm/staged.cl"
-#include "gemm/mma_primitives.cl"
+#include "gemm/warp_tiles.cl"
 
-#define ROW_BLOCKS (WARP_ROWS / 16)
-#define COLUMN_BLOCKS (WARP_COLUMNS / 8)
-#define SUMS (ROW_BLOCKS * COLUMN_BLOCKS * 4)
-#define BLOCK_SUMS(sums, i, j) ((sums) + ((i) * COLUMN_BLOCKS + (j)) * 4)
-
-/* Tiles keep the orientation of memory. The extra cells spread a fragment over all banks. */
-#define PITCH(X) (X##_ALONG_DEPTH ? DEPTH + PACKET : X##_OUTER + 8)
-#define CELLS(X) (PITCH(X) * (X##_ALONG_DEPTH ? X##_OUTER : DEPTH))
-#define CELL(X, outer, depth) (X##_ALONG_DEPTH ? (outer) * PITCH(X) + (depth) : (depth) * PITCH(X) + (outer))
 #define DESTINATION(X, tiles, stage, i) (tiles[stage] + CELL(X, LOAD_OUTER(X, i), LOAD_DEPTH(X, i)))
 
 #define IS_COPIED(X) (X##_VECTOR == PACKET || sizeof(input_t) == 4)
@@ -50,27 +39,6 @@ INLINE void multiply_tiles(float *sums, local const input_t *rows, local const i
                 multiply_fragments(BLOCK_SUMS(sums, i, j), a[i], b, 0);
                 multiply_fragments(BLOCK_SUMS(sums, i, j + 1), a[i], b, 1);
             }
-        }
-    }
-}
-
-INLINE void store_sums(
-    const Geometry *g, const Tiling *tiling, const Tile *tile, const float *sums, int warp_row, int warp_column) {
-    const int lane = get_local_id(0) % 32;
-    UNROLL for (int i = 0; i < 2 * ROW_BLOCKS; i++) {
-        const Places at = place_row(g, tiling, &tile->phase, tile->first_row + warp_row + 8 * i + lane / 4);
-        UNROLL for (int j = 0; j < COLUMN_BLOCKS; j++) {
-            const int column = tile->first_column + warp_column + 8 * j + lane % 4 * 2;
-            if (!at.present || column >= g->features) continue;
-            const float *pair = BLOCK_SUMS(sums, i / 2, j) + i % 2 * 2;
-            const offset_t offset = at.other.offset + column * RESULT_COLUMN_STRIDE(g);
-#if RESULT_VECTOR == 2
-            store_pair(tile->result + offset, finish(g, tile, pair[0], offset, column),
-                       finish(g, tile, pair[1], offset + 1, column + 1));
-#else
-            store_cell(g, tile, pair[0], offset, column);
-            if (column + 1 < g->features) store_cell(g, tile, pair[1], offset + RESULT_COLUMN_STRIDE(g), column + 1);
-#endif
         }
     }
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from graphconv.kernels.dtypes import FLOAT32
 from graphconv.kernels.gemm import gpu
+from graphconv.kernels.gemm.access import Walks
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.gemm.staged import StagedBackend, StagedConfig, table_bytes
 from graphconv.kernels.target import Target
@@ -59,6 +60,15 @@ def _is_native(target: Target) -> bool:
     return (target.device.compute_capability or (0, 0)) >= (8, 0)
 
 
+def row_pairs(gemm: Gemm, walks: Walks) -> bool:
+    """The parameter ROW_PAIRS of warp_tiles.cl."""
+    return gemm.dtype == FLOAT32 and not walks.image.along_second
+
+
+def stores_pairs(gemm: Gemm, walks: Walks) -> bool:
+    return not walks.result.along_second or row_pairs(gemm, walks)
+
+
 class Mma(StagedBackend[MmaConfig]):
     config_type = MmaConfig
     result_vector = 2
@@ -96,10 +106,14 @@ class Mma(StagedBackend[MmaConfig]):
             and tile_bytes + table_bytes(gemm, target, config) <= available
         )
 
+    def stores_vectors(self, gemm: Gemm) -> bool:
+        return stores_pairs(gemm, self.walks(gemm))
+
     def defines(self, gemm: Gemm, target: Target, config: MmaConfig) -> dict[str, int | str]:
         return {
             "WARP_ROWS": config.warp_rows,
             "WARP_COLUMNS": config.warp_columns,
+            "ROW_PAIRS": row_pairs(gemm, self.walks(gemm)),
             "STAGES": config.stages,
             "HAS_TF32_CONVERSION": (target.device.compute_capability or (0, 0)) >= gpu.HOPPER,
             "EMULATED": not _is_native(target),

@@ -15,6 +15,7 @@
 typedef struct {
     local const input_t *start;
     int outer_stride, depth_stride;
+    bool paired;
 } Fragment;
 
 INLINE void start_copy(local input_t *to, global const input_t *from, int count, bool present) {
@@ -24,11 +25,12 @@ INLINE void commit_copies(void) {}
 #define AWAIT_COPIES(groups_left)
 
 INLINE Fragment load_fragment(local const input_t *start, int pitch, bool along_depth, bool of_columns) {
-    const Fragment fragment = {start, along_depth ? pitch : 1, along_depth ? 1 : pitch};
+    const Fragment fragment = {start, along_depth ? pitch : 1, along_depth ? 1 : pitch, ROW_PAIRS && !of_columns};
     return fragment;
 }
 
 INLINE float fragment_cell(Fragment fragment, int outer, int depth) {
+    if (fragment.paired) outer = outer % 8 * 2 + outer / 8;
     const input_t cell = fragment.start[outer * fragment.outer_stride + depth * fragment.depth_stride];
 #if INPUT_IS_FLOAT
     return isnan(cell) ? cell : as_float((as_uint(cell) + 0x1000) & 0xFFFFE000);
@@ -88,8 +90,14 @@ INLINE Fragment load_fragment(local const input_t *start, int pitch, bool along_
                      : "r"(LOCAL_ADDRESS(start + (line + 8 * high_outer) * pitch + PACKET * high_depth)));
     } else {
 #if INPUT_IS_FLOAT
-        local const uint *cell = (local const uint *)start + lane % 4 * pitch + lane / 4;
-        x = cell[0], y = cell[of_columns ? 4 * pitch : 8], z = cell[of_columns ? 8 : 4 * pitch], w = cell[4 * pitch + 8];
+        local const uint *line = (local const uint *)start + lane % 4 * pitch;
+        if (ROW_PAIRS && !of_columns) {
+            const uint2 low = ((local const uint2 *)line)[lane / 4], high = ((local const uint2 *)(line + 4 * pitch))[lane / 4];
+            x = low.x, y = low.y, z = high.x, w = high.y;
+        } else {
+            line += lane / 4;
+            x = line[0], y = line[of_columns ? 4 * pitch : 8], z = line[of_columns ? 8 : 4 * pitch], w = line[4 * pitch + 8];
+        }
 #else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(x), "=r"(y), "=r"(z), "=r"(w)

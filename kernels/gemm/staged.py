@@ -17,7 +17,7 @@ from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_ax
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, TaskGraph
+from graphconv.scheduler.tasks import Node, Program, TaskGraph
 
 MASK_BITS = 30
 _TILING = np.dtype(
@@ -80,7 +80,7 @@ class StagedBackend(gpu.GpuBackend[Staged]):
     def accepts(self, gemm: Gemm, target: Target, config: Staged) -> bool:
         sizes = (config.rows, config.columns, config.depth)
         return (
-            gpu.valid_split(gemm, config)
+            self.valid_split(gemm, config)
             and all(8 <= size <= 256 and size.bit_count() == 1 for size in sizes)
             and self.fits(gemm, target, config)
             and max(sizes) <= config.threads <= min(target.device.max_work_group_size, 512)
@@ -90,7 +90,8 @@ class StagedBackend(gpu.GpuBackend[Staged]):
 
     def split_choices(self, gemm: Gemm, target: Target, config: Staged) -> Iterable[int]:
         slots = target.device.compute_units * config.resident
-        return gpu.filling_splits(_tiles(gemm, config), slots, gemm.reduction // (8 * config.depth))
+        most = gemm.reduction // (8 * config.depth)
+        return gpu.filling_splits(_tiles(gemm, config), slots, self.fewest_splits(gemm), most)
 
     def estimate_s(self, gemm: Gemm, target: Target, config: Staged) -> float:
         """Counts instructions, with weights fitted to every configuration's time on an H200."""
@@ -114,9 +115,13 @@ class StagedBackend(gpu.GpuBackend[Staged]):
         memory_s = gpu.traffic_s(gemm, target, config.splits)
         return 2e-6 + gpu.overlapped(max(compute_s, latency_s), memory_s, 2)
 
-    def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Staged) -> None:
+    def stores_vectors(self, gemm: Gemm) -> bool:
+        """Whether a work-item holds neighbours in the direction that the result runs."""
+        return True
+
+    def program(self, gemm: Gemm, target: Target, config: Staged) -> Program:
         image, other, result = (found := self.walks(gemm)).image, found.other, found.result
-        stores_vectors = not config.atomic and (self.result_vector > 2 or not result.along_second)
+        stores_vectors = not config.atomic and self.stores_vectors(gemm)
         source = program(
             f"gemm/{self.name}.cl",
             **gemm_defines(gemm, target, config),
@@ -136,11 +141,14 @@ class StagedBackend(gpu.GpuBackend[Staged]):
             BLOCK_STEPS=self.block_terms // config.depth,
             ON_GPU=target.device.is_gpu,
         )
+        return gpu.limit_registers(source, target, config.resident * config.threads)
+
+    def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Staged) -> None:
         tasks.add(
             Node(
                 name,
                 "gemm",
-                gpu.limit_registers(source, target, config.resident * config.threads),
+                self.program(gemm, target, config),
                 f"{self.name}_gemm",
                 (*gemm_arguments(gemm, config), _tiling(gemm, config)),
                 (_tiles(gemm, config) * config.splits * config.threads,),

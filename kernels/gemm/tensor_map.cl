@@ -5,7 +5,7 @@
  * outside the tensor arrive as zeros.
  */
 
-#include "gemm/half_pairs.cl"
+#include "gemm/warp_group.cl"
 
 #define MAP_BYTES 128
 
@@ -25,8 +25,6 @@ typedef struct {
     MapFields fields;
     global const ushort *start;
 } Map;
-
-INLINE uint swizzle(uint address) { return address ^ (address >> 3 & 0x70); }
 
 INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival) {
     const MapFields *fields = &map->fields;
@@ -54,9 +52,6 @@ INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner
 typedef struct {
     global uchar *descriptor;
 } Map;
-
-/* Hidden from the first compile, whose target lacks the instruction. See scheduler/ptx.py. */
-#define DEFERRED(text) "//DEFERRED " text
 
 #define SET_FIELD(name, operands, ...) \
     asm volatile(DEFERRED("tensormap.replace.tile." name " [%0], " operands ";") :: "r"(draft), __VA_ARGS__ : "memory")

@@ -3,7 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +52,14 @@ class TensorMap:
             and all(d.stride % ALIGNMENT == 0 and 2 * d.stride < 2**40 for d in used)
             and all(d.step <= MAX_STEP and d.box * d.step <= MAX_BOX for d in outer)
         )
+
+    @cached_property
+    def line_clocks(self) -> float:
+        """The copy engine's mean time for a line, as measured on an H200."""
+        line, *outer = self.dimensions
+        ragged_share = (line.size % BLOCK != 0) / ceil_div(line.size, BLOCK)
+        misaligned = any(d.stride % 16 for d in outer if d.size > 1)
+        return 1.6 + (4.5 if misaligned else 2.2) * ragged_share + 1.5 * misaligned
 
     def fields(self) -> tuple[Any, ...]:
         dimensions = (*self.dimensions, *[Dimension(1, 0)] * DIMENSIONS)[:DIMENSIONS]
@@ -149,6 +157,7 @@ def filter_map(gemm: Gemm, columns: int) -> TensorMap:
     return TensorMap(view.offset, (line, Dimension(last_tap + 1, unit), lines, groups))
 
 
+@lru_cache(maxsize=64)
 def operand_maps(gemm: Gemm, columns: int) -> tuple[TensorMap, TensorMap]:
     """The maps of a tile's rows and of its `columns` columns."""
     if gemm.gathers:

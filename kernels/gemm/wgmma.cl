@@ -2,7 +2,7 @@
  *
  * Work-groups stay resident and take tiles in turn. One work-item, the producer, keeps a ring of
  * stages full, running ahead into the next tile; warp-groups of consumers multiply and store.
- * Takes the parameters of geometry.cl and wgmma_primitives.cl, and:
+ * Takes the parameters of geometry.cl and warp_group.cl, and:
  *
  * CONSUMERS            warp-groups that multiply
  * CONSUMER_BLOCKS      blocks of 64 rows for each
@@ -148,7 +148,7 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
     if (warp == 1) publish_map(maps[1], drafts + MAP_BYTES, &tiling.columns, columns);
     if (warp == 2 && elect_one_lane()) {
         UNROLL for (int i = 0; i < STAGES; i++) init_barrier(FULL(i), 1), init_barrier(FREE(i), 4 * CONSUMERS);
-        publish_barriers();
+        publish_local_writes();
     }
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     if (warp >= 4 * CONSUMERS) {

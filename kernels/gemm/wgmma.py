@@ -1,7 +1,6 @@
 """The back end for Hopper: the copy engine feeds `wgmma`. See wgmma.cl."""
 
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
-from graphconv.kernels.gemm import gpu, tensor_map
+from graphconv.kernels.gemm import gpu, tensor_map, warp_group
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis, struct
 from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm
@@ -22,8 +21,6 @@ BLOCK_BYTES = 2 * BLOCK * BLOCK
 MAX_STAGES = 8
 MAX_STEPS = 512
 """In one sum. Tensor cores truncate as they add, so a longer one must be split."""
-FIRST_DRIVER = 580
-"""The oldest that was tested. Some older ones read a map's strides in other units."""
 _SPARE_REGISTERS = 30
 """That a consumer needs beside its sums."""
 
@@ -150,12 +147,6 @@ def _slices(gemm: Gemm) -> int:
     return 2 if gemm.gathers and gemm.channels <= BLOCK // 2 else 4
 
 
-def _is_native(target: Target) -> bool:
-    version = re.search(r"\b(\d{3})\b", target.device.driver)
-    is_recent = version is not None and int(version[1]) >= FIRST_DRIVER
-    return target.device.compute_capability == gpu.HOPPER and is_recent
-
-
 @lru_cache(maxsize=64)
 def _stores_vectors(gemm: Gemm) -> bool:
     view = gemm.result
@@ -170,42 +161,45 @@ def _stores_vectors(gemm: Gemm) -> bool:
     return view.channel == 1 and common % ALIGNMENT == 0
 
 
+def _copy_clocks(gemm: Gemm, config: WgmmaConfig) -> float:
+    """The copy engine's time for a step. Ragged and misaligned lines take it much longer."""
+    maps = tensor_map.operand_maps(gemm, BLOCK)
+    return config.rows * maps[0].line_clocks + config.columns * maps[1].line_clocks
+
+
 class Wgmma(gpu.GpuBackend[WgmmaConfig]):
     config_type = WgmmaConfig
 
     def refusal(self, gemm: Gemm, target: Target) -> str | None:
-        if not _is_native(target) and (target.backend != self.name or target.device.is_gpu):
-            return f"wgmma needs an NVIDIA Hopper GPU and a driver from {FIRST_DRIVER}"
-        if refusal := gpu.tensor_core_refusal(gemm):
+        if refusal := warp_group.refusal(target, self.name) or gpu.tensor_core_refusal(gemm):
             return refusal
         if not all(operand.is_valid for operand in tensor_map.operand_maps(gemm, BLOCK)):
             return "the copy engine needs contiguous channels and strides in multiples of 16 bytes"
-        most_splits = gpu.MAX_SPLITS if len(gemm.phases) == 1 else 1
-        if max(_blocks(gemm).steps) > MAX_STEPS * most_splits:
-            return "the reduction is too long to split"
-        return None
+        return gpu.split_refusal(gemm, self.fewest_splits(gemm))
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[WgmmaConfig]:
         return _SHAPES
 
-    def split_choices(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> Iterable[int]:
-        steps, tiles = max(_blocks(gemm).steps), _tile_count(gemm, config)
-        slots = target.device.compute_units * config.resident
-        fewest = ceil_div(steps, MAX_STEPS)
-        whole_rounds = ceil_div(fewest * tiles, slots) * slots // tiles
-        choices = gpu.filling_splits(tiles, slots, steps // 4)
-        return choices if fewest <= 1 else sorted({*choices, min(whole_rounds, gpu.MAX_SPLITS)})
+    def fewest_splits(self, gemm: Gemm) -> int:
+        return ceil_div(max(_blocks(gemm).steps), MAX_STEPS)
 
-    def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> WgmmaConfig | None:
-        """None without workspace, which the maps need."""
-        return super().default_config(gemm, target, workspace=True) if workspace else None
+    def split_choices(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> Iterable[int]:
+        slots = target.device.compute_units * config.resident
+        most = max(_blocks(gemm).steps) // 4
+        return gpu.filling_splits(_tile_count(gemm, config), slots, self.fewest_splits(gemm), most)
+
+    def needs_workspace(self, config: WgmmaConfig) -> bool:
+        """For the tensor maps."""
+        return True
 
     def accepts(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> bool:
         return (
-            gpu.valid_split(gemm, config)
+            self.valid_split(gemm, config)
             and replace(config, splits=1, atomic=False) in _SHAPES
-            and max(_blocks(gemm).steps) <= MAX_STEPS * config.splits
-            and (_is_native(target) or 2 * config.stage_bytes + 4096 <= target.device.local_bytes)
+            and (
+                warp_group.is_native(target)
+                or 2 * config.stage_bytes + 4096 <= target.device.local_bytes
+            )
         )
 
     def estimate_s(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> float:
@@ -215,7 +209,7 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
         share = _tile_count(gemm, config) / target.device.compute_units
         rounds = math.ceil(share)
         sharing = min(rounds, config.resident)
-        multiply = max(cells * 16 * _slices(gemm) / 1680, config.stage_bytes / 80)
+        multiply = max(cells * 16 * _slices(gemm) / 1680, _copy_clocks(gemm, config))
         step = gpu.overlapped(multiply, 1900 / (config.stages * sharing), 1.7)
         itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
         store = cells * (itemsize if _stores_vectors(gemm) else 12) / 37 + 590
@@ -230,7 +224,7 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
     ) -> None:
         groups = min(_tile_count(gemm, config), target.device.compute_units * config.resident)
         maps = tasks.temporary(f"{name}.maps", (groups, 2, MAP_BYTES), np.dtype(np.uint8))
-        threads = config.threads if _is_native(target) else 128 * config.consumers
+        threads = config.threads if warp_group.is_native(target) else 128 * config.consumers
         tasks.add(
             Node(
                 name,
@@ -245,24 +239,13 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
         )
 
 
-@lru_cache
-def _asm_lists(columns: int) -> dict[str, str]:
-    count = columns // 2
-    return {
-        "SUM_REGISTERS": '"' + ",".join(f"%{i}" for i in range(count)) + '"',
-        "SUM_OPERANDS(sums)": ",".join(f'"+f"(sums[{i}])' for i in range(count)),
-        "DESCRIPTOR_REGISTERS": f'"%{count}, %{count + 1}"',
-    }
-
-
 def _program(gemm: Gemm, target: Target, config: WgmmaConfig, threads: int) -> Program:
-    native = _is_native(target)
+    native = warp_group.is_native(target)
     producer, consumer = config.moved_registers if config.moves_registers else (0, 0)
     source = program(
         "gemm/wgmma.cl",
         **gemm_defines(gemm, target, config),
-        **_asm_lists(config.width),
-        WIDTH=config.width,
+        **warp_group.defines(target, config.width, "%a, %b"),
         CONSUMERS=config.consumers,
         CONSUMER_BLOCKS=config.rows // (BLOCK * config.consumers),
         COLUMNS=config.columns,
@@ -275,12 +258,9 @@ def _program(gemm: Gemm, target: Target, config: WgmmaConfig, threads: int) -> P
         COLUMNS_TRANSPOSED=not gemm.gathers or tensor_map.filter_is_transposed(gemm),
         RESULT_VECTOR=ALIGNMENT if _stores_vectors(gemm) else 1,
         FUSED=gemm.is_fused,
-        EMULATED=not native,
     )
-    if not native:
-        return source
     limited = gpu.limit_registers(source, target, config.resident * threads)
-    return replace(limited, ptx_target="sm_90a")
+    return warp_group.retargeted(limited, target)
 
 
 def _tiling(gemm: Gemm, config: WgmmaConfig) -> np.void:

@@ -4,15 +4,9 @@
  * along the depth, or if the operand is transposed along the rows or columns. In a warp-group's
  * 64 x WIDTH product, lane l of warp w has sums[4 j + 2 h + e] for row 16 w + 8 h + l / 4 and
  * column 8 j + 2 (l % 4) + e.
- *
- * WIDTH                               columns in one instruction
- * SUM_REGISTERS, SUM_OPERANDS(sums)   its WIDTH / 2 sums as `asm` text and operands
- * DESCRIPTOR_REGISTERS                the text of the two operands that follow them
  */
 
 #include "gemm/tensor_map.cl"
-
-#define BLOCK_BYTES 8192
 
 #if EMULATED
 
@@ -34,11 +28,6 @@ INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, ui
     }
 }
 
-INLINE void begin_multiplies(void) {}
-INLINE void commit_multiplies(void) {}
-#define AWAIT_MULTIPLIES(groups_left)
-INLINE void pin_sums(float *sums) {}
-
 /* Without volatile, PoCL drops the store: this work-item never reads it back. */
 INLINE uint swap_lanes(uint value, int lane_bit, volatile local uint *exchange) {
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -50,32 +39,15 @@ INLINE uint swap_lanes(uint value, int lane_bit, volatile local uint *exchange) 
 #else
 
 #define UNROLL _Pragma("unroll")
-#define TEXT_(value) #value
-#define TEXT(value) TEXT_(value)
-
-/* Swizzled by 128 bytes, with eight lines every 1,024 bytes and a block every BLOCK_BYTES. */
-INLINE ulong operand_descriptor(uint address, bool transposed, int slice) {
-    const uint low = (address >> 4) + slice * (transposed ? 128 : 2) + ((transposed ? BLOCK_BYTES >> 4 : 1) << 16);
-    return upsample(1u << 30 | 1024 >> 4, low);
-}
-
 /* Starts adding the products of depths 16 slice to 16 slice + 15. */
 INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, uint columns, int slice) {
     asm volatile(DEFERRED("wgmma.mma_async.sync.aligned.m64n" TEXT(WIDTH) "k16.f32." PTX_INPUT "." PTX_INPUT
-                          " {" SUM_REGISTERS "}, " DESCRIPTOR_REGISTERS ", 1, 1, 1, "
+                          " {" SUM_REGISTERS "}, " OPERAND_REGISTERS ", 1, 1, 1, "
                           TEXT(ROWS_TRANSPOSED) ", " TEXT(COLUMNS_TRANSPOSED) ";")
                  : SUM_OPERANDS(sums)
                  : "l"(operand_descriptor(LOCAL_ADDRESS(memory) + rows, ROWS_TRANSPOSED, slice)),
                    "l"(operand_descriptor(LOCAL_ADDRESS(memory) + columns, COLUMNS_TRANSPOSED, slice)));
 }
-
-INLINE void begin_multiplies(void) { asm volatile(DEFERRED("wgmma.fence.sync.aligned;") ::: "memory"); }
-INLINE void commit_multiplies(void) { asm volatile(DEFERRED("wgmma.commit_group.sync.aligned;") ::: "memory"); }
-#define AWAIT_MULTIPLIES(groups_left) \
-    asm volatile(DEFERRED("wgmma.wait_group.sync.aligned " #groups_left ";") ::: "memory")
-
-/* Keeps the compiler from moving uses of the sums across a fence or a wait. */
-INLINE void pin_sums(float *sums) { asm volatile("" : SUM_OPERANDS(sums) :: "memory"); }
 
 INLINE uint swap_lanes(uint value, int lane_bit, local uint *exchange) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane_bit));
@@ -97,8 +69,6 @@ INLINE bool elect_one_lane(void) {
 INLINE void init_barrier(uint address, uint arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
 }
-
-INLINE void publish_barriers(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 INLINE void arrive(uint address) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(address) : "memory");

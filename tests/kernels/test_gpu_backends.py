@@ -6,29 +6,31 @@ import numpy as np
 import pytest
 
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
-from graphconv.kernels.gemm import mma, portable, wgmma
+from graphconv.kernels.gemm import mma, portable, wgmma, wgmma_tf32
 from graphconv.kernels.gemm.spec import Axis, Form, Phase
 from graphconv.kernels.target import Target
 from tests.support import devices, serial
 from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
 
-BACKENDS = {module.BACKEND.name: module.BACKEND for module in (portable, mma, wgmma)}
+BACKENDS = {module.BACKEND.name: module.BACKEND for module in (portable, mma, wgmma, wgmma_tf32)}
 TYPES = {
     "portable": [FLOAT32, FLOAT16, FLOAT32, BFLOAT16, FLOAT64, FLOAT32, INT8],
     "mma": [FLOAT16, FLOAT32, BFLOAT16, FLOAT16, FLOAT32],
     "wgmma": [FLOAT16, FLOAT16, BFLOAT16],
+    "wgmma_tf32": [FLOAT32],
 }
 every_backend = pytest.mark.parametrize("name", BACKENDS)
 
 
 def target_for(name, **overrides):
     target = serial.target(backend=name, **overrides)
-    if name == "wgmma" and target.device.is_gpu and target.device.compute_capability != (9, 0):
+    if "wgmma" in name and target.device.is_gpu and target.device.compute_capability != (9, 0):
         pytest.skip("this GPU has no wgmma, and too little local memory to emulate it")
     return target
 
 
 def default(name, case, target):
+    case.gemm = replace(case.gemm, tf32=case.gemm.tf32 or name == "wgmma_tf32")
     assert BACKENDS[name].refusal(case.gemm, target) is None
     return BACKENDS[name].default_config(case.gemm, target, workspace=True)
 
@@ -57,7 +59,7 @@ def test_random_gemms_are_exact_in_every_shape_of_tile(name, seed):
     if seed % 4 == 2:
         options |= {"phases": int(rng.integers(1, 5)), "epilogue": True}
     case = random_case(rng, list(Form)[seed % 2], dtype, rank=rank, **options)
-    case.gemm = replace(case.gemm, tf32=name == "mma")
+    case.gemm = replace(case.gemm, tf32="mma" in name)
     assert backend.refusal(case.gemm, target) is None
     shapes = backend.shapes(case.gemm, target, tuning=True)
     valid = [shape for shape in shapes if backend.accepts(case.gemm, target, shape)]
@@ -87,7 +89,7 @@ def test_more_padded_taps_than_a_mask_has_bits(name, form):
     assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
 
 
-@pytest.mark.parametrize("name", ["portable", "mma"])
+@pytest.mark.parametrize("name", ["portable", "mma", "wgmma_tf32"])
 @pytest.mark.parametrize("form", Form)
 def test_vectors_along_positions(name, form):
     layout = {"channels_last": (False,) * 3}
@@ -127,6 +129,25 @@ def test_tf32_is_opt_in_and_rounds_to_nearest():
     case.arrays["filter"][:] = 1
     got = computed(mma.BACKEND, case, target, default("mma", case, target))
     np.testing.assert_array_equal(got, 8 * (1 + 2**-10))
+
+
+@pytest.mark.parametrize("phases", [1, 4])
+def test_tf32_packs_a_filter_that_it_cannot_copy_in_vectors(phases):
+    case = make_case(
+        np.random.default_rng(3),
+        Form.GATHER,
+        FLOAT32,
+        **{"batch": 3, "groups": 2, "channels": 12, "features": 9},
+        axes=[Axis(20, dilation=-1)],
+        phases=[Phase((20,), (3 - i,), (1,)) for i in range(phases)],
+        channels_last=(False,) * 3,
+        epilogue=True,
+    )
+    view = replace(case.gemm.filter, outer=3 * phases, channel=27 * phases, group=324 * phases)
+    case.gemm = replace(case.gemm, filter=view)
+    target = target_for("wgmma_tf32")
+    config = replace(default("wgmma_tf32", case, target), splits=1, pack=True)
+    assert_exact(wgmma_tf32.BACKEND, case, target, config)
 
 
 def test_wgmma_splits_a_sum_too_long_for_the_tensor_cores():
