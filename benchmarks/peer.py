@@ -73,7 +73,7 @@ def time_ms(problem: Problem, tensors: Tensors, *, tf32: bool, rounds: int, repe
         convolve(problem, tensors)
 
     if tensors["x"].is_cuda:
-        return _graph_replay_ms(call, rounds, repeats)
+        return graph_replay_ms(call, rounds, repeats)
     call()
     times = []
     for _ in range(rounds):
@@ -83,7 +83,7 @@ def time_ms(problem: Problem, tensors: Tensors, *, tf32: bool, rounds: int, repe
     return 1e3 * min(times)
 
 
-def _graph_replay_ms(call: Callable[[], None], rounds: int, repeats: int) -> float:
+def graph_replay_ms(call: Callable[[], None], rounds: int, repeats: int) -> float:
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     times = []

@@ -53,10 +53,6 @@ class Convolve(Operation):
     allow: frozenset[str] = frozenset()
 
     @property
-    def operands(self) -> dict[str, GraphTensor]:
-        return dict(zip(self.problem.operands, self.inputs, strict=False))
-
-    @property
     def addend(self) -> GraphTensor | None:
         """Added after the bias, and before the activation."""
         return self.inputs[-1] if len(self.inputs) > 2 + self.problem.bias else None

@@ -1,15 +1,14 @@
 """Turns each operation of a dataflow into nodes of one task graph."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from graphconv.errors import ProblemError
 from graphconv.graph import dataflow as ops
 from graphconv.graph.dataflow import Dataflow, GraphTensor, Operation
-from graphconv.graph.packing import PackingBuilder
 from graphconv.graph.task_passes import USER_KIND
+from graphconv.graph.templates import Templates
 from graphconv.kernels import cellwise
 from graphconv.kernels.copy import emit_copy
 from graphconv.kernels.pool import emit_pool
@@ -17,10 +16,7 @@ from graphconv.kernels.strided import Strided, dense, memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.problem.options import channels_first, in_layout
 from graphconv.scheduler.tasks import Node, Role, TaskGraph, Tensor, read, write
-from graphconv.selection.candidates import Choice
-from graphconv.selection.choose import emit_choice
 from graphconv.solvers.bias_gradient import emit_bias_gradient
-from graphconv.solvers.builder import Builder, Copies
 
 _USER_KERNEL_S = 100e-6
 """Its time is unknown. This much lets independent ones take different queues."""
@@ -47,20 +43,13 @@ def _check_free(name: str, taken: bool) -> None:
 
 
 def emit_tasks(
-    flow: Dataflow,
-    target: Target,
-    choose: Callable[[ops.Convolve, int | None], Choice],
-    budgets: Sequence[int | None],
-    *,
-    share: bool,
-    pack: bool,
+    flow: Dataflow, templates: Templates, budgets: Sequence[int | None], *, pack: bool
 ) -> TaskGraph:
     """`budgets` has a workspace limit for each operation's own temporaries.
 
-    With `share`, solvers share and cancel the transposes that they add. With `pack`, constant
-    filters are rearranged for the kernel, by nodes that are only worth running once.
+    With `pack`, constant filters are rearranged, by nodes that are only worth running once.
     """
-    tasks, copies, fixed = _Tasks(), Copies(), flow.fixed_values()
+    tasks, target, fixed = _Tasks(), templates.target, flow.fixed_values()
     writers = flow.writers()
     tensors: dict[GraphTensor, Tensor] = {}
     duplicates = []
@@ -82,19 +71,11 @@ def emit_tasks(
     for operation, budget in zip(flow.operations, budgets, strict=True):
         inputs = [tensors[value] for value in operation.inputs]
         outputs = [tensors[value] for value in operation.outputs]
-        prefix = f"{operation.name}."
         if isinstance(operation, ops.Convolve):
-            problem, operands, addend = operation.problem, operation.operands, operation.addend
-            named = dict(zip(operands, inputs, strict=False)) | {problem.result[0]: outputs[0]}
-            packs = pack and operands.get("w") in fixed
-            emit_choice(
-                *(tasks, prefix, problem, choose(operation, budget), named, target),
-                addend=tensors[addend] if addend else None,
-                copies=copies if share else None,
-                builder=partial(PackingBuilder, constant=named["w"]) if packs else Builder,
-            )
+            packs = pack and operation.inputs[1] in fixed
+            templates.emit(tasks, operation, inputs + outputs, budget, pack=packs)
         elif isinstance(operation, ops.BiasGradient):
-            layout = operation.layout
+            prefix, layout = f"{operation.name}.", operation.layout
             emit_bias_gradient(tasks, prefix, inputs[0], layout, outputs[0], target, budget)
         elif isinstance(operation, ops.UserKernel):
             _emit_user_kernel(tasks, operation, inputs, outputs, target)

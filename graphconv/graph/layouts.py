@@ -1,8 +1,10 @@
 """Runs operations channels-last where that is faster, between transposes that later cancel."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeAlias
 
 from graphconv.graph.dataflow import (
@@ -20,11 +22,15 @@ from graphconv.kernels.strided import memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.problem.options import Shape, in_layout
 from graphconv.problem.problem import Problem
+from graphconv.selection.request import SolverChoice
+from graphconv.selection.solution import Solution
 
-Estimate: TypeAlias = Callable[[Problem, frozenset[str]], float]
-"""A problem's time, given the opt-ins."""
+Estimate: TypeAlias = Callable[[Problem, SolverChoice, frozenset[str]], float]
+"""A problem's time, given the solver and the opt-ins."""
 
 TWIN_SUFFIX = ".nhwc"
+_ROLES = {"forward": "xwy", "backward_data": "ywx", "backward_weights": "xyw"}
+"""Of the two operands and the result. A gradient has its tensor's role."""
 _TRANSPOSE_EFFICIENCY = 0.7
 
 
@@ -77,9 +83,8 @@ class _Mover:
 
     def _add_convolution(self, operation: Convolve) -> None:
         problem = operation.problem
-        # The last letter of "x", "dx", "w", "dw", "y" and "dy" is the role. A bias has none.
-        roles = [name[-1] for name in problem.operands]
-        result_role = problem.result[0][-1]
+        roles = list(_ROLES[problem.direction][:2] + "b" * problem.bias)
+        result_role = _ROLES[problem.direction][2]
         roles += [result_role] * (len(operation.inputs) - len(roles))
         movable = [role for role, name in zip("xwy", problem.layout, strict=True) if name == "NCHW"]
         flows_on = any(not isinstance(r, UserKernel) for r in self._readers[operation.result])
@@ -88,12 +93,13 @@ class _Mover:
             if value in self._twinned or value in self._fixed:
                 free.add(role)
         # With nothing to gain from its neighbours, the solver knows best what to transpose.
-        if operation.solver is not None or free.isdisjoint(movable):
+        if isinstance(operation.solver, Solution) or free.isdisjoint(movable):
             self.operations.append(operation)
             return
 
+        @cache
         def core_s(moved: str) -> float:
-            return self._estimate(self._moved(problem, moved), operation.allow)
+            return self._estimate(self._moved(problem, moved), operation.solver, operation.allow)
 
         def transposed(moved: str) -> Iterator[GraphTensor]:
             for role, value in zip(roles, operation.inputs, strict=True):
@@ -108,6 +114,8 @@ class _Mover:
                 yield operation.result
 
         everything, some = "".join(movable), "".join(role for role in movable if role in free)
+        if math.isinf(core_s("")):  # the solver is refused, which emitting it reports
+            everything = some = ""
         moved = min(
             dict.fromkeys((everything, some, "")),
             key=lambda moved: core_s(moved) + sum(map(self._transpose_s, transposed(moved))),

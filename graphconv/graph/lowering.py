@@ -4,18 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from graphconv.errors import SolverError, WorkspaceError
+from graphconv.errors import WorkspaceError
 from graphconv.graph.dataflow import Convolve, Dataflow
 from graphconv.graph.emit import emit_tasks
 from graphconv.graph.layouts import move_channels_last
 from graphconv.graph.order import live_bytes, order_for_memory
 from graphconv.graph.passes import cancel_transposes, drop_unused, fuse_epilogues, share_transposes
-from graphconv.graph.task_passes import drop_unused_nodes, hoist_constants
+from graphconv.graph.task_passes import drop_unused_nodes, hoist_constants, share_transpose_nodes
+from graphconv.graph.templates import Templates
 from graphconv.kernels.target import Target
-from graphconv.problem.problem import Problem
 from graphconv.scheduler.schedule import minimum_workspace
 from graphconv.scheduler.tasks import Role, TaskGraph
-from graphconv.selection.candidates import Choice
 from graphconv.selection.choose import choose
 from graphconv.selection.request import (
     Allow,
@@ -65,10 +64,12 @@ def lower(
     for value in flow.writers():
         check_dtype(value.dtype, target)
     flow = _with_selection(flow, target, solver, checked_allow(allow))
-    chooser, certain = _Chooser(target), []
-    for form, share in _forms(flow, passes, chooser):
+    templates, certain = Templates(target), []
+    for form, share in _forms(flow, passes, templates):
         for budgets, depends_on_room in _budgets(form, room):
-            tasks = emit_tasks(form, target, chooser, budgets, share=share, pack=passes.constants)
+            tasks = emit_tasks(form, templates, budgets, pack=passes.constants)
+            if passes.transposes:
+                tasks = share_transpose_nodes(tasks, only_of_constants=not share)
             tasks = drop_unused_nodes(tasks) if passes.drop else tasks
             lowered = Lowered(*hoist_constants(tasks)) if passes.constants else Lowered([], tasks)
             temporaries = (t for t in lowered.tasks.tensors.values() if t.role is Role.TEMPORARY)
@@ -103,48 +104,12 @@ def _with_selection(
     return flow.with_operations(operations)
 
 
-class _Chooser:
-    """Networks repeat their layers, so each problem is chosen for once."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._made: dict[object, Choice] = {}
-
-    def __call__(self, operation: Convolve, budget: int | None) -> Choice:
-        """The fastest within `budget`, or else the smallest."""
-        request = operation.problem, operation.solver, operation.allow
-        try:
-            fastest = self._choice(*request, None)
-        except SolverError as error:
-            raise SolverError(f"in {operation.name!r}, {error}") from None
-        return fastest if budget is None or fastest.fits(budget) else self._choice(*request, budget)
-
-    def time_s(self, problem: Problem, allow: frozenset[str]) -> float:
-        return self._choice(problem, None, allow, None).time_s
-
-    def _choice(
-        self, problem: Problem, solver: SolverChoice, allow: frozenset[str], limit: int | None
-    ) -> Choice:
-        key = problem, solver, allow, limit
-        if key not in self._made:
-            try:
-                made = choose(
-                    problem, self.target, solver=solver, allow=allow, workspace_limit=limit
-                )
-            except WorkspaceError as error:
-                if limit is None or error.required_bytes <= limit:
-                    raise
-                made = self._choice(problem, solver, allow, error.required_bytes)
-            self._made[key] = made
-        return self._made[key]
-
-
-def _forms(flow: Dataflow, passes: Passes, chooser: _Chooser) -> Iterator[tuple[Dataflow, bool]]:
-    """Fastest first, each with whether it keeps transposes, which can take more memory."""
+def _forms(flow: Dataflow, passes: Passes, templates: Templates) -> Iterator[tuple[Dataflow, bool]]:
+    """Fastest first, each with whether it may share transposes, which can take more memory."""
     flow = fuse_epilogues(flow) if passes.fuse else flow
     ordered = order_for_memory if passes.reorder else lambda flow: flow
     if passes.transposes:
-        moved = move_channels_last(flow, chooser.time_s, chooser.target)
+        moved = move_channels_last(flow, templates.time_s, templates.target)
         moved = share_transposes(cancel_transposes(moved))
         yield ordered(drop_unused(moved) if passes.drop else moved), True
     yield ordered(flow), False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import lru_cache
 
 from graphconv.graph.dataflow import (
     Add,
@@ -13,6 +14,7 @@ from graphconv.graph.dataflow import (
     Transpose,
 )
 from graphconv.problem.options import channels_first
+from graphconv.problem.problem import Problem
 from graphconv.selection.solution import Solution
 
 
@@ -97,7 +99,7 @@ def _fused(first: Operation, second: Operation) -> Operation | None:
     problem, inputs = first.problem, first.inputs
     forward = problem.direction == "forward"
     if isinstance(second, Relu) and forward:
-        problem = replace(problem, activation="relu")
+        problem = _with_epilogue(problem, problem.bias, "relu")
     elif not isinstance(second, Add) or problem.activation or first.addend:
         return None
     else:
@@ -107,10 +109,15 @@ def _fused(first: Operation, second: Operation) -> Operation | None:
         if other.shape == first.result.shape and problem.direction != "backward_weights":
             inputs += (other,)
         elif forward and not problem.bias and _is_per_channel(other, first):
-            problem, inputs = replace(problem, bias=True), (*inputs, other)
+            problem, inputs = _with_epilogue(problem, True, None), (*inputs, other)
         else:
             return None
     return replace(first, inputs=inputs, outputs=second.outputs, problem=problem)
+
+
+@lru_cache(maxsize=256)
+def _with_epilogue(problem: Problem, bias: bool, activation: str | None) -> Problem:
+    return replace(problem, bias=bias, activation=activation)
 
 
 def _is_per_channel(value: GraphTensor, operation: Convolve) -> bool:

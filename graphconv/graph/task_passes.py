@@ -1,8 +1,10 @@
 """Passes over the task graph, which also see the nodes that solvers add."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from graphconv.scheduler.tasks import Access, Node, Role, TaskGraph, Tensor
 
@@ -13,7 +15,7 @@ _SETUP_BYTES = 16 << 20
 
 def drop_unused_nodes(tasks: TaskGraph) -> TaskGraph:
     """Without the nodes that no output depends on, and the tensors that no node then uses."""
-    outputs = [tensor for tensor in tasks.tensors.values() if tensor.role is Role.OUTPUT]
+    outputs = _outputs(tasks)
     needed, kept = {tensor.name for tensor in outputs}, []
     for node in reversed(tasks.nodes.values()):
         accesses = node.accesses
@@ -21,6 +23,30 @@ def drop_unused_nodes(tasks: TaskGraph) -> TaskGraph:
             needed.update(use.tensor.name for use in accesses if use.reads)
             kept.append(node)
     return _graph_of(reversed(kept), outputs)
+
+
+def share_transpose_nodes(tasks: TaskGraph, *, only_of_constants: bool = False) -> TaskGraph:
+    """Where solvers make equal copies of one tensor, the first serves them all."""
+    writes = Counter(u.tensor.name for n in tasks.nodes.values() for u in n.accesses if u.writes)
+    unfinished = writes.copy()
+    made: dict[Hashable, Tensor] = {}
+    equals: dict[str, Tensor] = {}
+    kept = []
+    for node in tasks.nodes.values():
+        unfinished.subtract(use.tensor.name for use in node.accesses if use.writes)
+        node = rebound(node, equals)
+        if node.kind == "transpose" and len(node.accesses) == 2:
+            source, copy = (use.tensor for use in node.accesses)
+            wanted = source.role is Role.CONSTANT or not only_of_constants
+            alone = copy.role is Role.TEMPORARY and writes[copy.name] == 1
+            if wanted and alone and not unfinished[source.name]:
+                values = (v.tobytes() for v in node.arguments if isinstance(v, np.generic))
+                key = (source.name, copy.shape, node.program, node.global_size, *values)
+                if made.setdefault(key, copy) is not copy:
+                    equals[copy.name] = made[key]
+                    continue
+        kept.append(node)
+    return _graph_of(kept, _outputs(tasks)) if equals else tasks
 
 
 def hoist_constants(tasks: TaskGraph) -> tuple[list[TaskGraph], TaskGraph]:
@@ -37,15 +63,14 @@ def hoist_constants(tasks: TaskGraph) -> tuple[list[TaskGraph], TaskGraph]:
     handed = {name: tensor for name, tensor in handed.items() if name in made}
     results = {name: replace(tensor, role=Role.OUTPUT) for name, tensor in handed.items()}
     constants = {name: replace(tensor, role=Role.CONSTANT) for name, tensor in handed.items()}
-    outputs = [tensor for tensor in tasks.tensors.values() if tensor.role is Role.OUTPUT]
-    setups = [_graph_of(_rebound(batch, results)) for batch in _batches(hoisted.values())]
-    return setups, _graph_of(_rebound(rest, constants), outputs)
+    setups = [_graph_of(rebound(n, results) for n in batch) for batch in _batches(hoisted.values())]
+    return setups, _graph_of((rebound(node, constants) for node in rest), _outputs(tasks))
 
 
 def with_constants(tasks: TaskGraph, contents: Mapping[str, bytes]) -> TaskGraph:
     filled = {name: replace(tasks.tensors[name], data=data) for name, data in contents.items()}
     tensors = (tasks.tensors | filled).values()
-    return _graph_of(_rebound(tasks.nodes.values(), filled), tensors)
+    return _graph_of((rebound(node, filled) for node in tasks.nodes.values()), tensors)
 
 
 def _constant_nodes(tasks: TaskGraph) -> dict[str, Node]:
@@ -84,18 +109,21 @@ def _batches(nodes: Collection[Node]) -> list[list[Node]]:
     return batches
 
 
-def _rebound(nodes: Iterable[Node], tensors: Mapping[str, Tensor]) -> Iterable[Node]:
-    """`nodes`, with `tensors` in place of those of the same names."""
-    for node in nodes:
-        if any(use.tensor.name in tensors for use in node.accesses):
-            arguments = tuple(
-                replace(argument, tensor=tensors[argument.tensor.name])
-                if isinstance(argument, Access) and argument.tensor.name in tensors
-                else argument
-                for argument in node.arguments
-            )
-            node = replace(node, arguments=arguments)
-        yield node
+def rebound(node: Node, tensors: Mapping[str, Tensor], name: str | None = None) -> Node:
+    """`node`, with `tensors` in place of those that have their keys as names."""
+    if name is None and not any(use.tensor.name in tensors for use in node.accesses):
+        return node
+    arguments = tuple(
+        Access(tensors[use.tensor.name], use.reads, use.writes, use.part)
+        if isinstance(use, Access) and use.tensor.name in tensors
+        else use
+        for use in node.arguments
+    )
+    return replace(node, name=name or node.name, arguments=arguments)
+
+
+def _outputs(tasks: TaskGraph) -> list[Tensor]:
+    return [tensor for tensor in tasks.tensors.values() if tensor.role is Role.OUTPUT]
 
 
 def _graph_of(nodes: Iterable[Node], first: Iterable[Tensor] = ()) -> TaskGraph:

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+import graphconv
+
+FOREIGN = graphconv.Graph().input("x", (2, 4, 6, 6), "float32")
+
+
+class Case:
+    def __init__(self):
+        self.g = graphconv.Graph()
+        self.x = self.g.input("x", (2, 4, 6, 6), "float32")
+        self.w = self.g.constant(np.ones((4, 4, 3, 3), np.float32), name="w")
+        self.half = self.g.input("half", (2, 4, 6, 6), "float16")
+        self.bytes = self.g.input("bytes", (2, 4, 6, 6), "uint8")
+        self.ints = self.g.input("ints", (2, 4, 6, 6), "int32")
+        self.g.output("y", self.x)
+
+    def kernel(self, **changes):
+        usual = {"inputs": [self.x], "outputs": [((4,), "float32")], "global_size": (4,)}
+        return self.g.kernel("source", "f", **usual | changes)
+
+
+MISTAKES = {
+    "w is a ndarray.*graph.constant": lambda c: c.g.forward(c.x, np.ones((4, 4, 3, 3))),
+    "b is the tensor 'x' of another graph": lambda c: c.g.add(c.x, FOREIGN),
+    "tensor is None": lambda c: c.g.output("z", None),
+    "name 'w' is taken": lambda c: c.g.relu(c.x, name="w"),
+    "name is 3": lambda c: c.g.relu(c.x, name=3),
+    "'y' is that of an output already": lambda c: c.g.output("y", c.w),
+    "'x' is that of an input already": lambda c: c.g.output("x", c.w),
+    "'y' is that of an output; give": lambda c: c.g.input("y", (1,)),
+    "'out' is that of a plan's own argument": lambda c: c.g.input("out", (1,)),
+    r"shape \(2, -1\) holds -1": lambda c: c.g.input("z", (2, -1)),
+    "at most 6 axes": lambda c: c.g.input("z", (1,) * 7),
+    "elements of shape": lambda c: c.g.input("z", (10**6,) * 3),
+    "dtype is 'text'": lambda c: c.g.input("z", (1,), "text"),
+    "array's type is object": lambda c: c.g.constant(np.array([None])),
+    r"b of add is float16.*graph.cast\(b, 'float32'\)": lambda c: c.g.add(c.x, c.half),
+    "w of forward is float32": lambda c: c.g.forward(c.half, c.w),
+    "do not broadcast": lambda c: c.g.add(c.x, c.w),
+    "y of relu_backward has shape": lambda c: c.g.relu_backward(c.x, c.w),
+    "bias of forward has shape": lambda c: c.g.forward(c.x, c.w, c.w),
+    "dy of backward_data has shape": lambda c: c.g.backward_data(c.x, c.w, c.x.shape),
+    "uint8, which relu does not take": lambda c: c.g.relu(c.bytes),
+    "int64, which cast does not take": lambda c: c.g.cast(c.x, "int64"),
+    "did you mean 'stride'": lambda c: c.g.forward(c.x, c.w, strides=2),
+    "pass it to graphconv.plan": lambda c: c.g.forward(c.x, c.w, workspace_limit=0),
+    "an entry of allow": lambda c: c.g.forward(c.x, c.w, allow="fast"),
+    "tensors is empty": lambda c: c.g.concat([], 0),
+    "tensors is Graph": lambda c: c.g.concat(c.x, 0),
+    "axis is 4": lambda c: c.g.concat([c.x], 4),
+    "differ only on axis 0": lambda c: c.g.concat([c.x, c.w], 0),
+    "within half of size": lambda c: c.g.max_pool(c.x, 3, padding=2),
+    "exceeds an input of": lambda c: c.g.max_pool(c.x, 7),
+    "stride is 0": lambda c: c.g.max_pool(c.x, 2, stride=0),
+    "average_pool takes floats": lambda c: c.g.average_pool(c.ints, 2),
+    r"scalars\[0\] is 2.0": lambda c: c.kernel(scalars=[2.0]),
+    "outputs is empty": lambda c: c.kernel(outputs=[]),
+    r"outputs\[0\] is \(4,\)": lambda c: c.kernel(outputs=((4,), "float32")),
+    "does not divide global_size": lambda c: c.kernel(local_size=(3,)),
+    "one to three sizes": lambda c: c.kernel(global_size=(1, 1, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named_and_leaves_the_graph_unchanged(message):
+    case = Case()
+    before = case.g._draft.snapshot()
+    with pytest.raises(graphconv.ProblemError, match=message):
+        MISTAKES[message](case)
+    assert case.g._draft.snapshot() == before
+
+
+async def test_planning_names_what_is_wrong(runtime):
+    with pytest.raises(graphconv.ProblemError, match="no outputs"):
+        await graphconv.plan(graphconv.Graph(), runtime=runtime)
+    case = Case()
+    case.g.output("z", case.g.forward(case.x, case.w, name="layer"))
+    with pytest.raises(graphconv.SolverError, match="not 1x1"):
+        await graphconv.plan(case.g, runtime=runtime, solver="gemm_1x1")
+    with pytest.raises(graphconv.ProblemError, match="workspace_limit is -1"):
+        await graphconv.plan(case.g, runtime=runtime, workspace_limit=-1)
+    case.g.output("clash", case.g.relu(case.x, name="layer.gemm"))
+    with pytest.raises(graphconv.ProblemError, match=r"'layer\.gemm'.*rename"):
+        await graphconv.plan(case.g, runtime=runtime, solver="implicit_gemm")
+    case = Case()
+    case.g.output("z", case.g.forward(case.x, case.w, name="narrow", solver="gemm_1x1"))
+    with pytest.raises(graphconv.SolverError, match=r"in 'narrow'.*not 1x1"):
+        await graphconv.plan(case.g, runtime=runtime)

@@ -1,0 +1,120 @@
+"""The kernels of the operations, in the CPU's form and the GPU's, against PyTorch and NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import graphconv
+from graphconv.graph.lowering import lower
+from tests.support import serial
+
+both_forms = pytest.mark.parametrize("backend", ["cpu", "portable"])
+SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0]
+
+POOLS = [
+    # channels-first shape, size, stride, padding
+    ((2, 24, 9, 41), 3, 2, 1),
+    ((1, 24, 5, 70), (2, 3), (1, 1), (0, 1)),
+    ((2, 3, 100), 4, 3, 2),
+    ((1, 9, 4, 5, 6), (2, 3, 2), None, (1, 0, 1)),
+    ((3, 24, 7, 7), 7, None, 0),
+    ((1, 24, 1, 1), 2, 5, 1),
+    ((1, 1, 20000), 2, None, 0),
+]
+
+
+def run(backend, operation, *arrays, **overrides):
+    graph = graphconv.Graph()
+    inputs = {f"x{index}": array for index, array in enumerate(arrays)}
+    tensors = [graph.input(name, array.shape, array.dtype) for name, array in inputs.items()]
+    graph.output("y", operation(graph, *tensors))
+    target = serial.target(backend=backend, **overrides)
+    return serial.run(lower(graph._draft.snapshot(), target).tasks, inputs)["y"]
+
+
+def values(shape, dtype="float32", seed=0):
+    """Whole numbers, with a few of every special value."""
+    rng = np.random.default_rng(seed)
+    array = rng.integers(-100, 30, shape).astype(np.float32)
+    special = rng.random(shape) < 0.004
+    array[special] = rng.choice(SPECIAL, special.sum())
+    return array.astype(dtype)
+
+
+def assert_same(got, expected):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(got.astype(np.float64), expected.astype(np.float64))
+
+
+def assert_pools_match(backend, kind, dtype, layout, cases, **overrides):
+    last = layout == "NHWC"
+    for shape, size, stride, padding in cases:
+        x = values(shape, dtype)
+        function = getattr(
+            torch.nn.functional, f"{kind[:3].replace('ave', 'avg')}_pool{x.ndim - 2}d"
+        )
+        expected = function(torch.tensor(x.astype(np.float32)), size, stride or size, padding)
+
+        def pool(graph, x, size=size, stride=stride, padding=padding):
+            return getattr(graph, kind)(x, size, stride=stride, padding=padding, layout=layout)
+
+        got = run(backend, pool, np.moveaxis(x, 1, -1) if last else x, **overrides)
+        assert_same(np.moveaxis(got, -1, 1) if last else got, expected.numpy().astype(dtype))
+
+
+@both_forms
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("kind", ["max_pool", "average_pool"])
+def test_pools_match_pytorch(backend, layout, kind):
+    assert_pools_match(backend, kind, "float32", layout, POOLS)
+
+
+@both_forms
+def test_pools_take_other_types_and_wide_indices(backend):
+    assert_pools_match(backend, "average_pool", "float16", "NHWC", POOLS[:1])
+    assert_pools_match(backend, "max_pool", ml_dtypes.bfloat16, "NHWC", POOLS[:1], offset_limit=9)
+    x = np.full((1, 16, 40), -128, np.int8)
+    assert_same(run(backend, lambda graph, x: graph.max_pool(x, 3, stride=1, padding=1), x), x)
+
+
+@both_forms
+def test_a_long_average_keeps_its_precision(backend):
+    x = np.random.default_rng(0).random((1, 1, 1500, 1500), np.float32) + 1
+    got = run(backend, lambda graph, x: graph.average_pool(x, 1500), x)
+    assert got.item() == pytest.approx(x.mean(dtype=np.float64), rel=1e-6)
+
+
+@both_forms
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_relu_and_its_gradient_match_pytorch(backend, dtype):
+    dy, y = (values((3, 6007), dtype, seed) for seed in (1, 2))
+    assert_same(run(backend, graphconv.Graph.relu, y), torch.tensor(y).relu().numpy())
+    expected = torch.ops.aten.threshold_backward(torch.tensor(dy), torch.tensor(y), 0)
+    assert_same(run(backend, graphconv.Graph.relu_backward, dy, y), expected.numpy())
+
+
+@both_forms
+def test_add_broadcasts(backend):
+    whole = (2, 5, 3, 36)
+    for left, right in [(whole, whole), ((5, 1, 1), whole), ((5, 1, 36), (2, 1, 3, 1)), ((), ())]:
+        a, b = values(left, seed=1), values(right, seed=2)
+        with np.errstate(invalid="ignore"):
+            assert_same(run(backend, graphconv.Graph.add, a, b), a + b)
+
+
+@both_forms
+def test_cast_rounds_to_even_or_towards_zero(backend):
+    x = np.resize(np.float32([2049, 2051, 70000, 1e-8, -2.75, 2.75, *SPECIAL]), 101)
+    with np.errstate(over="ignore"):
+        assert_same(run(backend, lambda g, x: g.cast(x, "float16"), x), x.astype(np.float16))
+    x = x[np.isfinite(x)]
+    assert_same(run(backend, lambda g, x: g.cast(x, "int32"), x), x.astype(np.int32))
+
+
+@both_forms
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_concat_takes_uneven_and_empty_pieces(backend, axis):
+    pieces = [np.moveaxis(values((n, 4, 12), seed=n), 0, axis) for n in (3, 0, 8, 1)]
+    got = run(backend, lambda graph, *tensors: graph.concat(tensors, axis), *pieces)
+    assert_same(got, np.concatenate(pieces, axis))
