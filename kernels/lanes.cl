@@ -21,6 +21,15 @@ typedef union {
 #define EACH_LANE(i) UNROLL for (int i = 0; i < WIDTH; i++)
 #define GROUP_KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 
+/* PoCL ignores prefetch(), and inlines every function that is not marked as used. */
+#if GROUP == 1 && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
+#define OUTLINED static __attribute__((noinline, used))
+#else
+#define PREFETCH(p)
+#define OUTLINED INLINE
+#endif
+
 #if GROUP > 1
 
 /* 16-bit cells move as words: compilers split a vector of eight. */
@@ -63,7 +72,6 @@ INLINE void store_result(global result_t *cells, long stride, int first, int end
 
 #else
 
-#define OUTLINED static __attribute__((noinline))
 #define WITH_WIDTH(macro, T, ...) macro(T, __VA_ARGS__)
 #define LOAD_LANES(T, p) WITH_WIDTH(LOAD_VECTOR, T, WIDTH, p)
 
@@ -95,11 +103,6 @@ INLINE void store_result(global result_t *cells, long stride, int first, int end
 DEFINE_LOADS(input, INPUT)
 DEFINE_LOADS(result, RESULT)
 
-#if GROUP > 1
-INLINE
-#else
-OUTLINED
-#endif
-lanes_t load_result(global const result_t *cells, long stride, int count) {
+OUTLINED lanes_t load_result(global const result_t *cells, long stride, int count) {
     return widen_result(fetch_result(cells, stride, count));
 }

@@ -6,6 +6,7 @@
 #include "depthwise/spots.cl"
 
 #define BLOCK_TERMS 256
+#define LINE_CELLS (64 / sizeof(input_t))
 
 /* A GPU reads local memory 16 bytes at a time, so eight lanes lie in two separate runs. */
 #if GROUP > 1 && WIDTH == 8
@@ -31,7 +32,7 @@ INLINE global const input_t *filter_of(const Job *job, global const input_t *fil
 
 INLINE void stage(const Job *job, const Share *share, global const input_t *filter, local piece_t *staged) {
     const int count = packets_in_tile(job, share) * WIDTH * job->terms.value;
-    for (int index = get_local_id(0); index < count; index += GROUP) {
+    _Pragma("unroll 4") for (int index = get_local_id(0); index < count; index += GROUP) {
         int place = index;
         const int term = take_digit(&place, job->terms), packet = place / WIDTH, lane = place % WIDTH;
         const int channel = first_channel(job, share->first_packet + packet) + lane;
@@ -97,6 +98,22 @@ INLINE void sum_windows(const Job *job, const Spot *spot, global const input_t *
 #endif
 }
 
+/* The cells that the next spot is the first to read. A core does not foresee strided loads. */
+INLINE void prefetch_next(const Job *job, const Spot *spot, global const input_t *source, int channel) {
+#if GROUP == 1 && TAPS
+    const Axis deep = job->axis[0], wide = job->axis[1], along = job->axis[2];
+    const uint depth = source_cell(deep, spot->position[0], BACKWARD ? 0 : deep.taps - 1);
+    const uint across = source_cell(wide, spot->position[1], BACKWARD ? 0 : wide.taps - 1);
+    if (depth >= deep.size || across >= wide.size) return;
+    source += spot->source + channel * job->source.group + depth * deep.source + across * wide.source +
+              (span_start(job, spot) + SPAN) * along.source;
+    UNROLL for (int i = 0; i < (BACKWARD ? RUN / STRIDE : RUN * STRIDE); i++) {
+        PREFETCH(source + i * along.source);
+        if (!BACKWARD && STRIDE > 1) PREFETCH(source + i * along.source - wide.source);
+    }
+#endif
+}
+
 INLINE void finish(const Job *job, const Spot *spot, int packet, int multiple, lanes_t *sums,
                    global result_t *grid, global const result_t *bias, global const result_t *addend) {
     const int channel = first_channel(job, packet), first = packet * PACKET_CHANNELS - channel;
@@ -107,20 +124,30 @@ INLINE void finish(const Job *job, const Spot *spot, int packet, int multiple, l
         end = min(BACKWARD ? divide(rest - 1, job->axis[1].stride) + 1 : rest, WIDTH);
     }
     if (job->has_bias) {
-        const int step = job->multiples.value;
-        bias += channel * step + multiple;
-        const lanes_t values = CHANNELS_LAST ? load_result(bias, step, WIDTH) : (lanes_t)LOAD(RESULT, bias);
+        const int multiples = job->multiples.value;
+        bias += channel * multiples + multiple;
+        const lanes_t values = CHANNELS_LAST ? load_result(bias, multiples, WIDTH) : (lanes_t)LOAD(RESULT, bias);
         EACH_POSITION(j) sums[j] += values;
     }
     const long offset = spot->grid + channel * job->grid.group + multiple * job->grid.multiple;
-    EACH_POSITION(j) {
-        if ((uint)(spot->position[2] + j) >= (uint)job->axis[2].positions) continue;
-        const long at = offset + j * job->axis[2].grid;
-        lanes_t values = sums[j];
-        if (job->has_addend) values += load_result(addend + at, GRID_LANE, end);
-        if (job->relu) values = RELU(values);
-        store_result(grid + at, GRID_LANE, first, end, values);
+    const long step = job->axis[2].grid;
+    if (job->has_addend) EACH_POSITION(j)
+        if (HOLDS_POSITION(j)) sums[j] += load_result(addend + offset + j * step, GRID_LANE, end);
+    if (job->relu) EACH_POSITION(j) sums[j] = RELU(sums[j]);
+    grid += offset;
+    /* A CPU stores a whole spot without a test, and the others in one short loop. */
+    if (GROUP > 1 || (HOLDS_POSITION(0) && HOLDS_POSITION(RUN - 1) && end - first == WIDTH)) {
+        EACH_POSITION(j) {
+            PREFETCH(grid + RUN * step);
+            if (GROUP == 1 || HOLDS_POSITION(j)) store_result(grid, GRID_LANE, 0, WIDTH, sums[j]);
+            grid += step;
+        }
+        return;
     }
+    lanes_t spilled[RUN];
+    EACH_POSITION(j) spilled[j] = sums[j];
+    ROLLED for (int j = 0; j < RUN; j++)
+        if (HOLDS_POSITION(j)) store_result(grid + j * step, GRID_LANE, first, end, spilled[j]);
 }
 
 GROUP_KERNEL depthwise(global const input_t *restrict source, global const input_t *restrict filter,
@@ -145,6 +172,7 @@ GROUP_KERNEL depthwise(global const input_t *restrict source, global const input
             const int channel = first_channel(job, packet);
             const Weights weights = {filter_of(job, filter, channel, share.multiple),
                                      staged + (CHANNELS_LAST ? place : 0)};
+            if (CHANNELS_LAST && channel % LINE_CELLS == 0) prefetch_next(job, &spot, source, channel);
             lanes_t sums[RUN];
             sum_windows(job, &spot, source, spot.source + channel * job->source.group, weights, sums);
             finish(job, &spot, packet, share.multiple, sums, grid, bias, addend);

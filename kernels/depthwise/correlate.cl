@@ -43,8 +43,7 @@ INLINE void add_spot(const Job *job, const Spot *spot, Row taps, int channel, in
     input_bits factors[RUN];
     EACH_POSITION(j) {
         factors[j] = 0;
-        if (j < along.positions - spot->position[2])
-            factors[j] = fetch_grid(job, spot, grid, offset + j * along.grid);
+        if (HOLDS_POSITION(j)) factors[j] = fetch_grid(job, spot, grid, offset + j * along.grid);
     }
 #if TAPS
     const int start = span_start(job, spot);

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from graphconv.kernels.depthwise.tiling import Depthwise, Form, Shares, form_of, shares_of
+from graphconv.kernels.depthwise.tiling import (
+    RESIDENT_GROUPS,
+    Depthwise,
+    Form,
+    Shares,
+    form_of,
+    shares_of,
+)
 from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
 from graphconv.kernels.dtypes import FLOAT64, KERNEL_NAMES, accumulator
 from graphconv.kernels.elementwise import emit_reduce
@@ -147,6 +154,7 @@ def _time_s(job: Depthwise, form: Form, shares: Shares, groups: int, target: Tar
     row = 30 + products * form.width + loads * (4 + widening)
     instructions = 60 + rows * row + stores * (6 + form.width)
     work_s = turns * form.group * instructions * 2 * units / target.flops / 0.7
-    waiting_s = ceil_div(groups, 3 * units) * steps * (rows + 1) * 0.25e-6
+    resident = RESIDENT_GROUPS * (1 if form.width > 1 else 2)
+    waiting_s = ceil_div(groups, resident * units) * steps * (0.9e-6 + rows * 0.2e-6)
     scattered = 1 if form.channels_last and max(load, access) == 1 else 1.3
     return max(memory_s * scattered, work_s, waiting_s)

@@ -59,6 +59,7 @@ typedef struct {
     int position[3];
 } Spot;
 
+#define HOLDS_POSITION(j) ((uint)(spot->position[2] + (j)) < (uint)job->axis[2].positions)
 #define SOURCE_LANE (SOURCE_STEP ? SOURCE_STEP : job->source.lane)
 #define GRID_LANE (GRID_STEP ? GRID_STEP : job->grid.lane)
 
@@ -167,14 +168,14 @@ INLINE input_bits fetch_source(const Job *job, global const input_t *source, lon
 
 /* Runs `use` with each `cell` i of a spot's span. A GPU issues every load before the first use;
  * a CPU has too few registers for that, and skips the padding instead. */
-#define FETCH_SPAN_CELL(i) fetch_source(job, source, row + (start + (i)) * job->axis[2].source, across)
 #define SPAN_HOLDS(i) ((uint)(start + (i)) < (uint)job->axis[2].size)
 #if GROUP > 1
 #define EACH_SPAN_CELL(use) \
     input_bits span[SPAN]; \
-    UNROLL for (int i = 0; i < SPAN; i++) { \
+    global const input_t *next = source + (row + across * job->axis[1].source + start * job->axis[2].source); \
+    UNROLL for (int i = 0; i < SPAN; i++, next += job->axis[2].source) { \
         span[i] = 0; \
-        if (SPAN_HOLDS(i)) span[i] = FETCH_SPAN_CELL(i); \
+        if (SPAN_HOLDS(i)) span[i] = fetch_input(next, SOURCE_LANE, WIDTH); \
     } \
     UNROLL for (int i = 0; i < SPAN; i++) { \
         const lanes_t cell = widen_input(span[i]); \
@@ -184,7 +185,7 @@ INLINE input_bits fetch_source(const Job *job, global const input_t *source, lon
 #define EACH_SPAN_CELL(use) \
     UNROLL for (int i = 0; i < SPAN; i++) { \
         if (!SPAN_HOLDS(i)) continue; \
-        const lanes_t cell = FETCH_SPAN_CELL(i); \
+        const lanes_t cell = fetch_source(job, source, row + (start + i) * job->axis[2].source, across); \
         use \
     }
 #endif

@@ -22,7 +22,8 @@ _SLIDING_TAPS = (3, 5, 7)
 _BLOCK_TERMS = 1024
 _LINE_BYTES = 128
 _SECTOR_BYTES = 32
-_GROUPS_PER_UNIT = 8
+RESIDENT_GROUPS = 2
+"""Work-groups that fit the registers of a GPU's compute unit."""
 
 
 @dataclass(frozen=True)
@@ -163,8 +164,8 @@ def form_of(job: Depthwise, target: Target, run: int = 0) -> Form:
 def _gpu_width(job: Depthwise) -> int:
     result = job.source if job.correlates else job.grid
     widest = VECTOR_BYTES // result.tensor.dtype.itemsize
-    if job.correlates and job.windows[-1].taps > 3:
-        widest = min(widest, 4)  # or a group's totals would not fit in local memory
+    if job.windows[-1].taps > 3:
+        widest = min(widest, 4)  # registers and local memory run out before bandwidth does
     packed = [view for view in (job.x, job.y) if view.group == 1]
     starts = [step for view in packed for step in (view.offset, view.outer, *view.axes)]
     return next(n for n in (widest, widest // 2, 1) if aligned(n, job.groups, *starts))
@@ -191,7 +192,9 @@ def shares_of(job: Depthwise, form: Form, target: Target, spread: int) -> Shares
     all_rows = job.taps // form.row_taps if job.correlates else 1
     vectors = form.local_bytes // (form.width * accumulator(job.source.tensor.dtype).itemsize)
     if not job.correlates:
-        spread, rows, most = _GROUPS_PER_UNIT, 1, vectors // job.terms - 1
+        staging_is_slow = form.group > 1 and form.channels_last and job.terms > 16
+        spread = RESIDENT_GROUPS * (1 if staging_is_slow else 4)
+        rows, most = 1, vectors // job.terms - 1
     elif form.group > 1:
         rows, most = _even_part(all_rows, max(form.group // 16, 1)), packets
     else:
