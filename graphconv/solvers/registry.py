@@ -10,6 +10,8 @@ from graphconv.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmTilda
 from graphconv.solvers.implicit_gemm_nhwc import ImplicitGemmNhwc
 from graphconv.solvers.pointwise import Gemm1x1, Gemm1x1Strided, Wrw1x1
 from graphconv.solvers.solver import Solver
+from graphconv.solvers.winograd import Winograd
+from graphconv.solvers.winograd_wrw import WINOGRAD_WRW
 
 SOLVERS: tuple[Solver, ...] = (
     ImplicitGemm(),
@@ -21,6 +23,8 @@ SOLVERS: tuple[Solver, ...] = (
     GemmIm2col(),
     Wrw1x1(),
     DepthwiseSolver(),
+    Winograd(),
+    *WINOGRAD_WRW,
 )
 
 

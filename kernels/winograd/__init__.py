@@ -1,0 +1,1 @@
+"""Winograd's minimal filtering: its matrices, and the kernel that applies them to tiles."""

@@ -1,0 +1,185 @@
+"""The nodes of transform.cl, and the arrangement of points that suits them."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.dtypes import FLOAT64, KERNEL_NAMES
+from graphconv.kernels.elementwise import NO_EPILOGUE, Epilogue
+from graphconv.kernels.gemm.geometry import struct
+from graphconv.kernels.gemm.spec import View
+from graphconv.kernels.source import program
+from graphconv.kernels.strided import cpu_width, gpu_style, group_size, is_wide, memory_time_s
+from graphconv.kernels.target import Target
+from graphconv.kernels.winograd.cook_toom import Matrix
+from graphconv.scheduler.tasks import Node, Tensor, read, write
+
+_VIEW = np.dtype([(name, "i8") for name in ("offset", "outer", "group", "channel")])
+_AXIS = np.dtype(
+    [
+        ("stride", "i8"),
+        *((name, "i4") for name in ("size", "first", "step", "spacing")),
+        *((name, DIVISOR) for name in ("residues", "tiles")),
+    ],
+    align=True,
+)
+_JOB = np.dtype(
+    [
+        *((name, _VIEW) for name in ("image", "points")),
+        *((name, "i8") for name in ("point_stride", "count")),
+        ("axis", _AXIS, (2,)),
+        *((name, DIVISOR) for name in ("inner_packets", "tiles", "outer_packets")),
+        *((name, "i4") for name in ("channels", "steps", "has_bias", "has_addend", "relu")),
+    ],
+    align=True,
+)
+_GPU_GROUP = 128
+_CPU_STEPS = 256
+_CPU_PLANES = 32
+"""Channels of an NCHW image that a core reads side by side."""
+
+
+class TileAxis(NamedTuple):
+    """Cell i of tile (residue, q) is `first + residue + (q * step + i) * spacing`."""
+
+    size: int
+    tiles: int = 1
+    """For each residue."""
+    step: int = 1
+    first: int = 0
+    spacing: int = 1
+    residues: int = 1
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """image[outer, group, channel, row, column], cut into tiles that may overlap its edges."""
+
+    image: View
+    outers: int
+    groups: int
+    channels: int
+    axes: tuple[TileAxis, ...]
+
+    @property
+    def count(self) -> int:
+        return self.outers * math.prod(axis.tiles * axis.residues for axis in self.axes)
+
+    def tiles_inner(self, target: Target) -> bool:
+        """Whether points lie by [channel, tile], so that a GPU's accesses follow an NCHW image."""
+        return gpu_style(target) and self.image.channel > 1 and self.count > self.outers
+
+
+class Points(NamedTuple):
+    """A matrix of tiles by channels for each point and group, `matrix` elements apart."""
+
+    tensor: Tensor
+    matrix: int
+    tile: int
+    channel: int
+
+
+def points_shape(tiles: Tiles, points: int, target: Target) -> tuple[int, int, int]:
+    """Matrices, and the two sides of each in the order of memory."""
+    sides = (tiles.count, tiles.channels)
+    first, second = sides[::-1] if tiles.tiles_inner(target) else sides
+    return points * tiles.groups, first, second
+
+
+def points_in(tensor: Tensor, tiles: Tiles, target: Target) -> Points:
+    """`tensor` has the `points_shape` of these tiles, or of more of them."""
+    _, first, second = tensor.shape
+    strides = (1, second) if tiles.tiles_inner(target) else (second, 1)
+    return Points(tensor, first * second, *strides)
+
+
+def transform_node(
+    name: str,
+    tiles: Tiles,
+    points: Points,
+    matrices: tuple[Matrix, Matrix],
+    target: Target,
+    *,
+    to_points: bool,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Node:
+    """Apply one matrix down the rows of each tile, and the other across its columns."""
+    image, (down, across) = tiles.image, matrices
+    group = min(group_size(target), _GPU_GROUP)
+    width = 1 if group > 1 else cpu_width(target, points.tensor.dtype)
+    inner = packets = ceil_div(tiles.channels, width)
+    if tiles.tiles_inner(target):
+        inner = 1
+    elif group == 1 and image.channel > 1 and tiles.count > tiles.outers:
+        inner = ceil_div(packets, ceil_div(packets * width, _CPU_PLANES))
+    outer = ceil_div(packets, inner)
+    count = tiles.groups * outer * tiles.count * inner
+    steps = 1 if group > 1 else min(ceil_div(count, 4 * target.device.compute_units), _CPU_STEPS)
+
+    bias, addend = epilogue.bias, epilogue.addend
+    fields = struct(
+        _JOB,
+        (image.offset, image.outer, image.group, image.channel),
+        (0, points.tile, points.matrix, points.channel),
+        *(tiles.groups * points.matrix, count),
+        [
+            (stride, a.size, a.first, a.step, a.spacing, divisor(a.residues), divisor(a.tiles))
+            for stride, a in zip(image.axes, tiles.axes, strict=True)
+        ],
+        *map(divisor, (inner, tiles.count, outer)),
+        *(tiles.channels, steps, bias is not None, addend is not None, epilogue.relu),
+    )
+    if to_points:
+        source, result = read(image.tensor, image.part), write(points.tensor)
+    else:
+        source, result = read(points.tensor), write(image.tensor, image.part)
+    extras = (read(bias.tensor) if bias else None, read(addend) if addend else None)
+    suffix = "" if points.tensor.dtype == FLOAT64 else "f"
+    code = program(
+        "winograd/transform.cl",
+        INPUT=KERNEL_NAMES[source.tensor.dtype],
+        RESULT=KERNEL_NAMES[result.tensor.dtype],
+        TO_POINTS=to_points,
+        DOWN=_entries(down, suffix),
+        ACROSS=_entries(across, suffix),
+        SOURCE_ROWS=len(down[0]),
+        SOURCE_COLUMNS=len(across[0]),
+        RESULT_ROWS=len(down),
+        RESULT_COLUMNS=len(across),
+        WIDTH=width,
+        GROUP=group,
+        WIDE=is_wide(count, target),
+    )
+    areas = len(down[0]) * len(across[0]), len(down) * len(across)
+    time_s = _time_s(tiles, points, *areas[:: 1 if to_points else -1], width, target)
+    sizes = (ceil_div(count, group * steps) * group,), (group,)
+    arguments = (source, result, *extras, fields)
+    return Node(name, "winograd_transform", code, "winograd_transform", arguments, *sizes, time_s)
+
+
+@cache
+def _entries(matrix: Matrix, suffix: str) -> str:
+    return ", ".join(
+        "{" + ", ".join(f"{float(entry)!r}{suffix}" for entry in row) + "}" for row in matrix
+    )
+
+
+def _time_s(
+    tiles: Tiles, points: Points, tile_cells: int, tile_points: int, width: int, target: Target
+) -> float:
+    image, channels = tiles.image, tiles.groups * tiles.channels
+    cells = tiles.outers * math.prod(axis.size for axis in tiles.axes)
+    moved = channels * cells * image.tensor.dtype.itemsize
+    moved += channels * tiles.count * tile_points * points.tensor.dtype.itemsize
+    if gpu_style(target):
+        return memory_time_s(moved, target, 0.8 if image.channel == 1 else 0.55)
+    vectors = tiles.groups * ceil_div(tiles.channels, width) * tiles.count
+    whole = tiles.channels >= width
+    cycles = 40 + tile_cells * (2 if whole and image.channel == 1 else width)
+    cycles += tile_points * (4 if whole else 2 * width)
+    work_s = vectors * cycles / target.clock_hz / target.device.compute_units
+    return work_s + memory_time_s(moved, target) / 2
