@@ -53,6 +53,6 @@ INLINE long cell_at(const Job *job, long outer, int plane, int row, int column) 
 }
 #else
 #define START LOWEST
-#define COMBINE(total, value) (((value) > (total)) | ((value) != (value)) ? (value) : (total))
+#define COMBINE(total, value) ((value) > (total) || (value) != (value) ? (value) : (total))
 #define FINISH(type, total, job)
 #endif

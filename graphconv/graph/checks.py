@@ -50,7 +50,8 @@ def any_dtype(name: str, value: Any) -> DType:
     if dtype is None or not (dtype.kind in "biufc" or dtype == BFLOAT16):
         found = shown(value) if dtype is None else dtype
         raise ProblemError(f"{name} is {found}; use a type of numbers, such as 'float32'")
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    native: DType = dtype if dtype.isnative else dtype.newbyteorder("=")
+    return native
 
 
 def check_computable(operation: str, name: str, dtype: DType) -> None:
@@ -165,7 +166,7 @@ def output_kinds(outputs: Any) -> list[tuple[Shape, DType]]:
 
 def scalar_values(scalars: Any) -> tuple[np.generic, ...]:
     """Copies, since a struct may be a view of an array."""
-    values = []
+    values: list[Any] = []
     for index, value in enumerate(entries("scalars", scalars, "NumPy scalars")):
         sized = isinstance(value, np.generic | np.ndarray) and value.ndim == 0
         if not sized or value.dtype.hasobject or value.dtype.kind in "SU":

@@ -15,7 +15,7 @@ from graphconv.kernels.pool import emit_pool
 from graphconv.kernels.strided import Strided, dense, memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.problem.options import channels_first, in_layout
-from graphconv.scheduler.tasks import Node, Role, TaskGraph, Tensor, read, write
+from graphconv.scheduler.tasks import Argument, Node, Role, TaskGraph, Tensor, read, write
 from graphconv.solvers.bias_gradient import emit_bias_gradient
 
 _USER_KERNEL_S = 100e-6
@@ -121,6 +121,10 @@ def _emit_user_kernel(
     if math.prod(kernel.global_size):
         moved = sum(tensor.nbytes for tensor in inputs + outputs)
         time_s = max(memory_time_s(moved, target), _USER_KERNEL_S)
-        arguments = (*map(read, inputs), *map(write, outputs), *kernel.scalars)
+        arguments: tuple[Argument, ...] = (
+            *map(read, inputs),
+            *map(write, outputs),
+            *kernel.scalars,
+        )
         launch = (kernel.function, arguments, kernel.global_size, kernel.local_size, time_s)
         tasks.add(Node(kernel.name, USER_KIND, kernel.program, *launch))

@@ -30,7 +30,7 @@ def convolved(x, w, **options):
 
 def residual_block(weights, shape=SHAPE):
     graph = graphconv.Graph()
-    x, w = graph.input("x", shape, "float32"), graph.constant(weights)
+    x, w = graph.input("x", shape, weights.dtype), graph.constant(weights)
     h = graph.forward(x, w, padding=1, activation="relu", name="first")
     graph.output("y", graph.relu(graph.add(graph.forward(h, w, padding=1, name="second"), x)))
     return graph
@@ -130,6 +130,28 @@ async def test_large_constant_filters_are_packed_without_changing_the_result(run
     graph.output("y", graph.relu(h))
     plan = await graphconv.plan(graph, runtime=runtime)
     np.testing.assert_array_equal((await plan(x, other))["y"], np.maximum(y + bias + other, 0))
+
+
+async def test_winograd_transforms_constant_filters_at_plan_time(runtime):
+    x, w, _, y = block_case()
+    plan = await graphconv.plan(residual_block(w), runtime=runtime, solver="winograd")
+    problem = graphconv.Problem("forward", x.shape, w.shape, padding=1)
+    alone = await graphconv.plan(problem, runtime=runtime, solver="winograd")
+    assert "transform_w" in alone.graph
+    assert not [name for name in plan.graph if name.endswith("transform_w")]
+    np.testing.assert_allclose((await plan(x))["y"], y, atol=1e-5 * y.max())
+
+
+@pytest.mark.parametrize("backend", ["mma", "wgmma"])
+def test_a_fused_block_is_exact_on_tensor_cores(backend):
+    shape = (2, 64, 6, 6)
+    x, w = integers(shape), integers((64, 64, 3, 3), 1) * (integers((64, 64, 3, 3), 2) == 0)
+    h = np.maximum(convolved(x, w, padding=1), 0)
+    y = np.maximum(convolved(h, w, padding=1) + x, 0)
+    with graphconv.Runtime(backend=backend):
+        graph = residual_block(w.astype(np.float16), shape)
+        got = graphconv.sync.plan(graph, solver="implicit_gemm_nhwc")(x.astype(np.float16))["y"]
+    np.testing.assert_array_equal(got, y.astype(np.float16))
 
 
 async def test_a_users_kernel_takes_inputs_outputs_and_scalars(runtime):

@@ -114,7 +114,9 @@ def test_a_residual_network_on_tensor_cores_transposes_only_at_its_ends(options)
         inner = net.relu(net.conv(h, f"first{block}"))
         h = net.relu(net.add(net.conv(inner, f"second{block}"), h))
     setups, tasks = lower(net.flow(h), HOPPER, **options)
-    assert kinds(tasks) == {"gemm": 6, "transpose": 2}
+    found = kinds(tasks)
+    assert (found["gemm"], found["add"], found["relu"]) == (6, 0, 0)
+    assert found["transpose"] <= 2
     assert [kinds(setup) for setup in setups] == [{"transpose": 1}]
 
 

@@ -19,6 +19,15 @@ SCRIPT = ROOT / "examples" / "resnet18.py"
 EXAMPLE = runpy.run_path(str(SCRIPT))
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a shared core, OpenMP's spinning threads take ten times as long."""
+    before, set_threads = torch.get_num_threads(), torch.set_num_threads
+    set_threads(1)
+    yield
+    set_threads(before)
+
+
 def pytorch_logits(state, x):
     """With the batch norms as they are, so that their folding is tested too."""
     state = {name: torch.tensor(array) for name, array in state.items()}
@@ -66,6 +75,7 @@ async def test_the_benchmark_checks_what_it_times(monkeypatch, tmp_path, shared_
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     script, figures = importlib.import_module("network"), tmp_path / "figures.json"
     monkeypatch.setattr(script, "PLANNED_NODES", 40)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     words = ["--batches", "1", "--rounds", "1", "--json", str(figures)]
     assert await script.main(words) == 0
     record = json.loads(figures.read_text())
