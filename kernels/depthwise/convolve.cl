@@ -6,6 +6,7 @@
 #include "depthwise/spots.cl"
 
 #define BLOCK_TERMS 256
+#define STAGED_AT_ONCE (GROUP > 1 ? 4 : 1) /* a GPU waits once for all of their loads */
 #define LINE_CELLS (64 / sizeof(input_t))
 
 /* A GPU reads local memory 16 bytes at a time, so eight lanes lie in two separate runs. */
@@ -32,13 +33,19 @@ INLINE global const input_t *filter_of(const Job *job, global const input_t *fil
 
 INLINE void stage(const Job *job, const Share *share, global const input_t *filter, local piece_t *staged) {
     const int count = packets_in_tile(job, share) * WIDTH * job->terms.value;
-    _Pragma("unroll 4") for (int index = get_local_id(0); index < count; index += GROUP) {
-        int place = index;
-        const int term = take_digit(&place, job->terms), packet = place / WIDTH, lane = place % WIDTH;
-        const int channel = first_channel(job, share->first_packet + packet) + lane;
-        const int piece = term * staged_pitch(job) + lane / PIECE_WIDTH * job->tile.value + packet;
-        ((local sum_t *)staged)[piece * PIECE_WIDTH + lane % PIECE_WIDTH] =
-            LOAD(INPUT, filter_of(job, filter, channel, share->multiple) + term);
+    ROLLED for (int first = get_local_id(0); first < count; first += STAGED_AT_ONCE * GROUP) {
+        sum_t values[STAGED_AT_ONCE];
+        int cells[STAGED_AT_ONCE];
+        UNROLL for (int i = 0; i < STAGED_AT_ONCE; i++) {
+            int place = min(first + i * GROUP, count - 1);
+            const int term = take_digit(&place, job->terms), packet = place / WIDTH, lane = place % WIDTH;
+            const int channel = first_channel(job, share->first_packet + packet) + lane;
+            const int piece = term * staged_pitch(job) + lane / PIECE_WIDTH * job->tile.value + packet;
+            cells[i] = piece * PIECE_WIDTH + lane % PIECE_WIDTH;
+            values[i] = LOAD(INPUT, filter_of(job, filter, channel, share->multiple) + term);
+        }
+        UNROLL for (int i = 0; i < STAGED_AT_ONCE; i++)
+            if (first + i * GROUP < count) ((local sum_t *)staged)[cells[i]] = values[i];
     }
 }
 
@@ -109,7 +116,7 @@ INLINE void prefetch_next(const Job *job, const Spot *spot, global const input_t
               (span_start(job, spot) + SPAN) * along.source;
     UNROLL for (int i = 0; i < (BACKWARD ? RUN / STRIDE : RUN * STRIDE); i++) {
         PREFETCH(source + i * along.source);
-        if (!BACKWARD && STRIDE > 1) PREFETCH(source + i * along.source - wide.source);
+        if ((BACKWARD ? 1 : STRIDE) == 2) PREFETCH(source + i * along.source - wide.source);
     }
 #endif
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphconv.kernels.depthwise.tiling import (
     RESIDENT_GROUPS,
+    SECTOR_BYTES,
     Depthwise,
     Form,
     Shares,
@@ -144,7 +145,7 @@ def _time_s(job: Depthwise, form: Form, shares: Shares, groups: int, target: Tar
     units, steps = target.device.compute_units, ceil_div(shares.chunk_spots, shares.workers)
     turns = ceil_div(groups, units) * steps
     if form.group == 1:
-        load_cycles = 1 if form.channels_last else 2
+        load_cycles = 1 if form.channels_last else 3.5
         cycles = rows * (12 + 0.4 * products + load_cycles * loads) + 20 + 2 * stores
         work_s = turns * shares.tile * cycles / target.clock_hz
         return max(memory_s, work_s) + 0.3 * min(memory_s, work_s)
@@ -156,5 +157,9 @@ def _time_s(job: Depthwise, form: Form, shares: Shares, groups: int, target: Tar
     work_s = turns * form.group * instructions * 2 * units / target.flops / 0.7
     resident = RESIDENT_GROUPS * (1 if form.width > 1 else 2)
     waiting_s = ceil_div(groups, resident * units) * steps * (0.9e-6 + rows * 0.2e-6)
-    scattered = 1 if form.channels_last and max(load, access) == 1 else 1.3
-    return max(memory_s * scattered, work_s, waiting_s)
+    # Each access moves whole sectors between the caches, however few of their cells it uses.
+    sector = SECTOR_BYTES // job.source.tensor.dtype.itemsize
+    sectors = span * min(source_lane or 1, sector) * rows / 8
+    sectors += form.run * min(grid_lane or 1, sector)
+    touched = form.spot_count * job.groups * job.multiples * sectors * SECTOR_BYTES / sector
+    return max(memory_s, memory_time_s(touched / 1.5, target), work_s, waiting_s)

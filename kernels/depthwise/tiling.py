@@ -21,7 +21,7 @@ from graphconv.scheduler.tasks import Tensor
 _SLIDING_TAPS = (3, 5, 7)
 _BLOCK_TERMS = 1024
 _LINE_BYTES = 128
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 RESIDENT_GROUPS = 2
 """Work-groups that fit the registers of a GPU's compute unit."""
 
@@ -201,7 +201,7 @@ def shares_of(job: Depthwise, form: Form, target: Target, spread: int) -> Shares
         rows = _even_part(all_rows, vectors // 2 // form.row_taps)
         most = vectors // 2 // form.row_taps // rows
     if not spread:  # only the channels can keep the device busy
-        sector = _SECTOR_BYTES // (form.width * job.source.tensor.dtype.itemsize)
+        sector = SECTOR_BYTES // (form.width * job.source.tensor.dtype.itemsize)
         most = min(most, max(ceil_div(packets, units), sector if form.channels_last else 1))
 
     if form.group == 1:
@@ -235,6 +235,6 @@ def _gpu_tile(job: Depthwise, form: Form, packets: int, most: int, items: int) -
         size = tile * form.width * job.source.tensor.dtype.itemsize
         if tile == packets:
             return busy
-        return busy * size / round_up(size, _SECTOR_BYTES) * min(0.7 + 0.3 * size / _LINE_BYTES, 1)
+        return busy * size / round_up(size, SECTOR_BYTES) * min(0.7 + 0.3 * size / _LINE_BYTES, 1)
 
     return max(range(1, min(most, packets, 32 if form.width > 1 else 64) + 1), key=merit)

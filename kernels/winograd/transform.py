@@ -30,7 +30,7 @@ _AXIS = np.dtype(
 _JOB = np.dtype(
     [
         *((name, _VIEW) for name in ("image", "points")),
-        *((name, "i8") for name in ("point_stride", "count")),
+        *((name, "i8") for name in ("point_stride", "count", "image_size")),
         ("axis", _AXIS, (2,)),
         *((name, DIVISOR) for name in ("inner_packets", "tiles", "outer_packets")),
         *((name, "i4") for name in ("channels", "steps", "has_bias", "has_addend", "relu")),
@@ -39,8 +39,6 @@ _JOB = np.dtype(
 )
 _GPU_GROUP = 128
 _CPU_STEPS = 256
-_CPU_PLANES = 32
-"""Channels of an NCHW image that a core reads side by side."""
 
 
 class TileAxis(NamedTuple):
@@ -111,13 +109,9 @@ def transform_node(
     image, (down, across) = tiles.image, matrices
     group = min(group_size(target), _GPU_GROUP)
     width = 1 if group > 1 else cpu_width(target, points.tensor.dtype)
-    inner = packets = ceil_div(tiles.channels, width)
-    if tiles.tiles_inner(target):
-        inner = 1
-    elif group == 1 and image.channel > 1 and tiles.count > tiles.outers:
-        inner = ceil_div(packets, ceil_div(packets * width, _CPU_PLANES))
-    outer = ceil_div(packets, inner)
-    count = tiles.groups * outer * tiles.count * inner
+    packets = ceil_div(tiles.channels, width)
+    inner, outer = (1, packets) if tiles.tiles_inner(target) else (packets, 1)
+    count = tiles.groups * packets * tiles.count
     steps = 1 if group > 1 else min(ceil_div(count, 4 * target.device.compute_units), _CPU_STEPS)
 
     bias, addend = epilogue.bias, epilogue.addend
@@ -125,7 +119,7 @@ def transform_node(
         _JOB,
         (image.offset, image.outer, image.group, image.channel),
         (0, points.tile, points.matrix, points.channel),
-        *(tiles.groups * points.matrix, count),
+        *(tiles.groups * points.matrix, count, image.tensor.size),
         [
             (stride, a.size, a.first, a.step, a.spacing, divisor(a.residues), divisor(a.tiles))
             for stride, a in zip(image.axes, tiles.axes, strict=True)
@@ -154,8 +148,9 @@ def transform_node(
         GROUP=group,
         WIDE=is_wide(count, target),
     )
-    areas = len(down[0]) * len(across[0]), len(down) * len(across)
-    time_s = _time_s(tiles, points, *areas[:: 1 if to_points else -1], width, target)
+    taken, made = len(down[0]) * len(across[0]), len(down) * len(across)
+    tile_cells, tile_points = (taken, made) if to_points else (made, taken)
+    time_s = _time_s(tiles, points, tile_cells, tile_points, width, target)
     sizes = (ceil_div(count, group * steps) * group,), (group,)
     arguments = (source, result, *extras, fields)
     return Node(name, "winograd_transform", code, "winograd_transform", arguments, *sizes, time_s)
@@ -179,7 +174,7 @@ def _time_s(
         return memory_time_s(moved, target, 0.8 if image.channel == 1 else 0.55)
     vectors = tiles.groups * ceil_div(tiles.channels, width) * tiles.count
     whole = tiles.channels >= width
-    cycles = 40 + tile_cells * (2 if whole and image.channel == 1 else width)
+    cycles = 40 + tile_cells * (2 if whole and image.channel == 1 else 6 if whole else 2 * width)
     cycles += tile_points * (4 if whole else 2 * width)
     work_s = vectors * cycles / target.clock_hz / target.device.compute_units
     return work_s + memory_time_s(moved, target) / 2
