@@ -29,7 +29,9 @@ def build(
     except cl.Error as error:
         log = built.get_build_info(device, cl.program_build_info.LOG) if built else ""
         raise BuildError(f"{error}\n{log}".strip()) from error
-    return cl.Program(built)
+    program = cl.Program(built)
+    program._source = code  # `Kernel` looks for this, and would ask the driver for such a kernel
+    return program
 
 
 def binary_of(program: cl.Program, device: cl.Device) -> bytes:

@@ -43,7 +43,10 @@ class Port:
         """Enqueue what must precede the graph."""
 
     def after(self, engine: Engine, stream: Stream) -> None:
-        """Enqueue what must follow the graph."""
+        """Enqueue what must follow the graph on the device."""
+
+    def download(self, engine: Engine, stream: Stream) -> None:
+        """Enqueue the copy to the host, which touches none of the caller's device arrays."""
 
     def deliver(self, engine: Engine) -> AnyArray:
         """An output's result, once the device is done."""
@@ -105,7 +108,7 @@ class HostOutput(Port):
         self._staging, self.buffer = blocks[0], blocks[-1].buffer
         self._result = blocks[len(blocks) // 2]
 
-    def after(self, engine: Engine, stream: Stream) -> None:
+    def download(self, engine: Engine, stream: Stream) -> None:
         if self._staging.kind is Kind.PINNED:
             index = self._copy_queue(engine.download_queue)
             queue = stream.begin("download", self.tensor.name, index)

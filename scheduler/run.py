@@ -175,15 +175,19 @@ class Run:
             self._work.enqueue(engine, stream)
             for port in self._outputs:
                 port.after(engine, stream)
-            last = stream.seal()
+            # Before the downloads, or runs that share weights could not overlap them.
+            if self._arrays:
+                used = stream.seal()
+                for array in self._arrays:
+                    array.events.append(used)  # `add_event` would block on the older ones
+            for port in self._outputs:
+                port.download(engine, stream)
+            return stream.seal()
         except BaseException:
             events = stream.cut_short()
             for array in self._arrays:
                 array.events.extend(events)
             raise
-        for array in self._arrays:
-            array.events.append(last)  # `add_event` would block on the older ones
-        return last
 
     def _poll(self, event: cl.Event) -> bool:
         if self._work.estimate_s > POLL_S or len(self._engine.listeners) > 1:

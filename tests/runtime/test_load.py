@@ -102,7 +102,7 @@ async def test_a_dropped_device_result_is_not_reused_while_its_queue_still_reads
 async def test_memory_threads_and_caches_level_off(sized, monkeypatch):
     monkeypatch.setattr(state, "MAX_PLANS", 16)
     monkeypatch.setattr(convolutions, "MAX_PROBLEMS", 16)
-    whole, calls = case(batch=48), sized(1500, 50_000)
+    whole, calls = case(batch=48), sized(960, 50_400)
 
     async def measure_after(count):
         for index in range(count):
@@ -115,7 +115,7 @@ async def test_memory_threads_and_caches_level_off(sized, monkeypatch):
     threads = threading.active_count()
     async with open_runtime() as runtime:
         objects, early = await measure_after(960)
-        more_objects, late = await measure_after(calls // 480 * 480)
+        more_objects, late = await measure_after(calls)
         assert more_objects - objects < 300
         assert late.pooled_bytes <= 1.5 * early.pooled_bytes
         assert late.programs_built == early.programs_built
