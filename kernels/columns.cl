@@ -11,7 +11,8 @@
 
 #include "walk.cl"
 
-#define BLOCK_TERMS 256
+#define IN_FLIGHT (GROUP > 1 ? 4 : 1) /* taps whose loads are issued before any is used */
+#define BLOCK_ROUNDS (256 / IN_FLIGHT)
 
 typedef struct {
     long offset, outer, group, channel, axis[3];
@@ -87,6 +88,10 @@ INLINE void store_lanes(global STORAGE(RESULT) *cells, long stride, int lanes, b
 
 #if TO_COLUMNS
 
+INLINE int cell_of(Window w, int position, int tap) {
+    return position * w.stride + tap * w.dilation - w.padding;
+}
+
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void im2col(global const STORAGE(SOURCE) *restrict image, global STORAGE(RESULT) *restrict columns,
             const Job job) {
@@ -94,24 +99,32 @@ void im2col(global const STORAGE(SOURCE) *restrict image, global STORAGE(RESULT)
         const Step step = step_at(&job, index);
         long first = step.columns;
         EACH_AXIS(a) first += step.pixel[a] * job.columns.axis[a];
-        int tap[3];
+        int tap[2];
         for (tap[0] = 0; tap[0] < (RANK > 2 ? job.window[0].taps : 1); tap[0]++)
-        for (tap[1] = 0; tap[1] < (RANK > 1 ? job.window[1].taps : 1); tap[1]++)
-        for (tap[2] = 0; tap[2] < job.window[2].taps; tap[2]++) {
+        for (tap[1] = 0; tap[1] < (RANK > 1 ? job.window[1].taps : 1); tap[1]++) {
             long from = step.image, to = first;
             bool inside = true;
-            EACH_AXIS(a) {
-                const Window w = job.window[a];
-                const int cell = step.pixel[a] * w.stride + tap[a] * w.dilation - w.padding;
-                inside &= (uint)cell < (uint)w.size;
+            UNROLL for (int a = 3 - RANK; a < 2; a++) {
+                const int cell = cell_of(job.window[a], step.pixel[a], tap[a]);
+                inside &= (uint)cell < (uint)job.window[a].size;
                 from += cell * job.image.axis[a];
                 to += tap[a] * job.tap[a];
             }
-            Stored cells;
-            cells.whole = 0;
-            if (inside)
-                cells.whole = load_lanes(image + from, job.image.channel, step.lanes, job.source_packets);
-            store_lanes(columns + to, job.columns.channel, step.lanes, job.result_packets, cells);
+            const Window w = job.window[2];
+            for (int base = 0; base < w.taps; base += IN_FLIGHT) {
+                Stored cells[IN_FLIGHT];
+                UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+                    const int cell = cell_of(w, step.pixel[2], min(base + i, w.taps - 1));
+                    cells[i].whole = 0;
+                    if (inside && base + i < w.taps && (uint)cell < (uint)w.size)
+                        cells[i].whole = load_lanes(image + from + cell * job.image.axis[2],
+                                                    job.image.channel, step.lanes, job.source_packets);
+                }
+                UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+                    if (base + i < w.taps)
+                        store_lanes(columns + to + (base + i) * job.tap[2], job.columns.channel,
+                                    step.lanes, job.result_packets, cells[i]);
+            }
         }
     }
 }
@@ -153,13 +166,20 @@ void col2im(global const STORAGE(SOURCE) *restrict columns, global STORAGE(RESUL
             cell += step.pixel[a] * job.image.axis[a];
         }
         loaded_t blocks = 0, block = 0;
-        int terms = 0;
+        int rounds = 0;
         for (int d = 0; d < hits[0].count; d++)
         for (int h = 0; h < hits[1].count; h++)
-        for (int w = 0; w < hits[2].count; w++) {
-            const long at = first + d * hits[0].step + h * hits[1].step + w * hits[2].step;
-            block += load_lanes(columns + at, job.columns.channel, step.lanes, job.source_packets);
-            if (++terms % BLOCK_TERMS == 0) blocks += block, block = 0;
+        for (int w = 0; w < hits[2].count; w += IN_FLIGHT) {
+            const long row = first + d * hits[0].step + h * hits[1].step;
+            loaded_t term[IN_FLIGHT];
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+                term[i] = 0;
+                if (w + i < hits[2].count)
+                    term[i] = load_lanes(columns + row + (w + i) * hits[2].step, job.columns.channel,
+                                         step.lanes, job.source_packets);
+            }
+            UNROLL for (int i = 0; i < IN_FLIGHT; i++) block += term[i];
+            if (++rounds % BLOCK_ROUNDS == 0) blocks += block, block = 0;
         }
         PACKET(SOURCE, WIDTH) total = {blocks + block};
         if (job.has_bias)

@@ -50,6 +50,10 @@ _JOB = np.dtype(
     align=True,
 )
 _MOST_LANES = 8
+_GPU_TAP_CLOCKS = 3
+"""A compute unit's time for one work-item's tap, when its lanes move one by one."""
+_GPU_SCATTERED_TAP_CLOCKS = 12
+"""The same, when neighbouring work-items are far apart in the columns too."""
 _CPU_STEPS = 256
 _CPU_STEP_S = 50e-9
 _CPU_LANE_S = 1.5e-9
@@ -131,7 +135,7 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
         STEPS=steps,
         WIDE=is_wide(count, target),
     )
-    time_s = _time_s(job, count, in_packets(job.columns) and job.channels >= width, target)
+    time_s = _time_s(job, count, width, in_packets(job.columns), target)
     size = (ceil_div(count, group * steps) * group,)
     return Node(name, kind, code, kind, (*arguments, fields), size, (group,), time_s)
 
@@ -143,12 +147,17 @@ def _window_fields(pixels: int, window: Window) -> tuple[Any, ...]:
     return (divisor(pixels), *window, *map(divisor, (common, period, reach)), inverse)
 
 
-def _time_s(job: Columns, steps: int, in_packets: bool, target: Target) -> float:
-    columns = job.columns.tensor
-    cells = job.batch * job.groups * job.channels * math.prod(w.size for w in job.windows)
-    moved = columns.nbytes + cells * job.image.tensor.dtype.itemsize
-    if group_size(target) > 1:
-        coalesced = in_packets or job.columns.axes[-1] == 1
-        return memory_time_s(moved, target, 0.75 if coalesced else 0.35)
-    work_s = steps * _CPU_STEP_S + (0 if in_packets else columns.size * _CPU_LANE_S)
-    return memory_time_s(moved, target) + work_s / target.device.compute_units
+def _time_s(job: Columns, steps: int, width: int, in_packets: bool, target: Target) -> float:
+    columns, units = job.columns.tensor, target.device.compute_units
+    windows = math.prod(w.positions * w.taps for w in job.windows)
+    cells = min(math.prod(w.size for w in job.windows), windows) * job.batch * job.groups
+    moved = columns.nbytes + cells * job.channels * job.image.tensor.dtype.itemsize
+    in_packets = in_packets and job.channels >= width
+    if group_size(target) == 1:
+        work_s = steps * _CPU_STEP_S + (0 if in_packets else columns.size * _CPU_LANE_S)
+        return memory_time_s(moved, target) + work_s / units
+    taps = job.batch * job.groups * ceil_div(job.channels, width) * windows
+    scattered = not in_packets and job.columns.axes[-1] != 1
+    tap_clocks = 0 if in_packets else _GPU_SCATTERED_TAP_CLOCKS if scattered else _GPU_TAP_CLOCKS
+    work_s = (steps + taps * tap_clocks) / (units * target.clock_hz)
+    return max(memory_time_s(moved, target, 0.75), work_s)

@@ -43,6 +43,9 @@ _JOB = np.dtype(
 _CPU_RUN = 8192
 _CPU_ROW_S = 15e-9
 _CPU_STRIDED_CELL_S = 0.6e-9
+_GPU_EFFICIENCY = (0.22, 0.4, 0.75)
+"""By the number of views that move in packets. Strided views waste part of each sector."""
+_COPY_PACKETS = 4
 _MOST_ROWS = 32
 _PARTS_PER_ROW = 4
 _BUSY_ITEMS_PER_UNIT = 1024
@@ -144,7 +147,8 @@ def emit_elementwise(
 ) -> None:
     result_type = destination.tensor.dtype
     source_type = source.tensor.dtype if source else result_type
-    if source_type == result_type and parts <= 1 and not epilogue:
+    plain = source_type == result_type and parts <= 1 and not epilogue
+    if plain:
         types = (RAW_NAMES[result_type.itemsize],) * 2
     else:
         types = (KERNEL_NAMES[source_type], KERNEL_NAMES[result_type])
@@ -155,12 +159,17 @@ def emit_elementwise(
         widest = VECTOR_BYTES // max(source_type.itemsize, result_type.itemsize)
         lanes = _lanes(dimensions, widest, math.gcd(offset, part_stride), destination.offset)
         count = math.prod(d.count for d in lanes.walk)
-        per_group = group // _rows(count, parts, group, target)
-        path, defines = "gpu", {"GROUP": group, "WIDTH": lanes.width, "SHARED": per_group < group}
+        defines = {"GROUP": group, "WIDTH": lanes.width}
+        if plain:
+            kernel, per_group = "copy", group * _COPY_PACKETS
+            defines["PACKETS"] = _COPY_PACKETS
+        else:
+            kernel, per_group = "elementwise", group // _rows(count, parts, group, target)
+            defines["SHARED"] = per_group < group
     else:
         lanes, count, per_group = _Lanes(dimensions), cells, _CPU_RUN
-        width = cpu_width(target, source_type, result_type)
-        path, defines = "cpu", {"RUN": _CPU_RUN, "WIDTH": width}
+        kernel = "elementwise"
+        defines = {"RUN": _CPU_RUN, "WIDTH": cpu_width(target, source_type, result_type)}
 
     bias, addend = epilogue.bias, epilogue.addend
     accumulates = addend == destination.tensor
@@ -180,7 +189,7 @@ def emit_elementwise(
         job,
     )
     code = program(
-        f"elementwise_{path}.cl",
+        f"{kernel}_{'gpu' if gpu_style(target) else 'cpu'}.cl",
         SOURCE=types[0],
         RESULT=types[1],
         WIDE=is_wide(count, target),
@@ -189,7 +198,7 @@ def emit_elementwise(
     moved = parts * source_type.itemsize + (1 + (addend is not None)) * result_type.itemsize
     time_s = _time_s(dimensions[0], lanes, cells, moved, target)
     size = (ceil_div(count, per_group) * group,)
-    tasks.add(Node(name, kind, code, "elementwise", arguments, size, (group,), time_s))
+    tasks.add(Node(name, kind, code, kernel, arguments, size, (group,), time_s))
 
 
 def _lanes(dimensions: list[Dimension], widest: int, source: int, destination: int) -> _Lanes:
@@ -238,7 +247,7 @@ def _rows(count: int, parts: int, group: int, target: Target) -> int:
 def _time_s(inner: Dimension, lanes: _Lanes, cells: int, cell_bytes: int, target: Target) -> float:
     if gpu_style(target):
         packets = lanes.destination_packets + (lanes.source_packets or inner.source == 0)
-        return memory_time_s(cells * cell_bytes, target, (0.4, 0.65, 0.9)[packets])
+        return memory_time_s(cells * cell_bytes, target, _GPU_EFFICIENCY[packets])
     contiguous = inner.destination == 1 and inner.source in (0, 1)
     cell_s = _CPU_ROW_S / inner.count + (0 if contiguous else _CPU_STRIDED_CELL_S)
     return memory_time_s(cells * cell_bytes, target) + cells * cell_s / target.device.compute_units

@@ -11,15 +11,13 @@ from graphconv.kernels.target import Target
 from graphconv.problem import options
 from graphconv.problem.options import Layout, Shape
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.schedule import minimum_workspace
-from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
+from graphconv.scheduler.tasks import TaskGraph, Tensor
 from graphconv.selection.candidates import Choice, build_from_text, default_choice, least_workspace
 from graphconv.selection.request import (
     Allow,
     Request,
     SolverChoice,
     check_dtype,
-    checked_allow,
     checked_limit,
     make_request,
     solver_named,
@@ -33,8 +31,6 @@ from graphconv.solvers.convolution import convolution_of
 from graphconv.solvers.registry import SOLVERS
 from graphconv.solvers.slicing import emit_sliced
 from graphconv.solvers.solver import Solver
-
-_OPERANDS = (Role.INPUT, Role.OUTPUT)
 
 
 def choose(
@@ -182,70 +178,11 @@ def choose_bias_gradient(
     shape: Shape, dtype: Any, layout: Layout, target: Target, workspace_limit: int | None = None
 ) -> TaskGraph:
     """The graph from "dy" to "db". Of a triple of layouts, the last counts."""
-    tasks = TaskGraph()
-    _add_bias_gradient(tasks, "", shape, dtype, layout, target, workspace_limit)
-    return tasks
-
-
-def choose_backward(
-    problems: Sequence[Problem],
-    bias: bool,
-    target: Target,
-    *,
-    solver: SolverChoice = None,
-    allow: Allow = (),
-    workspace_limit: int | None = None,
-    dy: tuple[Shape, Any, Layout] | None = None,
-) -> TaskGraph:
-    """One graph for a backward_data, a backward_weights and a bias gradient, or some of them.
-
-    `solver` serves the problems that it applies to, which must be one at least. `dy` is its
-    shape, type and layout, and is needed only when there are no problems to tell them.
-    """
-    allow, limit = checked_allow(allow), checked_limit(workspace_limit)
-    wishes: list[SolverChoice] = [solver] * len(problems)
-    if solver is not None:
-        named = solver_named(solver)
-        refused = [
-            make_request(p, target, allow, limit).refusal(named, named=True) for p in problems
-        ]
-        if not all(refused):
-            wishes = [None if refusal else solver for refusal in refused]
-    if problems:
-        dy = problems[0].output_shape, problems[0].dtype, problems[0].layout
-
-    def combined(each: int | None, share: bool) -> TaskGraph:
-        tasks, copies = TaskGraph(), Copies()
-        for problem, wish in zip(problems, wishes, strict=True):
-            choice = choose(problem, target, solver=wish, allow=allow, workspace_limit=each)
-            tensors = {n: t for n, t in choice.tasks.tensors.items() if t.role in _OPERANDS}
-            tasks.tensors.update(tensors)
-            prefix, shared = f"{problem.result[0]}.", copies if share else None
-            emit_choice(tasks, prefix, problem, choice, tensors, target, copies=shared)
-        if bias and dy:
-            _add_bias_gradient(tasks, "db.", *dy, target, each)
-        return tasks
-
-    # Unshared, the parts can take the same bytes in turn, unless the planner packs them worse.
-    room, alignment = workspace_room(limit, target), target.device.alignment
-    tasks, each = combined(limit, share=True), room
-    while minimum_workspace(tasks, alignment) > room:
-        tasks, each = combined(each, share=False), each // 2
-    return tasks
-
-
-def _add_bias_gradient(
-    tasks: TaskGraph,
-    prefix: str,
-    shape: Shape,
-    dtype: Any,
-    layout: Layout,
-    target: Target,
-    limit: int | None,
-) -> None:
     layout = options.layout_triple(layout)[2]
     dy, db = gradient_tensors(shape, dtype, layout)
     check_dtype(dy.dtype, target)
+    tasks = TaskGraph()
     tasks.tensors.update(dy=dy, db=db)
-    room = workspace_room(checked_limit(limit), target)
-    emit_bias_gradient(tasks, prefix, dy, layout, db, target, room)
+    room = workspace_room(checked_limit(workspace_limit), target)
+    emit_bias_gradient(tasks, "", dy, layout, db, target, room)
+    return tasks

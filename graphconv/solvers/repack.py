@@ -12,21 +12,17 @@ from graphconv.solvers.builder import Builder
 
 @dataclass(frozen=True)
 class Packing:
-    """A dense arrangement of `shape` cells with zeros around them. Indices are a View's."""
+    """A dense arrangement of `shape` cells with zeros after them. Indices are a View's."""
 
     shape: Shape
     padded: Shape
     """The counts with the zeros."""
     order: Shape
     """The indices, outermost first."""
-    leading: int = 0
-    """Zeros before the cells of the last axis. All others come after."""
 
     @property
     def padding(self) -> list[tuple[int, int]]:
-        pairs = [(0, total - count) for count, total in zip(self.shape, self.padded, strict=True)]
-        pairs[-1] = (self.leading, pairs[-1][1] - self.leading)
-        return pairs
+        return [(0, total - count) for count, total in zip(self.shape, self.padded, strict=True)]
 
     def found_in(self, view: View) -> View | None:
         """`view` with this arrangement's strides, if they lead to the same cells."""

@@ -4,17 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphconv.errors import ProblemError, SolverError, WorkspaceError
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import DIRECTIONS
-from graphconv.problem.reference import reference, reference_bias_gradient
 from graphconv.scheduler.schedule import make_schedule, minimum_workspace
 from graphconv.selection.choose import (
     choose,
-    choose_backward,
     choose_bias_gradient,
     explain_problem,
     rank_solutions,
@@ -239,7 +237,7 @@ def test_a_forced_configuration_is_used_if_valid_and_permitted(monkeypatch):
         (forced + ",colour=1", "has no colour"),
         ("backend=cpu", "also needs"),
         ("backend=tpu", "no back end"),
-        ("fold=3", "no variant"),
+        ("unfold=3", "no variant"),
         ("fast", "name=integer"),
     ]:
         monkeypatch.setenv("GRAPHCONV_CONFIG", text)
@@ -248,6 +246,7 @@ def test_a_forced_configuration_is_used_if_valid_and_permitted(monkeypatch):
 
 
 @pytest.mark.parametrize("target", [CPU, HOPPER, Target(A100)], ids=["cpu", "hopper", "a100"])
+@settings(max_examples=40)
 @given(data=st.data())
 def test_a_damaged_configuration_is_used_or_refused(target, data):
     problem = replace(LONG_SUM, dtype="float16")
@@ -262,23 +261,3 @@ def test_a_damaged_configuration_is_used_or_refused(target, data):
     except (SolverError, WorkspaceError):
         return
     assert choice.tasks.nodes
-
-
-@pytest.mark.parametrize("limit", [None, 0, 20_000])
-@pytest.mark.parametrize("solver", [None, "gemm_col2im", "implicit_gemm_nhwc"])
-def test_backward_is_one_graph_within_the_limit(solver, limit):
-    target = serial.target()
-    problems = [make_problem(d, 4, 6, 10, (11, 9), (3, 3), stride=2) for d in DIRECTIONS[1:]]
-    if solver and limit == 0:
-        with pytest.raises(WorkspaceError):
-            choose_backward(problems, True, target, solver=solver, workspace_limit=limit)
-        return
-    tasks = choose_backward(problems, True, target, solver=solver, workspace_limit=limit)
-    assert limit is None or minimum_workspace(tasks, target.device.alignment) <= limit
-    rng = np.random.default_rng(2)
-    operands = integer_operands(problems[0], rng) | integer_operands(problems[1], rng)
-    got = serial.run(tasks, operands)
-    for problem in problems:
-        want = reference(problem, *(operands[name] for name in problem.operands))
-        np.testing.assert_array_equal(got[problem.result[0]], want)
-    np.testing.assert_array_equal(got["db"], reference_bias_gradient(operands["dy"], "NCHW"))

@@ -11,7 +11,7 @@ from graphconv.kernels.window import Window
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.schedule import make_schedule
 from graphconv.scheduler.tasks import Role, TaskGraph
-from graphconv.selection.choose import choose, choose_backward, emit_choice
+from graphconv.selection.choose import choose, emit_choice
 from graphconv.solvers.tiles import axis_tiles
 from tests.support.convolutions import make_problem
 from tests.support.devices import A100, AMD_GPU, AVX2_CPU, H100
@@ -159,10 +159,6 @@ def test_neighbours_share_and_cancel_their_transposes():
         emit_choice(tasks, prefix, problem, choice, {"x": x, "w": w, "y": y}, CPU, copies=copies)
     assert [name for name in tasks.nodes if "two." in name] == ["two.gemm", "two.transpose_y"]
     assert "one.y_nhwc" in {access.tensor.name for access in tasks.nodes["two.gemm"].accesses}
-
-    problems = [make_problem(d, 2, 8, 8, (9, 9), (3, 3)) for d in DIRECTIONS[1:]]
-    both = choose_backward(problems, False, CPU, solver="implicit_gemm_nhwc")
-    assert sum(name.endswith("transpose_dy") for name in both.nodes) == 1
 
 
 @pytest.mark.parametrize("target", [CPU, Target(H100)], ids=["cpu", "hopper"])

@@ -1,4 +1,4 @@
-"""Padding, folding and planes are graph rewrites, so the device's own back end can check them."""
+"""Padding, unfolding and planes are graph rewrites, so the device's own back end can check them."""
 
 from dataclasses import replace
 
@@ -28,11 +28,11 @@ def hopper_variants(problem, solver):
     """The solver's graphs in the variants that it offers a Hopper, for the device at hand."""
     request = make_request(problem, serial.target(), (), None)
     for variant in solver.variants(request.conv, Target(H100)):
-        if any(variant.get(name) for name in ("pad", "fold", "planes")):
+        if any(variant.get(name) for name in ("pad", "unfold", "planes")):
             yield variant, build(request, solver, SolverConfig(frozen_variant(variant)))
 
 
-def test_padded_and_folded_variants_are_exact():
+def test_padded_and_unfolded_variants_are_exact():
     rng, seen = np.random.default_rng(0), set()
     for _ in range(24):
         problem = random_problem(rng, dtype="float16")
@@ -41,7 +41,7 @@ def test_padded_and_folded_variants_are_exact():
             if make_request(problem, Target(H100), (), None).refusal(solver) is None:
                 for variant, choice in hopper_variants(problem, solver):
                     assert_right(problem, choice, operands)
-                    seen.add((solver.name, problem.direction, "fold" in variant))
+                    seen.add((solver.name, problem.direction, "unfold" in variant))
     assert len(seen) >= 7
 
 
@@ -69,26 +69,44 @@ def test_channels_first_1x1_reaches_wgmma_as_planes(solver, direction, stride):
     assert [config.backend for _, config in on_hopper.gemms] == ["wgmma"]
 
 
-def test_a_folded_window_lets_no_neighbouring_nan_in():
+@pytest.mark.parametrize("direction", ["forward", "backward_weights"])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_unfolding_over_several_tiles(direction, layout):
+    """With work-groups, and with the device's own GEMM, which costs no further compile."""
+    options = {"stride": (2, 3), "padding": ((3, 1), (2, 4)), "layout": layout}
+    problem = make_problem(direction, 3, 3, 10, (37, 260), (7, 6), "float16", **options)
+    operands = integer_operands(problem, np.random.default_rng(3))
+    config = SolverConfig(frozen_variant({"pad": 8, "unfold": 32}), images=2)
+    own, grouped = (
+        build(make_request(problem, serial.target(backend=backend), (), None), NHWC, config)
+        for backend in (None, "portable")
+    )
+    unfolds = {name: node for name, node in grouped.tasks.nodes.items() if node.kind == "unfold"}
+    assert len(unfolds) == (3 if direction == "forward" else 2)
+    own.tasks.nodes.update(unfolds)
+    assert_right(problem, own, operands)
+
+
+def test_an_unfolded_window_lets_no_neighbouring_nan_in():
     problem = make_problem("forward", 1, 3, 8, (9, 20), (7, 7), "float16", stride=2, padding=3)
     operands = integer_operands(problem, np.random.default_rng(1))
     operands["x"][0, 1, 4, 10] = np.nan
     want = np.zeros(problem.output_shape, bool)
     want[:, :, 1:4, 4:7] = True
-    folds = [choice for variant, choice in hopper_variants(problem, NHWC) if "fold" in variant]
+    folds = [choice for variant, choice in hopper_variants(problem, NHWC) if "unfold" in variant]
     assert len(folds) == 2
     for choice in folds:
         np.testing.assert_array_equal(np.isnan(run(problem, choice.tasks, operands)), want)
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward_weights"])
-def test_a_first_layer_reaches_wgmma_by_folding(direction):
+def test_a_first_layer_reaches_wgmma_by_unfolding(direction):
     problem = make_problem(
         direction, 128, 3, 64, (224, 224), (7, 7), "float16", stride=2, padding=3
     )
     choice = choose(problem, Target(H100), solver="implicit_gemm_nhwc")
     ((gemm, config),) = choice.gemms
-    assert (config.backend, gemm.taps) == ("wgmma", (7, 1))
+    assert (config.backend, gemm.taps) == ("wgmma", (1, 1))
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

@@ -12,7 +12,7 @@ import graphconv
 from graphconv.kernels.target import Target
 from graphconv.selection import record_format
 from graphconv.selection.candidates import tuning_choices
-from graphconv.selection.choose import choose, choose_backward, explain_problem, rank_solutions
+from graphconv.selection.choose import choose, explain_problem, rank_solutions
 from graphconv.selection.record_format import (
     Depth,
     Measurement,
@@ -106,10 +106,9 @@ def test_a_record_serves_its_own_key_only(monkeypatch):
     assert "gemm_im2col" not in [*others, chosen()]
 
 
-def test_named_solvers_and_backward_take_the_stored_configuration():
+def test_named_solvers_take_the_stored_configuration():
     store(OUTSIDER, Measurement("implicit_gemm", "images=2", 6.0))
     assert choose(WEIGHTS, CPU, solver="implicit_gemm").config.images == 2
-    assert "im2col" in {node.kind for node in choose_backward([WEIGHTS], False, CPU).nodes.values()}
 
 
 def test_a_forced_configuration_beats_the_record(monkeypatch):
