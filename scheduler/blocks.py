@@ -1,6 +1,5 @@
 """The allocations that the pool hands out."""
 
-from collections import OrderedDict
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -10,6 +9,7 @@ import numpy.typing as npt
 import pyopencl as cl
 
 from graphconv.scheduler.driver import Driver
+from graphconv.scheduler.sub_buffers import SubBuffers
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
@@ -59,12 +59,20 @@ class Block:
         self.size = size
         self.allocated = False
         self.users = 0
-        self.parts: OrderedDict[object, dict[str, cl.Buffer | None]] = OrderedDict()
+        self.parts: dict[object, dict[str, cl.Buffer | None]] = {}
         """The tensors' buffers, for each executable that was bound to this block lately."""
+        self.sub_buffers: SubBuffers | None = None
         self.fence: cl.Event | None = None
         """Follows what a caller enqueued while it held this block as a result."""
         self.fence_queue: cl.CommandQueue | None = None
         """Kept so that the fence never outlives its queue."""
+
+    def forget_bindings(self) -> None:
+        """No run may be using the block."""
+        self.parts.clear()
+        if self.sub_buffers is not None:
+            self.sub_buffers.release()
+            self.sub_buffers = None
 
     def is_idle(self) -> bool:
         """Whether the caller who last held the block has no command left that may use it."""

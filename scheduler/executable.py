@@ -17,12 +17,13 @@ from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.schedule import Schedule, Step
 from graphconv.scheduler.stream import Stream
+from graphconv.scheduler.sub_buffers import SubBuffers
 from graphconv.scheduler.tasks import Access, Node, Role
 
 Buffers: TypeAlias = Mapping[str, Any]
 """What a kernel takes for each tensor: a buffer, a shared pointer, or None if it is empty."""
 
-_BINDINGS_PER_WORKSPACE = 16
+_BINDINGS_PER_WORKSPACE = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,12 +82,14 @@ class Executable:
         """A sub-buffer for each temporary. They stay with the block, for the next run."""
         parts = workspace.parts.get(self._key)
         if parts is None:
+            if len(workspace.parts) >= _BINDINGS_PER_WORKSPACE:
+                workspace.forget_bindings()
+            if workspace.sub_buffers is None:
+                workspace.sub_buffers = SubBuffers(workspace.buffer)
             parts = workspace.parts[self._key] = {
-                name: workspace.buffer.get_sub_region(place.offset, max(place.size, 1))
+                name: workspace.sub_buffers.region(place.offset, max(place.size, 1))
                 for name, place in self.schedule.buffers.items()
             }
-            if len(workspace.parts) > _BINDINGS_PER_WORKSPACE:
-                workspace.parts.popitem(last=False)
         return parts
 
     def enqueue(self, stream: Stream, buffers: Buffers) -> None:

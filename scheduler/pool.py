@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.blocks import Block, Kind, Need
+from graphconv.scheduler.interrupts import uninterrupted
 
 ALWAYS_ADMITTED = 6
 """Runs in flight that keep every stage busy: two host copies, upload, compute and download."""
@@ -100,6 +101,9 @@ class Pool:
     def give_back(self, block: Block) -> None:
         """Take a result's block, or a dead executable's constants. Safe in a finalizer."""
         self._returned.append(block)
+        uninterrupted(self._absorb_if_free)
+
+    def _absorb_if_free(self) -> None:
         # A finalizer can run on a thread that already holds the lock.
         if self._lock.acquire(blocking=False):
             try:
@@ -197,7 +201,7 @@ class Pool:
             oldest = next(iter(self._by_age))
             self._unpool(oldest)
             # Constants outlive the pool's reference, and are uploaded again when next needed.
-            oldest.parts.clear()
+            oldest.forget_bindings()
             oldest.allocated = False
 
 
