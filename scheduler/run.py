@@ -17,6 +17,7 @@ from graphconv.errors import DeviceError
 from graphconv.scheduler.blocks import Kind, rounded_up
 from graphconv.scheduler.dependencies import follow_callers
 from graphconv.scheduler.engine import Engine
+from graphconv.scheduler.interrupts import uninterrupted
 from graphconv.scheduler.pool import Claim
 from graphconv.scheduler.ports import AnyArray, Port
 from graphconv.scheduler.process import keep_for_ever
@@ -73,7 +74,7 @@ class Run:
         listeners = self._engine.listeners
         try:
             listeners.add(id(self))
-            self._submit()
+            uninterrupted(self._submit)
             if self._future is None:
                 return self._outcome
             return await wait(self._future, in_turn=len(listeners) > 1)
@@ -143,14 +144,11 @@ class Run:
             ended = inline and last is not None and self._poll(last)
         except BaseException as error:
             self._fail(error)
-        interrupt = None if isinstance(self._error, Exception) else self._error
         if self._stream is None or ended:
             self._finish()
         else:
             self._future = self._future or Future()
             self._stream.lane.waiter.post(self._finish)
-        if inline and interrupt is not None:
-            raise interrupt
 
     def _prepare(self) -> None:
         engine, blocks = self._engine, self._claim.blocks

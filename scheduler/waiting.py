@@ -33,7 +33,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a blocking call tried to wait through an event loop")
 
 
-def _in_asyncio() -> bool:
+def in_asyncio() -> bool:
     try:
         return asyncio.current_task() is not None
     except RuntimeError:
@@ -44,7 +44,7 @@ async def checkpoint() -> None:
     """Let other tasks run, and raise if this one is cancelled."""
     if _blocking.get():
         return
-    if _in_asyncio():
+    if in_asyncio():
         await asyncio.sleep(0)
     else:
         await anyio.lowlevel.checkpoint()
@@ -73,7 +73,7 @@ async def wait_uninterrupted(future: Future[Any]) -> None:
 
 
 async def _until_done(future: Future[Any]) -> None:
-    if _in_asyncio():
+    if in_asyncio():
         loop = asyncio.get_running_loop()
         woken = loop.create_future()
         _wake_when_done(future, loop.call_soon_threadsafe, lambda: _resolve(woken))

@@ -127,6 +127,27 @@ def test_ctrl_c_interrupts_a_call_and_leaves_the_runtime_usable():
     assert finished.stdout.split() == ["interrupted"] * 3 + ["True", "0"]
 
 
+def test_ctrl_c_at_any_moment_of_a_short_call_leaks_nothing():
+    finished = run_script("""
+        import random, signal
+        c, runtime, rng = case(), open_runtime(), random.Random(0)
+        graphconv.sync.forward(c.x, c.w, padding=1, runtime=runtime)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 1e-3))
+                for _ in range(1000):
+                    y = graphconv.sync.forward(c.x, c.w, padding=1, runtime=runtime)
+                    assert y.tobytes() == c.y.tobytes()
+            except KeyboardInterrupt:
+                pass
+        runtime.close()
+        print(runtime.stats().live_bytes)
+    """)
+    assert (finished.returncode, finished.stdout) == (0, "0\n"), finished.stderr
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_use_after_fork_raises_and_names_the_remedy():
     finished = run_script("""
