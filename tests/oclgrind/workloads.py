@@ -1,0 +1,152 @@
+"""Small graphs that between them hold every kernel. Odd sizes leave every tile partly empty.
+
+Run under Oclgrind, this module executes one workload, with a buffer of the exact size per tensor.
+"""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+import graphconv
+from graphconv.graph.lowering import lower
+from graphconv.kernels.dtypes import INT32
+from graphconv.kernels.pattern import emit_comparison, emit_pattern
+from graphconv.kernels.source import program
+from graphconv.kernels.target import Target
+from graphconv.scheduler.tasks import Node, Role, TaskGraph
+from graphconv.selection.choose import choose, choose_bias_gradient
+from graphconv.selection.probe import make_probe
+from tests.support import runtimes, serial
+from tests.support.convolutions import assert_right, integer_operands, make_problem
+from tests.support.devices import AVX2_CPU
+
+SMALL_LOCAL_BYTES = 32 * 1024
+"""The least that OpenCL promises."""
+HOPPER_LOCAL_BYTES = 256 * 1024
+DIRECTIONS = ("forward", "backward_data", "backward_weights")
+
+
+def local_bytes(backend):
+    return SMALL_LOCAL_BYTES if backend in ("cpu", "portable") else HOPPER_LOCAL_BYTES
+
+
+def target_for(backend):
+    device = replace(AVX2_CPU, local_bytes=local_bytes(backend), max_work_group_size=1024)
+    return Target(device, backend=backend)
+
+
+def convolution(target, solver, *sizes, allow=(), config=None, **options):
+    problem = make_problem(*sizes, **options)
+    if config:
+        found = choose(problem, target, solver=solver).solution
+        solver = replace(found, config=config(found.config))
+    choice = choose(problem, target, solver=solver, allow=allow)
+    operands = integer_operands(problem, np.random.default_rng(0))
+    return choice.tasks, partial(assert_right, problem, choice, operands)
+
+
+def fully_written(tasks):
+    def check():
+        inputs = [t for t in tasks.tensors.values() if t.role is Role.INPUT]
+        arrays = {t.name: runtimes.integers(t.shape, dtype=t.dtype) for t in inputs}
+        for name, result in serial.run(tasks, arrays).items():
+            assert np.isfinite(result).all(), f"{name} has cells that no node wrote"
+
+    return tasks, check
+
+
+def split(atomic):
+    return lambda text: text.replace("splits=1,atomic=0", f"splits=2,atomic={atomic}")
+
+
+def gemms(target):
+    run = partial(convolution, target, "implicit_gemm")
+    yield run("forward", 2, 3, 5, (5, 4), (3, 2), padding=1, bias=True, activation="relu")
+    yield run("backward_data", 1, 6, 4, (7,), (3,), "float16", stride=2, groups=2, layout="NHWC")
+    yield run("backward_weights", 2, 4, 8, (3, 3, 4), (2, 1, 2), "bfloat16", config=split(0))
+    yield run("backward_weights", 2, 4, 8, (19,), (2,), layout="NHWC", config=split(1))
+    yield run("forward", 1, 5, 3, (3, 3), (1, 1), "int8", layout="NHWC")
+
+
+def tensor_cores(target):
+    dtype = "float32" if "tf32" in target.backend else "float16"
+    run = partial(convolution, target, "implicit_gemm", layout="NHWC", padding=1, allow="tf32")
+    for direction in DIRECTIONS:
+        yield run(direction, 1, 8, 8, (5,), (2,), dtype)
+
+
+def rearrangements(target):
+    run = partial(convolution, target)
+    yield run("implicit_gemm_nhwc", "forward", 1, 9, 11, (5, 7), (1, 2), "float16")
+    yield run("gemm_1x1_strided", "backward_data", 2, 3, 5, (5, 4), (1, 1), stride=2)
+    for layout in ("NCHW", "NHWC"):
+        options = {"stride": 2, "padding": 1, "layout": layout}
+        yield run("gemm_im2col", "forward", 2, 3, 2, (5, 6), (3, 2), **options)
+        yield run("gemm_col2im", "backward_data", 2, 3, 2, (5, 6), (3, 2), **options)
+        yield fully_written(choose_bias_gradient((3, 5, 7, 9), "float32", layout, target))
+
+
+def depthwise(target):
+    for layout, stride in (("NCHW", 1), ("NHWC", 2)):
+        options = {"groups": 11, "padding": 1, "stride": stride, "layout": layout}
+        for direction in DIRECTIONS:
+            yield convolution(target, "depthwise", direction, 2, 11, 11, (5, 9), (3, 3), **options)
+
+
+def winograd(target):
+    run = partial(convolution, target, padding=1)
+    yield run("winograd", "forward", 1, 3, 5, (5, 7), (3, 3), bias=True)
+    yield run("winograd", "backward_data", 1, 9, 3, (5, 3), (3, 3), layout="NHWC")
+    yield run("winograd_wrw_f3x2", "backward_weights", 1, 3, 2, (5, 7), (3, 3), stride=2)
+
+
+def graph_operations(target):
+    graph = graphconv.Graph()
+    x = graph.input("x", (2, 5, 7, 9))
+    graph.output("max", graph.max_pool(x, 3, stride=2, padding=1))
+    graph.output("mean", graph.average_pool(x, 2, padding=1, layout="NHWC"))
+    graph.output("joined", graph.cast(graph.concat([x, graph.relu(graph.add(x, x))], 1), "float16"))
+    graph.output("gradient", graph.relu_backward(x, x))
+    yield fully_written(lower(graph._draft.snapshot(), target)[1])
+
+
+def measuring(target):
+    problem, tasks = make_problem("forward", 3, 5, 2, (7, 9), (1, 1), "float16"), TaskGraph()
+    pattern = make_probe(problem).operands["x"]
+    x = tasks.temporary("x", *problem.operands["x"])
+    differs = tasks.tensor("differs", (1,), INT32, Role.OUTPUT)
+    emit_pattern(tasks, x, pattern, target)
+    del tasks.tensors["x_left"], tasks.tensors["x_right"]  # the comparison adds them again
+    emit_comparison(tasks, x, pattern, differs, target, relu=False, slack=0)
+    yield tasks, lambda: np.testing.assert_array_equal(serial.run(tasks, {})["differs"], [0])
+
+    tasks, arguments = TaskGraph(), (None, np.uint32(1), np.uint32(9))
+    tasks.add(Node("delay", "delay", program("delay.cl"), "delay", arguments, (1,), (1,)))
+    yield fully_written(tasks)
+
+
+EVERYWHERE = (gemms, rearrangements, depthwise, winograd, graph_operations)
+WORKLOADS = {
+    f"{backend}-{family.__name__}": partial(family, target_for(backend))
+    for backends, families in (
+        (("cpu", "portable"), EVERYWHERE),
+        (("cpu",), (measuring,)),
+        (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
+    )
+    for backend in backends
+    for family in families
+}
+
+
+def use_exact_buffers():
+    """Oclgrind misses an overrun that lands on guard bytes."""
+    assert serial.queue().device.platform.name == "Oclgrind"
+    serial.GUARD_BYTES = 0
+
+
+if __name__ == "__main__":
+    use_exact_buffers()
+    for _, check in WORKLOADS[sys.argv[1]]():
+        check()
