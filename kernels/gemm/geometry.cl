@@ -53,7 +53,7 @@ typedef struct {
 /* OpenCL 1.2 has no floating-point atomics. */
 INLINE void add_atomically(volatile global float *cell, float value) {
     volatile global uint *bits = (volatile global uint *)cell;
-    uint expected, found = *bits;
+    uint expected, found = atomic_or(bits, 0u);
     do {
         expected = found;
         found = atomic_cmpxchg(bits, expected, as_uint(as_float(expected) + value));

@@ -102,7 +102,8 @@ class StagedBackend(gpu.GpuBackend[Staged]):
         image, other, result = (found := self.walks(gemm)).image, found.other, found.result
         cells = config.rows * config.columns
 
-        loads = config.rows / image.vector + config.columns / other.vector
+        spread = 1.5 if image.stride > 1 else 1
+        loads = spread * config.rows / image.vector + config.columns / other.vector
         products = cells * self.product_cost(gemm, config)
         step = config.depth * (products + self.load_cost * loads) + 130 * config.threads
         # Too few warps cannot cover each other's barriers and loads.

@@ -1,7 +1,7 @@
 /* Hopper's copy engine (TMA), and a slow twin for other devices (EMULATED).
  *
  * A map describes a five-dimensional tensor of 16-bit elements and a box to copy from it. A box
- * lands as lines of 64 elements, whose 16-byte chunks are swizzled by the line's number. Cells
+ * lands as swizzled lines of 32 or 64 elements. Cells
  * outside the tensor arrive as zeros.
  */
 
@@ -28,6 +28,7 @@ typedef struct {
 
 INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival) {
     const MapFields *fields = &map->fields;
+    const int line_bytes = 2 * fields->box[0];
     int lines = 1;
     for (int d = 1; d < 5; d++) lines *= fields->box[d] / fields->step[d];
     for (int line = 0; line < lines; line++) {
@@ -40,9 +41,9 @@ INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner
             inside &= (uint)at < fields->size[d];
             offset += at * (long)(fields->stride[d - 1] / 2);
         }
-        for (int i = 0; i < 64; i++) {
+        for (int i = 0; i < fields->box[0]; i++) {
             const bool present = inside && (uint)(corner.at[0] + i) < fields->size[0];
-            *(local ushort *)(memory + swizzle(to + 128 * line + 2 * i)) = present ? map->start[offset + i] : 0;
+            *(local ushort *)(memory + swizzle(to + line_bytes * line + 2 * i, line_bytes)) = present ? map->start[offset + i] : 0;
         }
     }
 }
@@ -64,14 +65,15 @@ typedef struct {
 
 /* The host cannot see device addresses, so a whole warp builds the descriptor in local memory at
  * `draft` and publishes it. Zeros already mean no interleaving, and zero fill. */
-INLINE void publish_map(Map map, uint draft, const MapFields *fields, global const ushort *tensor) {
+INLINE void publish_map(Map map, uint draft, const MapFields *fields, global const ushort *tensor, int line_bytes) {
     const uint lane = get_local_id(0) % 32;
     asm volatile("st.shared.u32 [%0], 0; bar.warp.sync -1;" :: "r"(draft + 4 * lane) : "memory");
     if (lane == 0) {
         SET_FIELD("global_address.shared::cta.b1024.b64", "%1", "l"(tensor + fields->offset));
         SET_CONSTANT("rank", 4);         /* five dimensions */
         SET_CONSTANT("elemtype", 1);     /* 16 bits */
-        SET_CONSTANT("swizzle_mode", 3); /* 128 bytes */
+        if (line_bytes == 128) SET_CONSTANT("swizzle_mode", 3);
+        else SET_CONSTANT("swizzle_mode", 2);
         SET_DIMENSION(0); SET_DIMENSION(1); SET_DIMENSION(2); SET_DIMENSION(3); SET_DIMENSION(4);
         SET_STRIDE(0); SET_STRIDE(1); SET_STRIDE(2); SET_STRIDE(3);
     }

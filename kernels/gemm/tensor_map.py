@@ -57,7 +57,7 @@ class TensorMap:
     def line_clocks(self) -> float:
         """The copy engine's mean time for a line, as measured on an H200."""
         line, *outer = self.dimensions
-        ragged_share = (line.size % BLOCK != 0) / ceil_div(line.size, BLOCK)
+        ragged_share = (line.size % line.box != 0) / ceil_div(line.size, line.box)
         misaligned = any(d.stride % 16 for d in outer if d.size > 1)
         return 1.6 + (4.5 if misaligned else 2.2) * ragged_share + 1.5 * misaligned
 
@@ -70,6 +70,11 @@ class TensorMap:
             [d.box * d.step for d in dimensions],
             [d.step for d in dimensions],
         )
+
+
+def step_depth(gemm: Gemm) -> int:
+    """Terms or positions in a step. Few channels take half lines, as ragged ones are slow."""
+    return BLOCK // 2 if gemm.gathers and gemm.channels <= BLOCK // 2 else BLOCK
 
 
 def image_steps(gemm: Gemm) -> tuple[int, ...]:
@@ -106,7 +111,7 @@ def box_counts(gemm: Gemm) -> tuple[int, ...]:
 def _positions_map(
     gemm: Gemm, view: View, offset: int, channels: int, axes: list[Dimension]
 ) -> TensorMap:
-    line = Dimension(channels, view.channel, BLOCK)
+    line = Dimension(channels, view.channel, step_depth(gemm))
     batch = Dimension(gemm.batch, view.outer, box_shape(gemm)[-1])
     dimensions = (line, *reversed(axes), batch, Dimension(gemm.groups, view.group))
     return TensorMap(view.offset + offset, dimensions)

@@ -9,8 +9,8 @@
 
 #define BLOCK_BYTES 8192
 
-/* Operands lie in lines of 128 bytes, whose 16-byte chunks are permuted by the line's number. */
-INLINE uint swizzle(uint address) { return address ^ (address >> 3 & 0x70); }
+/* Operands lie in lines of 64 or 128 bytes, whose 16-byte chunks are permuted by their address. */
+INLINE uint swizzle(uint address, int line_bytes) { return address ^ (address >> 3 & (line_bytes - 16)); }
 
 #if EMULATED
 
@@ -27,11 +27,11 @@ INLINE void publish_local_writes(void) {}
 #define TEXT_(value) #value
 #define TEXT(value) TEXT_(value)
 
-/* Swizzled, with eight lines every 1,024 bytes and a block every BLOCK_BYTES. A slice is 32 bytes
+/* Swizzled lines without gaps, and a block every BLOCK_BYTES. A slice is 32 bytes
  * of each line, or 16 whole lines if the operand is transposed. */
-INLINE ulong operand_descriptor(uint address, bool transposed, int slice) {
+INLINE ulong operand_descriptor(uint address, int line_bytes, bool transposed, int slice) {
     const uint low = (address >> 4) + slice * (transposed ? 128 : 2) + ((transposed ? BLOCK_BYTES >> 4 : 1) << 16);
-    return upsample(1u << 30 | 1024 >> 4, low);
+    return upsample((line_bytes == 128 ? 1u : 2u) << 30 | 8 * line_bytes >> 4, low);
 }
 
 INLINE void begin_multiplies(void) { asm volatile(DEFERRED("wgmma.fence.sync.aligned;") ::: "memory"); }

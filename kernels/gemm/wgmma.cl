@@ -7,7 +7,7 @@
  * CONSUMERS            warp-groups that multiply
  * CONSUMER_BLOCKS      blocks of 64 rows for each
  * COLUMNS              of a tile, a multiple of 64
- * SLICES               slices of 16 in a step that can hold anything but zeros
+ * SLICES               slices of 16 in a step: 4, or 2 for few channels, whose rows have half lines
  * STAGES               steps in local memory
  * THREADS              the consumers, then the producer's warp or warp-group
  * CONSUMER_REGISTERS   if not 0, the producer's warp-group gives up registers to reach this
@@ -123,7 +123,7 @@ INLINE void produce(const Geometry *g, const Tiling *tiling, const Map *maps, lo
         const Blocks blocks = locate_blocks(g, tiling, &tile);
         _Pragma("unroll 1") for (int step = 0; step < tile.steps; step++, ring = advance(ring)) {
             await_barrier(FREE(ring.stage), ring.lap);
-            arrive_expecting(FULL(ring.stage), STAGE_BYTES);
+            arrive_expecting(FULL(ring.stage), 64 * ROW_LINE_BYTES * ROW_BLOCKS + COLUMN_BLOCKS * BLOCK_BYTES);
             load_step(g, tiling, &tile, &blocks, maps, step, memory, ring.stage * STAGE_BYTES, FULL(ring.stage));
         }
     }
@@ -144,8 +144,8 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
     descriptors += get_group_id(0) * 2 * MAP_BYTES;
     const Map maps[2] = {{descriptors}, {descriptors + MAP_BYTES}};
     const uint drafts = LOCAL_ADDRESS(memory) + STAGES * STAGE_BYTES;
-    if (warp == 0) publish_map(maps[0], drafts, &tiling.rows, rows);
-    if (warp == 1) publish_map(maps[1], drafts + MAP_BYTES, &tiling.columns, columns);
+    if (warp == 0) publish_map(maps[0], drafts, &tiling.rows, rows, ROW_LINE_BYTES);
+    if (warp == 1) publish_map(maps[1], drafts + MAP_BYTES, &tiling.columns, columns, 128);
     if (warp == 2 && elect_one_lane()) {
         UNROLL for (int i = 0; i < STAGES; i++) init_barrier(FULL(i), 1), init_barrier(FREE(i), 4 * CONSUMERS);
         publish_local_writes();

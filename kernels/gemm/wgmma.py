@@ -143,10 +143,6 @@ def _tile_count(gemm: Gemm, config: WgmmaConfig) -> int:
     return math.prod(_tile_grid(gemm, config)) * gemm.groups * len(gemm.phases) * config.splits
 
 
-def _slices(gemm: Gemm) -> int:
-    return 2 if gemm.gathers and gemm.channels <= BLOCK // 2 else 4
-
-
 @lru_cache(maxsize=64)
 def _stores_vectors(gemm: Gemm) -> bool:
     view = gemm.result
@@ -209,7 +205,7 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
         share = _tile_count(gemm, config) / target.device.compute_units
         rounds = math.ceil(share)
         sharing = min(rounds, config.resident)
-        multiply = max(cells * 16 * _slices(gemm) / 1680, _copy_clocks(gemm, config))
+        multiply = max(cells * tensor_map.step_depth(gemm) / 1680, _copy_clocks(gemm, config))
         step = gpu.overlapped(multiply, 1900 / (config.stages * sharing), 1.7)
         itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
         store = cells * (itemsize if _stores_vectors(gemm) else 12) / 37 + 590
@@ -249,7 +245,7 @@ def _program(gemm: Gemm, target: Target, config: WgmmaConfig, threads: int) -> P
         CONSUMERS=config.consumers,
         CONSUMER_BLOCKS=config.rows // (BLOCK * config.consumers),
         COLUMNS=config.columns,
-        SLICES=_slices(gemm),
+        SLICES=tensor_map.step_depth(gemm) // 16,
         STAGES=config.stages if native else 2,
         THREADS=threads,
         PRODUCER_REGISTERS=producer,

@@ -8,13 +8,15 @@
 
 #include "gemm/tensor_map.cl"
 
+#define ROW_LINE_BYTES (32 * SLICES)
+
 #if EMULATED
 
 #define UNROLL
 
-INLINE float operand_cell(local const uchar *memory, uint start, bool transposed, int outer, int depth) {
-    const uint offset = transposed ? outer / 64 * BLOCK_BYTES + depth * 128 + outer % 64 * 2 : outer * 128 + depth * 2;
-    return widen(*(local const ushort *)(memory + swizzle(start + offset)));
+INLINE float operand_cell(local const uchar *memory, uint start, int line_bytes, bool transposed, int outer, int depth) {
+    const uint offset = transposed ? outer / 64 * BLOCK_BYTES + depth * 128 + outer % 64 * 2 : outer * line_bytes + depth * 2;
+    return widen(*(local const ushort *)(memory + swizzle(start + offset, line_bytes)));
 }
 
 INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, uint columns, int slice) {
@@ -22,8 +24,8 @@ INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, ui
     for (int i = 0; i < WIDTH / 2; i++) {
         const int row = 16 * warp + i / 2 % 2 * 8 + lane / 4, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
         for (int depth = 16 * slice; depth < 16 * slice + 16; depth++) {
-            sums[i] += operand_cell(memory, rows, ROWS_TRANSPOSED, row, depth) *
-                       operand_cell(memory, columns, COLUMNS_TRANSPOSED, column, depth);
+            sums[i] += operand_cell(memory, rows, ROW_LINE_BYTES, ROWS_TRANSPOSED, row, depth) *
+                       operand_cell(memory, columns, 128, COLUMNS_TRANSPOSED, column, depth);
         }
     }
 }
@@ -45,8 +47,8 @@ INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, ui
                           " {" SUM_REGISTERS "}, " OPERAND_REGISTERS ", 1, 1, 1, "
                           TEXT(ROWS_TRANSPOSED) ", " TEXT(COLUMNS_TRANSPOSED) ";")
                  : SUM_OPERANDS(sums)
-                 : "l"(operand_descriptor(LOCAL_ADDRESS(memory) + rows, ROWS_TRANSPOSED, slice)),
-                   "l"(operand_descriptor(LOCAL_ADDRESS(memory) + columns, COLUMNS_TRANSPOSED, slice)));
+                 : "l"(operand_descriptor(LOCAL_ADDRESS(memory) + rows, ROW_LINE_BYTES, ROWS_TRANSPOSED, slice)),
+                   "l"(operand_descriptor(LOCAL_ADDRESS(memory) + columns, 128, COLUMNS_TRANSPOSED, slice)));
 }
 
 INLINE uint swap_lanes(uint value, int lane_bit, local uint *exchange) {

@@ -13,7 +13,7 @@
 #include "gemm/warp_group.cl"
 
 #define AHEAD (STAGES - 1 - LAG)
-#define OTHER_CELL(column, depth) (swizzle(((column) * DEPTH + (depth)) * 4) / 4)
+#define OTHER_CELL(column, depth) (swizzle(((column) * DEPTH + (depth)) * 4, 128) / 4)
 
 /* Starts adding a warp's 16 rows times every column, over the depths of one slice. */
 INLINE void multiply_slice(float *sums, Fragment rows, local const float *columns, int slice) {
@@ -31,7 +31,7 @@ INLINE void multiply_slice(float *sums, Fragment rows, local const float *column
                           " {" SUM_REGISTERS "}, " OPERAND_REGISTERS ", 1, 1, 1;")
                  : SUM_OPERANDS(sums)
                  : "r"(rows.x), "r"(rows.y), "r"(rows.z), "r"(rows.w),
-                   "l"(operand_descriptor(LOCAL_ADDRESS(columns), false, slice)));
+                   "l"(operand_descriptor(LOCAL_ADDRESS(columns), 128, false, slice)));
 #endif
 }
 

@@ -9,7 +9,7 @@ from graphconv.kernels.copy import emit_copy
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import FLOAT32
 from graphconv.kernels.gemm import gpu, warp_group
-from graphconv.kernels.gemm.access import Walks
+from graphconv.kernels.gemm.access import Walks, taps_inner
 from graphconv.kernels.gemm.mma import row_pairs, stores_pairs
 from graphconv.kernels.gemm.spec import Gemm, View
 from graphconv.kernels.gemm.staged import StagedBackend, StagedConfig, table_bytes
@@ -48,19 +48,19 @@ def _shape(rows: int, columns: int, warp_rows: int, stages: int, resident: int) 
     )
 
 
-_SHAPES = (
-    _shape(128, 128, 16, 3, 2),
-    _shape(128, 128, 32, 3, 2),
+_DEFAULTS = (
     _shape(128, 256, 16, 4, 1),
-    _shape(256, 128, 32, 4, 1),
-    _shape(256, 128, 16, 4, 1),
+    _shape(128, 128, 32, 3, 2),
     _shape(128, 128, 16, 5, 1),
-    _shape(128, 64, 16, 4, 2),
     _shape(128, 64, 16, 3, 2),
-    _shape(128, 64, 32, 2, 3),
-    _shape(256, 64, 32, 2, 2),
-    _shape(64, 128, 16, 2, 4),
     _shape(64, 64, 16, 3, 4),
+)
+_SHAPES = (
+    *_DEFAULTS,
+    _shape(128, 128, 16, 3, 2),
+    _shape(256, 128, 32, 4, 1),
+    _shape(128, 64, 16, 4, 2),
+    _shape(64, 128, 16, 2, 4),
 )
 
 
@@ -78,7 +78,7 @@ def _packed(gemm: Gemm, name: str = "") -> Gemm:
 class WgmmaTf32(StagedBackend[Tf32Config]):
     config_type = Tf32Config
     result_vector = 2
-    load_cost = 8
+    load_cost = 27
     # The kernel keeps no totals, so a longer sum must be split.
     block_terms = 16384
 
@@ -99,9 +99,10 @@ class WgmmaTf32(StagedBackend[Tf32Config]):
         return replace(found, other=replace(found.other, vector=1))
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[Tf32Config]:
+        shapes = _SHAPES if tuning else _DEFAULTS
         if self._can_pack(gemm):
-            return [*_SHAPES, *(replace(shape, pack=True) for shape in _SHAPES)]
-        return _SHAPES
+            return [*shapes, *(replace(shape, pack=True) for shape in shapes)]
+        return shapes
 
     def fewest_splits(self, gemm: Gemm) -> int:
         return ceil_div(gemm.reduction, self.block_terms)
@@ -137,7 +138,9 @@ class WgmmaTf32(StagedBackend[Tf32Config]):
         return warp_group.retargeted(super().program(gemm, target, config), target)
 
     def product_cost(self, gemm: Gemm, config: Tf32Config) -> float:
-        return 0.12 + 3 / config.columns
+        # Copies that revisit a line still on its way are slow, as when taps count fastest.
+        revisits = gemm.gathers and taps_inner(gemm) and max(gemm.taps) > 1
+        return 0.064 + 0.08 * revisits
 
     def estimate_s(self, gemm: Gemm, target: Target, config: Tf32Config) -> float:
         if not config.pack:
@@ -162,8 +165,7 @@ class WgmmaTf32(StagedBackend[Tf32Config]):
         super().emit(tasks, name, gemm, target, config)
 
     def _can_pack(self, gemm: Gemm) -> bool:
-        is_scalar = self.walks(gemm).other.vector == 1
-        return gemm.gathers and is_scalar and gemm.channels % _VECTOR == 0
+        return gemm.gathers and gemm.filter.channel != 1 and gemm.channels % _VECTOR == 0
 
 
 def _strided(gemm: Gemm, phase: int) -> Strided:

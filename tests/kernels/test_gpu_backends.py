@@ -99,6 +99,13 @@ def test_vectors_along_positions(name, form):
     assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
 
 
+@pytest.mark.parametrize("channels", [8, 32])
+def test_few_channels_take_half_lines(channels):
+    case = one_axis("wgmma", Form.GATHER, size=150, taps=3, origin=-1, channels=channels, batch=2)
+    target = target_for("wgmma")
+    assert_exact(wgmma.BACKEND, case, target, replace(default("wgmma", case, target), splits=1))
+
+
 def test_resident_work_groups_take_several_tiles():
     target = target_for("wgmma")
     target = replace(target, device=replace(target.device, compute_units=1))

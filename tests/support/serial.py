@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from graphconv.kernels.target import Target
 from graphconv.scheduler.device_info import describe
-from graphconv.scheduler.ptx import build_retargeted
+from graphconv.scheduler.programs import compile_program
 from graphconv.scheduler.tasks import Access, Role
 
 GUARD_BYTES = 256
@@ -31,9 +31,7 @@ def target(**overrides):
 
 @cache
 def built(program):
-    if program.ptx_target:
-        return build_retargeted(queue().context, queue().device, program)
-    return cl.Program(queue().context, program.source).build(list(program.options))
+    return compile_program(queue().context, queue().device, program)
 
 
 def upload(tasks, arrays):
