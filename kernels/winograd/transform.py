@@ -177,4 +177,4 @@ def _time_s(
     cycles = 40 + tile_cells * (2 if whole and image.channel == 1 else 6 if whole else 2 * width)
     cycles += tile_points * (4 if whole else 2 * width)
     work_s = vectors * cycles / target.clock_hz / target.device.compute_units
-    return work_s + memory_time_s(moved, target) / 2
+    return work_s + 0.8 * memory_time_s(moved, target)
