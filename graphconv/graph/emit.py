@@ -1,14 +1,14 @@
 """Turns each operation of a dataflow into nodes of one task graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from graphconv.errors import ProblemError
 from graphconv.graph import dataflow as ops
 from graphconv.graph.dataflow import Dataflow, GraphTensor, Operation
 from graphconv.graph.task_passes import USER_KIND
-from graphconv.graph.templates import Templates
+from graphconv.graph.templates import Templates, instantiate
 from graphconv.kernels import cellwise
 from graphconv.kernels.copy import emit_copy
 from graphconv.kernels.pool import emit_pool
@@ -52,6 +52,7 @@ def emit_tasks(
     tasks, target, fixed = _Tasks(), templates.target, flow.fixed_values()
     writers = flow.writers()
     tensors: dict[GraphTensor, Tensor] = {}
+    plain: dict[Hashable, TaskGraph] = {}
     duplicates = []
     for name, value in flow.outputs.items():
         tensor = tasks.tensor(name, value.shape, value.dtype, Role.OUTPUT)
@@ -80,17 +81,29 @@ def emit_tasks(
         elif isinstance(operation, ops.UserKernel):
             _emit_user_kernel(tasks, operation, inputs, outputs, target)
         elif outputs[0].size:
-            _emit_plain(tasks, operation, inputs, outputs[0], target)
+            form = _form(operation)
+            if form not in plain:
+                plain[form] = _plain_template(operation, target)
+            instantiate(tasks, operation.name, plain[form], inputs + outputs)
     for value, tensor in duplicates:
         views = dense(tensors[value]), dense(tensor)
         emit_copy(tasks, f"{tensor.name}.copy", tensor.shape, *views, target)
     return tasks
 
 
-def _emit_plain(
-    tasks: TaskGraph, operation: Operation, inputs: list[Tensor], result: Tensor, target: Target
-) -> None:
-    name, first, last = operation.name, inputs[0], inputs[-1]
+def _form(operation: Operation) -> Hashable:
+    """Equal for operations that differ only in their name and in which tensors they touch."""
+    kinds = ((value.shape, value.dtype) for value in operation.inputs + operation.outputs)
+    settings = (v for k, v in vars(operation).items() if k not in ("name", "inputs", "outputs"))
+    return type(operation), *kinds, *settings
+
+
+def _plain_template(operation: Operation, target: Target) -> TaskGraph:
+    """Its tensors are the inputs and the result. Its nodes lack the operation's name."""
+    tasks, name = TaskGraph(), ""
+    values = enumerate(operation.inputs + operation.outputs)
+    *inputs, result = (tasks.temporary(str(i), value.shape, value.dtype) for i, value in values)
+    first, last = inputs[0], inputs[-1]
     match operation:
         case ops.Add(relu=relu):
             cellwise.emit_add(tasks, name, first, last, result, target, relu=relu)
@@ -109,6 +122,7 @@ def _emit_plain(
             strides = cellwise.broadcast(first, len(result.shape)).strides
             source = Strided(first, (in_layout if to_last else channels_first)(strides, "NHWC"))
             emit_copy(tasks, name, result.shape, source, dense(result), target, kind="transpose")
+    return tasks
 
 
 def _emit_user_kernel(

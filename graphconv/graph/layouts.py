@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from functools import cache
 from typing import Any, TypeAlias
 
 from graphconv.graph.dataflow import (
@@ -53,6 +52,7 @@ class _Mover:
         self._readers, self._fixed = flow.readers(), flow.fixed_values()
         self._twinned: set[GraphTensor] = set()
         """The values that are computed channels-last."""
+        self._decided: dict[Hashable, str] = {}
         self._problems: dict[tuple[Problem, str], Problem] = {}
 
     def add(self, operation: Operation) -> None:
@@ -83,45 +83,50 @@ class _Mover:
 
     def _add_convolution(self, operation: Convolve) -> None:
         problem = operation.problem
-        roles = list(_ROLES[problem.direction][:2] + "b" * problem.bias)
-        result_role = _ROLES[problem.direction][2]
-        roles += [result_role] * (len(operation.inputs) - len(roles))
-        movable = [role for role, name in zip("xwy", problem.layout, strict=True) if name == "NCHW"]
+        first, second, result = _ROLES[problem.direction]
+        roles = first + second + "b" * problem.bias + result * (operation.addend is not None)
+        # A fixed value is there in either layout at no cost.
+        stored = tuple(None if v in self._fixed else v in self._twinned for v in operation.inputs)
         flows_on = any(not isinstance(r, UserKernel) for r in self._readers[operation.result])
-        free = {result_role} if flows_on else set()
-        for role, value in zip(roles, operation.inputs, strict=True):
-            if value in self._twinned or value in self._fixed:
-                free.add(role)
-        # With nothing to gain from its neighbours, the solver knows best what to transpose.
-        if isinstance(operation.solver, Solution) or free.isdisjoint(movable):
-            self.operations.append(operation)
-            return
+        key = problem, operation.solver, operation.allow, stored, flows_on
+        if key not in self._decided:
+            self._decided[key] = self._roles_to_move(operation, roles, stored, flows_on)
+        moved = self._decided[key]
+        flags = [role in moved for role in roles]
+        self._move(operation, flags, result in moved, problem=self._moved(problem, moved))
 
-        @cache
+    def _roles_to_move(
+        self, operation: Convolve, roles: str, stored: tuple[bool | None, ...], flows_on: bool
+    ) -> str:
+        """`stored`: whether each input is channels-last. `flows_on`: whether the result can be."""
+        problem, result = operation.problem, _ROLES[operation.problem.direction][2]
+        movable = "".join(
+            r for r, name in zip("xwy", problem.layout, strict=True) if name == "NCHW"
+        )
+        free = {role for role, last in zip(roles, stored, strict=True) if last is not False}
+        some = "".join(role for role in movable if role in free or (role == result and flows_on))
+
         def core_s(moved: str) -> float:
             return self._estimate(self._moved(problem, moved), operation.solver, operation.allow)
 
         def transposed(moved: str) -> Iterator[GraphTensor]:
-            for role, value in zip(roles, operation.inputs, strict=True):
-                stored_last = value in self._twinned
-                if role in movable and value not in self._fixed and (role in moved) != stored_last:
+            for role, last, value in zip(roles, stored, operation.inputs, strict=True):
+                if role in movable and last is not None and (role in moved) != last:
                     yield value
             if flows_on:  # Its readers are likely to want what suits this one.
-                wanted = result_role in moved or core_s("") <= core_s(everything)
+                suits = result in moved or core_s("") <= core_s(movable)
             else:
-                wanted = result_role not in moved
-            if result_role in movable and not wanted:
+                suits = result not in moved
+            if result in movable and not suits:
                 yield operation.result
 
-        everything, some = "".join(movable), "".join(role for role in movable if role in free)
-        if math.isinf(core_s("")):  # the solver is refused, which emitting it reports
-            everything = some = ""
-        moved = min(
-            dict.fromkeys((everything, some, "")),
+        # With nothing to gain from its neighbours, the solver knows best what to transpose.
+        if not some or isinstance(operation.solver, Solution) or math.isinf(core_s("")):
+            return ""
+        return min(
+            (movable, some, ""),
             key=lambda moved: core_s(moved) + sum(map(self._transpose_s, transposed(moved))),
         )
-        flags = [role in moved for role in roles]
-        self._move(operation, flags, result_role in moved, problem=self._moved(problem, moved))
 
     def _moved(self, problem: Problem, roles: str) -> Problem:
         """`problem` with the tensors of `roles` channels-last."""

@@ -53,7 +53,7 @@ class Templates:
         if key not in self._templates:
             self._templates[key] = self._template(problem, *key)
         template = self._templates[key]
-        _instantiate(tasks, f"{operation.name}.", template, tensors)
+        instantiate(tasks, f"{operation.name}.", template, tensors)
 
     def _choice(
         self, problem: Problem, solver: SolverChoice, allow: frozenset[str], limit: int | None
@@ -84,7 +84,8 @@ class Templates:
         return tasks
 
 
-def _instantiate(tasks: TaskGraph, prefix: str, template: TaskGraph, given: list[Tensor]) -> None:
+def instantiate(tasks: TaskGraph, prefix: str, template: TaskGraph, given: list[Tensor]) -> None:
+    """Add a copy of `template`, with `given` for its first tensors and `prefix` on its names."""
     tensors: Mapping[str, Tensor] = dict(zip(template.tensors, given, strict=False)) | {
         name: tasks.tensor(prefix + name, own.shape, own.dtype, own.role, own.data)
         for name, own in list(template.tensors.items())[len(given) :]
