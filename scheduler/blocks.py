@@ -67,6 +67,11 @@ class Block:
         self.fence_queue: cl.CommandQueue | None = None
         """Kept so that the fence never outlives its queue."""
 
+    def region(self, offset: int, size: int) -> cl.Buffer:
+        if self.sub_buffers is None:
+            self.sub_buffers = SubBuffers(self.buffer)
+        return self.sub_buffers.region(offset, size)
+
     def forget_bindings(self) -> None:
         """No run may be using the block."""
         self.parts.clear()

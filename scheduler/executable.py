@@ -17,7 +17,6 @@ from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.schedule import Schedule, Step
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.sub_buffers import SubBuffers
 from graphconv.scheduler.tasks import Access, Node, Role
 
 Buffers: TypeAlias = Mapping[str, Any]
@@ -84,10 +83,8 @@ class Executable:
         if parts is None:
             if len(workspace.parts) >= _BINDINGS_PER_WORKSPACE:
                 workspace.forget_bindings()
-            if workspace.sub_buffers is None:
-                workspace.sub_buffers = SubBuffers(workspace.buffer)
             parts = workspace.parts[self._key] = {
-                name: workspace.sub_buffers.region(place.offset, max(place.size, 1))
+                name: workspace.region(place.offset, max(place.size, 1))
                 for name, place in self.schedule.buffers.items()
             }
         return parts

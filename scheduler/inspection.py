@@ -54,9 +54,10 @@ class _IsolatedWork(Work):
         self._own: dict[str, Any] = dict.fromkeys(self._executable.schedule.tasks.tensors)
         self._own.update(buffers)
         self._own.update(self._executable.constant_buffers(engine.context))
-        for tensor, whole in zip(self._written, self._whole, strict=True):
-            guard = self._guard_bytes
-            self._own[tensor.name] = whole.get_sub_region(guard, tensor.nbytes) if guard else whole
+        guard = self._guard_bytes
+        for tensor, block in zip(self._written, blocks, strict=True):
+            block.forget_bindings()  # here the parent buffer is used too
+            self._own[tensor.name] = block.region(guard, tensor.nbytes) if guard else block.buffer
 
 
 class CheckedWork(_IsolatedWork):
