@@ -83,7 +83,7 @@ class _Mover:
 
     def _add_convolution(self, operation: Convolve) -> None:
         problem = operation.problem
-        first, second, result = _ROLES[problem.direction]
+        first, second, result = tuple(_ROLES[problem.direction])
         roles = first + second + "b" * problem.bias + result * (operation.addend is not None)
         # A fixed value is there in either layout at no cost.
         stored = tuple(None if v in self._fixed else v in self._twinned for v in operation.inputs)
