@@ -9,14 +9,10 @@
  * STEPS            per work-item
  */
 
-#include "walk.cl"
+#include "windows.cl"
 
 #define IN_FLIGHT (GROUP > 1 ? 4 : 1) /* taps whose loads are issued before any is used */
 #define BLOCK_ROUNDS (256 / IN_FLIGHT)
-
-typedef struct {
-    long offset, outer, group, channel, axis[3];
-} View;
 
 typedef struct {
     Divisor pixels; /* what the index counts: cells for col2im, positions for im2col */
@@ -41,14 +37,6 @@ typedef struct {
 
 #define EACH_AXIS(a) UNROLL for (int a = 3 - RANK; a < 3; a++)
 #define EACH_LANE(i) UNROLL for (int i = 0; i < WIDTH; i++)
-
-#if GROUP > 1
-#define READ_PACKET(T, p) PACKET_AT(T, WIDTH, p)
-#define WRITE_PACKET(T, p, packet) PACKET_AT(T, WIDTH, p) = packet
-#else
-#define READ_PACKET(T, p) PASTE(vload, WIDTH)(0, p)
-#define WRITE_PACKET(T, p, packet) PASTE(vstore, WIDTH)(packet, 0, p)
-#endif
 
 typedef VECTOR(STORAGE(SOURCE), WIDTH) loaded_t;
 typedef PACKET(RESULT, WIDTH) Stored;

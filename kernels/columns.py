@@ -25,7 +25,7 @@ from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
 from graphconv.scheduler.tasks import Argument, Node, read, write
 
-_VIEW = np.dtype(
+VIEW = np.dtype(
     [*((name, "i8") for name in ("offset", "outer", "group", "channel")), ("axis", "i8", MAX_RANK)]
 )
 _WINDOW = np.dtype(
@@ -39,7 +39,7 @@ _WINDOW = np.dtype(
 )
 _JOB = np.dtype(
     [
-        *((name, _VIEW) for name in ("image", "columns")),
+        *((name, VIEW) for name in ("image", "columns")),
         ("tap", "i8", MAX_RANK),
         ("count", "i8"),
         ("window", _WINDOW, (MAX_RANK,)),
@@ -73,6 +73,12 @@ class Columns:
     tap_strides: tuple[int, ...]
 
 
+def view_fields(view: View) -> tuple[Any, ...]:
+    """The fields of windows.cl's View."""
+    axes = (0,) * (MAX_RANK - len(view.axes)) + view.axes
+    return view.offset, view.outer, view.group, view.channel, axes
+
+
 def im2col_node(name: str, job: Columns, target: Target) -> Node:
     return _node(name, "im2col", job, target, NO_EPILOGUE)
 
@@ -103,10 +109,7 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
     order = (packets, 1) if job.image.channel == 1 else (1, packets)
     fields = struct(
         _JOB,
-        *(
-            (v.offset, v.outer, v.group, v.channel, (0,) * unused + v.axes)
-            for v in (job.image, job.columns)
-        ),
+        *map(view_fields, (job.image, job.columns)),
         (0,) * unused + job.tap_strides,
         count,
         [_window_fields(*pair) for pair in windows],

@@ -16,6 +16,7 @@ from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm, merge_variants
+from graphconv.solvers.joining import emit_joined, join_counts
 from graphconv.solvers.repack import Packing, channels_last, packed, staged, unpack
 from graphconv.solvers.solver import Algorithm, Solver
 from graphconv.solvers.unfolding import emit_unfolded, line_lengths
@@ -28,6 +29,7 @@ class ImplicitGemmNhwc(Solver):
 
     pad      channels and features are padded with zeros to a multiple of this
     unfold   x and w are unfolded into lines of this length: see unfolding.py
+    join     this many groups become one: see joining.py
     """
 
     name = "implicit_gemm_nhwc"
@@ -40,18 +42,19 @@ class ImplicitGemmNhwc(Solver):
     )
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
-        pads, lines = [0], []
+        pads, lines, joins = [0], [], []
         if max(conv.channels, conv.features) * math.prod(conv.taps) * 8 > MAX_EXTENT:
             pass  # padding could take a sum past the limit
         elif conv.dtype == INT8:
             pads = [_INT8_CHANNELS]
         elif has_tensor_cores(conv.dtype, target):
-            lines = line_lengths(conv)
+            lines, joins = line_lengths(conv), join_counts(conv)
             if math.gcd(conv.channels, conv.features) % TENSOR_CORE_CHANNELS:
                 pads = [TENSOR_CORE_CHANNELS, 0]
         return [
             *({"pad": TENSOR_CORE_CHANNELS, "unfold": line} for line in lines),
             *({"pad": pad, **merge} for pad in pads for merge in merge_variants(conv)),
+            *({"join": count, **merge} for count in joins for merge in merge_variants(conv)),
         ]
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
@@ -67,15 +70,24 @@ class ImplicitGemmNhwc(Solver):
             return
         if conv.direction != "backward_data" and not packing("x").found_in(conv.x):
             conv = conv.unstrided()  # so that only the cells that are read are copied
+        join = builder.option("join")
         views = {
             role: packed(builder, conv.labels[role], conv.view(role), packing(role))
             for role in conv.operand_roles
+            if not (join and role == "w")
         }
+        if join and conv.direction == "backward_weights":
+            emit_joined(builder, conv.with_views(**views), join)
+            return
         result = packing(conv.result_role)
         inner = _staged(builder, conv, result).with_views(**views)
-        bias = _padded_bias(builder, conv.bias, result) if conv.bias else None
-        inner = replace(inner, channels=channels, features=features, bias=bias)
-        emit_implicit_gemm(builder, inner)
+        if join:
+            emit_joined(builder, inner, join)
+        else:
+            bias = _padded_bias(builder, conv.bias, result) if conv.bias else None
+            emit_implicit_gemm(
+                builder, replace(inner, channels=channels, features=features, bias=bias)
+            )
         unpack(builder, conv.labels[conv.result_role], inner.result, conv.result, result)
 
 

@@ -1,4 +1,4 @@
-"""Padding, unfolding and planes are graph rewrites, so the device's own back end can check them."""
+"""The variants for tensor cores are graph rewrites, so any back end can check them."""
 
 from dataclasses import replace
 
@@ -7,8 +7,9 @@ import pytest
 
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import DIRECTIONS
+from graphconv.scheduler.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build
-from graphconv.selection.choose import choose
+from graphconv.selection.choose import choose, emit_choice
 from graphconv.selection.request import make_request, solver_named
 from graphconv.solvers.config import SolverConfig, frozen_variant
 from tests.support import serial
@@ -28,7 +29,7 @@ def hopper_variants(problem, solver):
     """The solver's graphs in the variants that it offers a Hopper, for the device at hand."""
     request = make_request(problem, serial.target(), (), None)
     for variant in solver.variants(request.conv, Target(H100)):
-        if any(variant.get(name) for name in ("pad", "unfold", "planes")):
+        if any(variant.get(name) for name in ("pad", "unfold", "planes", "join")):
             yield variant, build(request, solver, SolverConfig(frozen_variant(variant)))
 
 
@@ -85,6 +86,56 @@ def test_unfolding_over_several_tiles(direction, layout):
     assert len(unfolds) == (3 if direction == "forward" else 2)
     own.tasks.nodes.update(unfolds)
     assert_right(problem, own, operands)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_joined_groups_are_exact_and_keep_non_finite_values_apart(direction):
+    rng = np.random.default_rng(4)
+    for groups, c, k in [(16, 8, 8), (8, 1, 2), (6, 4, 12), (4, 2, 6)] * 2:
+        sizes = {"groups": groups, "c": groups * c, "k": groups * k, "n": 3}
+        problem = random_problem(rng, direction, "float16", **sizes)
+        operands = integer_operands(problem, rng)
+        joined = [choice for variant, choice in hopper_variants(problem, NHWC) if "join" in variant]
+        assert_right(problem, joined[-1], operands)
+        if direction == "backward_weights":
+            continue
+        image = next(iter(operands.values()))
+        image.flat[rng.integers(image.size, size=6)] = [np.nan, np.inf, -np.inf] * 2
+        want = run(
+            problem, choose(problem, serial.target(), solver="implicit_gemm").tasks, operands
+        )
+        request = make_request(problem, serial.target(), (), None)
+        sliced = build(request, NHWC, replace(joined[0].config, images=2))
+        grouped = build(
+            replace(request, target=serial.target(backend="portable")), NHWC, sliced.config
+        )
+        sliced.tasks.nodes["slice1.repair"] = grouped.tasks.nodes["slice1.repair"]
+        np.testing.assert_array_equal(run(problem, sliced.tasks, operands), want)
+
+
+def test_a_repaired_cell_gets_its_addend():
+    problem = make_problem("forward", 2, 16, 16, (5, 6), (3, 3), "bfloat16", groups=4, bias=True)
+    rng = np.random.default_rng(5)
+    operands = integer_operands(problem, rng)
+    operands["x"][1, 0, 2, 2] = np.nan
+    operands["addend"] = rng.integers(-9, 10, problem.output_shape).astype(problem.dtype)
+    request, results = make_request(problem, serial.target(), (), None), []
+    for variant in ({"join": 4}, {}):
+        choice, tasks = build(request, NHWC, SolverConfig(frozen_variant(variant))), TaskGraph()
+        tasks.tensors.update(request.tensors)
+        addend = tasks.tensor("addend", problem.output_shape, problem.dtype, Role.INPUT)
+        emit_choice(tasks, "", problem, choice, request.tensors, request.target, addend=addend)
+        results.append(run(problem, tasks, operands).astype(np.float32))
+    assert np.isnan(results[0]).sum() == 4 * 3 * 3
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_small_groups_reach_wgmma_joined(direction):
+    options = {"groups": 32, "padding": 1, "layout": "NHWC"}
+    problem = make_problem(direction, 128, 256, 256, (28, 28), (3, 3), "float16", **options)
+    ((gemm, config),) = choose(problem, Target(H100)).gemms
+    assert (config.backend, gemm.groups, gemm.channels) == ("wgmma", 4, 64)
 
 
 def test_an_unfolded_window_lets_no_neighbouring_nan_in():
