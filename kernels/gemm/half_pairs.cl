@@ -46,7 +46,24 @@ INLINE uint round_pair(float low, float high) {
 
 #endif
 
-/* Two neighbouring cells of the result, at an even offset. */
+/* Two neighbouring cells of the result's type, at an even offset. */
+INLINE float2 load_aligned_pair(global const result_t *cells) {
+#if EMULATED
+    return LOAD_VECTOR(RESULT, 2, cells);
+#elif RESULT_IS_FLOAT
+    return *(global const float2 *)cells;
+#else
+    const uint pair = *(global const uint *)cells;
+#if INPUT_IS_HALF
+    float low, high;
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(pair));
+    return (float2)(low, high);
+#else
+    return (float2)(as_float(pair << 16), as_float(pair & 0xFFFF0000));
+#endif
+#endif
+}
+
 INLINE void store_pair(global result_t *cells, float low, float high) {
 #if EMULATED
     STORE(RESULT, cells, low);

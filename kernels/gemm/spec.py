@@ -152,9 +152,10 @@ class Gemm:
         positions = sum(math.prod(phase.positions) for phase in self.phases)
         taps = sum(math.prod(phase.taps) for phase in self.phases)
         cells = min(math.prod(axis.size for axis in self.axes), positions * taps)
-        return self.groups * (
-            self.batch * self.channels * cells * self.dtype.itemsize
-            + self.features * self.channels * taps * self.filter.tensor.dtype.itemsize
+        # An image's windows may overlap in memory, and its groups may be one and the same.
+        image = min(self.groups * self.batch * self.channels * cells, self.image.tensor.size)
+        return image * self.dtype.itemsize + self.groups * (
+            self.features * self.channels * taps * self.filter.tensor.dtype.itemsize
             + self.batch * self.features * positions * self.grid.tensor.dtype.itemsize
         )
 

@@ -27,21 +27,36 @@ typedef struct {
     global const result_t *bias, *addend;
 } Result;
 
-/* Bias, addend and ReLU on one row's 16 sums of a block of columns, which lie 2 by 2 in `sums`. */
-INLINE void finish_row(const Geometry *g, Result to, float *sums, Span row, Span columns, int first_column) {
-    const int lane_column = get_local_id(0) % 4 * 2;
-    UNROLL for (int i = 0; i < 16; i++) {
-        const int column = i / 2 * 8 + lane_column + i % 2;
-        const bool present = row.count && column < columns.count;
-        float sum = sums[i / 2 * 4 + i % 2];
-        if (present && g->has_bias) sum += LOAD(RESULT, to.bias + first_column + column);
-        if (present && g->has_addend)
-            sum += LOAD(RESULT, to.addend + (row.offset + columns.offset + column * COLUMN_STRIDE(g)));
-        sums[i / 2 * 4 + i % 2] = g->relu ? RELU(sum) : sum;
-    }
+/* This lane's two cells in each eighth of a block of columns. Absent cells repeat a present one,
+ * so that no load is conditional and all can be in flight together. */
+INLINE float2 load_pair(global const result_t *line, Span columns, offset_t stride, int eighth) {
+    const int column = 8 * eighth + get_local_id(0) % 4 * 2;
+    global const result_t *first = line + (column < columns.count ? columns.offset + column * stride : 0);
+#if RESULT_VECTOR > 1
+    return load_aligned_pair(first);
+#else
+    return (float2)(LOAD(RESULT, first), LOAD(RESULT, column + 1 < columns.count ? first + stride : first));
+#endif
 }
 
-INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row, Span columns, local uint *exchange) {
+/* Bias, addend and ReLU on the sums of one block of rows. */
+INLINE void finish_block(const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, const Span *rows) {
+    if (g->has_bias) UNROLL for (int j = 0; j < COLUMNS / 8; j++) {
+        const int feature = (tile->first_column_block + j / 8) * 64;
+        const Span features = {feature, g->features - feature};
+        const float2 bias = load_pair(to.bias, features, 1, j % 8);
+        UNROLL for (int h = 0; h < 2; h++) sums[4 * j + 2 * h] += bias.x, sums[4 * j + 2 * h + 1] += bias.y;
+    }
+    if (g->has_addend) UNROLL for (int i = 0; i < BLOCK_SUMS; i += 2) {
+        const Span row = rows[i / 2 % 2], columns = result_columns(g, tiling, tile, i / 32);
+        const offset_t stride = RESULT_VECTOR > 1 ? 1 : COLUMN_STRIDE(g);
+        const float2 addend = load_pair(to.addend + (row.count ? row.offset : 0), columns, stride, i / 4 % 8);
+        sums[i] += addend.x, sums[i + 1] += addend.y;
+    }
+    if (g->relu) UNROLL for (int i = 0; i < BLOCK_SUMS; i++) sums[i] = RELU(sums[i]);
+}
+
+INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row, Span columns) {
     global result_t *cells = to.cells + (row.offset + columns.offset);
     const int quad_lane = get_local_id(0) % 4, count = row.count ? columns.count : 0;
 #if RESULT_VECTOR == 1 || ATOMIC
@@ -59,35 +74,27 @@ INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row,
         if (8 * j < count) store_pair(cells + 8 * j + quad_lane * 2, sums[4 * j], sums[4 * j + 1]);
     }
 #else
-    /* Four lanes trade pairs until each has eight neighbouring columns: 16 bytes to store. */
     UNROLL for (int first = 0; first < 64; first += 32) {
         const float *s = sums + first / 2;
         const uint4 pairs = (uint4)(round_pair(s[0], s[1]), round_pair(s[4], s[5]),
                                     round_pair(s[8], s[9]), round_pair(s[12], s[13]));
-        const uint4 run = transpose_quad(pairs, exchange);
-        const int column = first + 8 * quad_lane;
-#if EMULATED
-        if (column < count) vstore8(as_ushort8(run), 0, cells + column);
-#else
-        if (column < count) *(global uint4 *)(cells + column) = run;
-#endif
+        store_quad(cells + first, count - first, pairs);
     }
 #endif
 }
 
 INLINE void store_tile(
-    const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, int consumer,
-    local uint *exchange) {
+    const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, int consumer) {
     const long start = result_start(g, tile);
     to.cells += start, to.addend += start, to.bias += tile->group * g->features;
     const int first_row = get_local_id(0) / 32 % 4 * 16 + get_local_id(0) % 32 / 4;
-    UNROLL for (int i = 0; i < 2 * CONSUMER_BLOCKS; i++) {
-        const Span row = result_row(g, tiling, tile, consumer * CONSUMER_BLOCKS + i / 2, first_row + i % 2 * 8);
-        UNROLL for (int block = 0; block < COLUMN_BLOCKS; block++) {
-            const Span columns = result_columns(g, tiling, tile, block);
-            float *row_sums = sums + i / 2 * BLOCK_SUMS + block * 32 + i % 2 * 2;
-            if (FUSED) finish_row(g, to, row_sums, row, columns, (tile->first_column_block + block) * 64);
-            store_row(g, to, row_sums, row, columns, exchange);
+    UNROLL for (int i = 0; i < CONSUMER_BLOCKS; i++, sums += BLOCK_SUMS) {
+        const int block = consumer * CONSUMER_BLOCKS + i;
+        const Span rows[2] = {result_row(g, tiling, tile, block, first_row), result_row(g, tiling, tile, block, first_row + 8)};
+        if (FUSED) finish_block(g, tiling, tile, to, sums, rows);
+        UNROLL for (int j = 0; j < 2 * COLUMN_BLOCKS; j++) {
+            const Span columns = result_columns(g, tiling, tile, j / 2);
+            store_row(g, to, sums + j / 2 * 32 + j % 2 * 2, rows[j % 2], columns);
         }
     }
 }
@@ -135,11 +142,9 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
     local uchar memory[STAGES * STAGE_BYTES + 2 * MAP_BYTES + 16 * STAGES] __attribute__((aligned(1024)));
     global const ushort *rows = GATHER ? image : other, *columns = GATHER ? other : image;
 #if EMULATED
-    local uint exchange[THREADS];
     const int warp = get_local_id(0) / 32;
     const Map maps[2] = {{tiling.rows, rows + tiling.rows.offset}, {tiling.columns, columns + tiling.columns.offset}};
 #else
-    local uint *exchange = 0;
     const int warp = from_first_lane(get_local_id(0) / 32);
     descriptors += get_group_id(0) * 2 * MAP_BYTES;
     const Map maps[2] = {{descriptors}, {descriptors + MAP_BYTES}};
@@ -196,6 +201,6 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
         if (tile.steps && get_local_id(0) % 32 == 0) arrive(FREE(last_stage));
 #endif
         UNROLL for (int i = 0; i < SUMS; i += WIDTH / 2) pin_sums(sums + i);
-        store_tile(&geometry, &tiling, &tile, to, sums, warp / 4, exchange);
+        store_tile(&geometry, &tiling, &tile, to, sums, warp / 4);
     }
 }

@@ -30,12 +30,9 @@ INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, ui
     }
 }
 
-/* Without volatile, PoCL drops the store: this work-item never reads it back. */
-INLINE uint swap_lanes(uint value, int lane_bit, volatile local uint *exchange) {
-    barrier(CLK_LOCAL_MEM_FENCE);
-    exchange[get_local_id(0)] = value;
-    barrier(CLK_LOCAL_MEM_FENCE);
-    return exchange[get_local_id(0) ^ lane_bit];
+INLINE void store_quad(global ushort *cells, int count, uint4 pairs) {
+    const uint values[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
+    for (int i = 0; i < 4 && 8 * i < count; i++) vstore2(as_ushort2(values[i]), get_local_id(0) % 4, cells + 8 * i);
 }
 
 #else
@@ -51,9 +48,21 @@ INLINE void multiply_slice(float *sums, local const uchar *memory, uint rows, ui
                    "l"(operand_descriptor(LOCAL_ADDRESS(memory) + columns, 128, COLUMNS_TRANSPOSED, slice)));
 }
 
-INLINE uint swap_lanes(uint value, int lane_bit, local uint *exchange) {
+INLINE uint swap_lanes(uint value, int lane_bit) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane_bit));
     return value;
+}
+
+/* Stores the first `count`, a multiple of 8, of 32 cells. Four lanes each hold one pair of every
+ * eight, and trade them until each has a whole eight: 16 bytes. */
+INLINE void store_quad(global ushort *cells, int count, uint4 v) {
+    const uint lane = get_local_id(0) % 4;
+    const bool odd = lane & 1, upper = lane & 2;
+    const uint a = swap_lanes(odd ? v.x : v.y, 1), b = swap_lanes(odd ? v.z : v.w, 1);
+    v = odd ? (uint4)(a, v.y, b, v.w) : (uint4)(v.x, a, v.z, b);
+    const uint c = swap_lanes(upper ? v.x : v.z, 2), d = swap_lanes(upper ? v.y : v.w, 2);
+    v = upper ? (uint4)(c, d, v.z, v.w) : (uint4)(v.x, v.y, c, d);
+    if ((int)(8 * lane) < count) ((global uint4 *)cells)[lane] = v;
 }
 
 /* Tells the compiler that the whole warp has this value, so it can stay in a uniform register. */
@@ -92,12 +101,3 @@ INLINE void await_barrier(uint address, uint parity) {
 #define TAKE_REGISTERS(total) asm volatile(DEFERRED("setmaxnreg.inc.sync.aligned.u32 " TEXT(total) ";"))
 
 #endif
-
-/* Transposes four values among four neighbouring lanes. */
-INLINE uint4 transpose_quad(uint4 v, local uint *exchange) {
-    const bool odd = get_local_id(0) & 1, upper = get_local_id(0) & 2;
-    const uint a = swap_lanes(odd ? v.x : v.y, 1, exchange), b = swap_lanes(odd ? v.z : v.w, 1, exchange);
-    v = odd ? (uint4)(a, v.y, b, v.w) : (uint4)(v.x, a, v.z, b);
-    const uint c = swap_lanes(upper ? v.x : v.z, 2, exchange), d = swap_lanes(upper ? v.y : v.w, 2, exchange);
-    return upper ? (uint4)(c, d, v.z, v.w) : (uint4)(v.x, v.y, c, d);
-}

@@ -106,6 +106,15 @@ def test_few_channels_take_half_lines(channels):
     assert_exact(wgmma.BACKEND, case, target, replace(default("wgmma", case, target), splits=1))
 
 
+@every_backend
+@pytest.mark.parametrize(("features", "channels_last"), [(72, True), (13, True), (13, False)])
+def test_bias_addend_and_relu(name, features, channels_last):
+    options = {"channels_last": (True, True, channels_last), "epilogue": True}
+    case = one_axis(name, Form.GATHER, size=70, taps=3, features=features, batch=2, **options)
+    target = target_for(name)
+    assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
+
+
 def test_resident_work_groups_take_several_tiles():
     target = target_for("wgmma")
     target = replace(target, device=replace(target.device, compute_units=1))
