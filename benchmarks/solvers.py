@@ -236,12 +236,12 @@ def main(words: list[str]) -> int:
                 print(row_text(rows[-1]), flush=True)
         finally:  # Ctrl-C keeps what was measured
             summary = summarise(rows)
-            print(f"Measured in {time.perf_counter() - start:.1f} s\n")
-            print(summary_text(summary, tuned=bool(arguments.configs)), flush=True)
             if arguments.json:
                 about = {"version": 1, "device": asdict(device), **asdict(case), **summary}
                 figures = about | {"rows": list(map(asdict, rows))}
                 arguments.json.write_text(json.dumps(figures, indent=1))
+            print(f"Measured in {time.perf_counter() - start:.1f} s\n")
+            print(summary_text(summary, tuned=bool(arguments.configs)), flush=True)
     return int(summary["failed"] > 0)
 
 

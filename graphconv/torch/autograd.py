@@ -36,9 +36,8 @@ class _Convolution(torch.autograd.Function):
     def forward(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
         output = _output_layout(x, w)
         layout = (layout_of(x, output), layout_of(w, output), output)
-        operands = map(as_array, (x, w), layout)
-        shift = None if bias is None else as_array(bias)
-        return as_tensor(sync.forward(*operands, bias=shift, layout=layout, **geometry), output)
+        operands = (*map(as_array, (x, w), layout), None if bias is None else as_array(bias))
+        return as_tensor(sync.forward(*operands, layout=layout, **geometry), output)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

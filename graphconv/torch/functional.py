@@ -67,7 +67,8 @@ def _apply(
     rank: int, x: Tensor, w: Tensor, bias: Tensor | None, sizes: dict[str, Any], groups: int
 ) -> Tensor:
     if torch.compiler.is_compiling():  # it would try to trace the runtime
-        y: Tensor = torch.compiler.disable(_apply)(rank, x, w, bias, sizes, groups)
+        untraced = torch.compiler.disable(_apply)  # type: ignore[no-untyped-call]
+        y: Tensor = untraced(rank, x, w, bias, sizes, groups)
         return y
     x, w = _operand("input", x, rank + 1, rank + 2), _operand("weight", w, rank + 2)
     bias = None if bias is None else _operand("bias", bias, 1)

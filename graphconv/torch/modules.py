@@ -29,7 +29,7 @@ class _Transposed(_ConvTransposeNd):
         rank = len(self.kernel_size)
         sizes: Any = (self.stride, self.padding, self.kernel_size, rank, self.dilation)
         extra = self._output_padding(input, output_size, *sizes)
-        options = (*sizes[:2], extra, self.groups, self.dilation)
+        options: Any = (*sizes[:2], extra, self.groups, self.dilation)
         return TransposedConvolution(rank)(input, self.weight, self.bias, *options)
 
 
@@ -67,13 +67,14 @@ def convert(model: Model) -> Model:
     for module in model.modules():
         if not isinstance(module, tuple(_TWINS)) or isinstance(module, _Ordinary | _Transposed):
             continue
-        kind = type(module)
+        kind: type = type(module)
         if is_parametrized(module):  # its class must stay a direct child of the real one
             module.__class__ = type(kind.__name__, (_twin(kind.__bases__[0]),), dict(vars(kind)))
         else:
             module.__class__ = _twin(kind)
         if isinstance(module, LazyModuleMixin) and module.cls_to_become is not None:
-            module.cls_to_become = _twin(module.cls_to_become)
+            final: type = module.cls_to_become
+            module.cls_to_become = _twin(final)
     return model
 
 

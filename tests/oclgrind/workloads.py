@@ -77,6 +77,15 @@ def tensor_cores(target):
         yield run(direction, 1, 8, 8, (5,), (2,), dtype)
 
 
+def packing(target):
+    run = partial(convolution, target, "implicit_gemm_nhwc", "forward", padding=1, layout="NHWC")
+    yield run(1, 3, 8, (3, 5), (2, 2), "float16", config=lambda _: "pad=8,unfold=8")
+    tasks, check = run(1, 8, 8, (3, 5), (2, 2), "float16", groups=2, config=lambda _: "join=2")
+    # Without the GEMM every cell is NaN, so the repair has all of them to compute.
+    tasks.nodes = {name: node for name, node in tasks.nodes.items() if node.kind != "gemm"}
+    yield tasks, check
+
+
 def rearrangements(target):
     run = partial(convolution, target)
     yield run("implicit_gemm_nhwc", "forward", 1, 9, 11, (5, 7), (1, 2), "float16")
@@ -133,6 +142,7 @@ WORKLOADS = {
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
         (("cpu",), (measuring,)),
+        (("mma",), (packing,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
     )
     for backend in backends

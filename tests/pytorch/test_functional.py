@@ -112,7 +112,7 @@ def test_tensors_and_arrays_share_their_memory(dtype):
     seen, forward = [], sync.forward
 
     def spy(*arrays, **options):
-        seen.extend([*arrays, forward(*arrays, **options)])
+        seen.extend([*arrays[:2], forward(*arrays, **options)])
         return seen[-1]
 
     with mock.patch.object(sync, "forward", spy):
