@@ -3,7 +3,7 @@
  * SOURCE, RESULT   element types
  * CHANNELS_LAST    1 if inner is 1: then a vector holds neighbouring channels, and not terms
  * WIDTH            cells in a vector
- * GROUP            work-items in a group, 2^column_bits wide. With 1, rows may end in a short vector
+ * GROUP            work-items in a group, 2^column_bits wide. With 1, vectors may be short
  */
 
 #include "walk.cl"
@@ -43,7 +43,8 @@ void channel_sum(global const source_t *restrict source, global STORAGE(RESULT) 
     int part = get_group_id(0);
     const int column = take_digit(&part, job.column_tiles) * columns + (item & (columns - 1));
     const int channel = column * (CHANNELS_LAST ? WIDTH : 1);
-    const index_t end = channel < job.channels ? min((part + 1) * job.part_terms, job.term_count) : 0;
+    const index_t end =
+        channel < job.channels ? min((part + 1) * job.part_terms, job.term_count) : 0;
     source += (long)channel * job.inner;
 
     /* Blocks are added with Kahan's correction, so the error does not grow with their number. */

@@ -57,7 +57,8 @@ INLINE Step step_at(const Job *job, index_t index) {
 }
 
 /* Lanes past the last channel repeat it, which needs no branch. */
-INLINE loaded_t load_lanes(global const STORAGE(SOURCE) *cells, long stride, int lanes, bool packets) {
+INLINE loaded_t load_lanes(global const STORAGE(SOURCE) *cells, long stride, int lanes,
+                           bool packets) {
     if (packets && lanes == WIDTH) return READ_PACKET(SOURCE, cells);
     PACKET(SOURCE, WIDTH) loaded;
     EACH_LANE(i) loaded.lane[i] = cells[min(i, lanes - 1) * stride];
@@ -71,7 +72,8 @@ INLINE void store_lanes(global STORAGE(RESULT) *cells, long stride, int lanes, b
 }
 
 #define EACH_STEP(index) \
-    for (index_t index = (index_t)get_global_id(0) * STEPS, end = min((long)index + STEPS, job.count); \
+    for (index_t index = (index_t)get_global_id(0) * STEPS, \
+                 end = min((long)index + STEPS, job.count); \
          index < end; index++)
 
 #if TO_COLUMNS
@@ -105,8 +107,9 @@ void im2col(global const STORAGE(SOURCE) *restrict image, global STORAGE(RESULT)
                     const int cell = cell_of(w, step.pixel[2], min(base + i, w.taps - 1));
                     cells[i].whole = 0;
                     if (inside && base + i < w.taps && (uint)cell < (uint)w.size)
-                        cells[i].whole = load_lanes(image + from + cell * job.image.axis[2],
-                                                    job.image.channel, step.lanes, job.source_packets);
+                        cells[i].whole =
+                            load_lanes(image + from + cell * job.image.axis[2],
+                                       job.image.channel, step.lanes, job.source_packets);
                 }
                 UNROLL for (int i = 0; i < IN_FLIGHT; i++)
                     if (base + i < w.taps)
@@ -163,8 +166,8 @@ void col2im(global const STORAGE(SOURCE) *restrict columns, global STORAGE(RESUL
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
                 term[i] = 0;
                 if (w + i < hits[2].count)
-                    term[i] = load_lanes(columns + row + (w + i) * hits[2].step, job.columns.channel,
-                                         step.lanes, job.source_packets);
+                    term[i] = load_lanes(columns + row + (w + i) * hits[2].step,
+                                         job.columns.channel, step.lanes, job.source_packets);
             }
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) block += term[i];
             if (++rounds % BLOCK_ROUNDS == 0) blocks += block, block = 0;
@@ -173,8 +176,8 @@ void col2im(global const STORAGE(SOURCE) *restrict columns, global STORAGE(RESUL
         if (job.has_bias)
             EACH_LANE(i) if (i < step.lanes) total.lane[i] += LOAD(RESULT, bias + step.channel + i);
         if (job.has_addend)
-            EACH_LANE(i)
-                if (i < step.lanes) total.lane[i] += LOAD(RESULT, addend + cell + i * job.image.channel);
+            EACH_LANE(i) if (i < step.lanes)
+                total.lane[i] += LOAD(RESULT, addend + cell + i * job.image.channel);
         Stored sums;
         EACH_LANE(i) ENCODE(RESULT, &sums.lane[i], job.relu ? RELU(total.lane[i]) : total.lane[i]);
         store_lanes(image + cell, job.image.channel, step.lanes, job.result_packets, sums);

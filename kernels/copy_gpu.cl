@@ -26,7 +26,8 @@ void copy(ELEMENTWISE_PARAMETERS) {
             packet[p].whole = PACKET_AT(SOURCE, WIDTH, source + at.source);
         } else {
             UNROLL for (int i = 0; i < WIDTH; i++)
-                if (holds(lanes, start + i)) packet[p].lane[i] = source[at.source + i * lanes.source];
+                if (holds(lanes, start + i))
+                    packet[p].lane[i] = source[at.source + i * lanes.source];
         }
     }
     UNROLL for (int p = 0; p < PACKETS; p++) {
@@ -34,7 +35,8 @@ void copy(ELEMENTWISE_PARAMETERS) {
             PACKET_AT(RESULT, WIDTH, destination + target[p]) = packet[p].whole;
         } else {
             UNROLL for (int i = 0; i < WIDTH; i++)
-                if (i < count[p]) destination[target[p] + i * lanes.destination] = packet[p].lane[i];
+                if (i < count[p])
+                    destination[target[p] + i * lanes.destination] = packet[p].lane[i];
         }
     }
 }

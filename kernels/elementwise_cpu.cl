@@ -40,7 +40,8 @@ INLINE void do_cells(global const source_t *source, global result_t *destination
     for (; i < count; i++) {
         global const source_t *terms = source + at.source + i * row.source;
         sum_t sum = parts ? LOAD(SOURCE, terms) : 0;
-        for (int part = 1; part < parts; part++) sum += LOAD(SOURCE, terms + part * job->part_stride);
+        for (int part = 1; part < parts; part++)
+            sum += LOAD(SOURCE, terms + part * job->part_stride);
         value_t value = sum;
         const long cell = at.destination + i * row.destination;
         if (job->has_bias) value += LOAD(RESULT, bias + at.bias + i * row.bias);

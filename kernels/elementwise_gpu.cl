@@ -27,7 +27,8 @@ void elementwise(ELEMENTWISE_PARAMETERS) {
             #pragma unroll 4
             for (int part = row; part < job.parts; part += rows) {
                 PACKET(SOURCE, WIDTH) packet;
-                packet.whole = PACKET_AT(SOURCE, WIDTH, source + at.source + part * job.part_stride);
+                const long first = at.source + part * job.part_stride;
+                packet.whole = PACKET_AT(SOURCE, WIDTH, source + first);
                 UNROLL for (int i = 0; i < WIDTH; i++) {
                     const sum_t term = DECODE(SOURCE, &packet.lane[i]);
                     sum[i] = part == row ? term : sum[i] + term; /* 0 + -0 would lose the sign */
@@ -37,8 +38,8 @@ void elementwise(ELEMENTWISE_PARAMETERS) {
             for (int part = row; part < job.parts; part += rows) {
                 const long first = at.source + part * job.part_stride;
                 UNROLL for (int i = 0; i < WIDTH; i++) {
-                    const sum_t term =
-                        holds(lanes, start + i) ? LOAD(SOURCE, source + first + i * lanes.source) : 0;
+                    const long cell = first + i * lanes.source;
+                    const sum_t term = holds(lanes, start + i) ? LOAD(SOURCE, source + cell) : 0;
                     sum[i] = part == row ? term : sum[i] + term;
                 }
             }

@@ -33,7 +33,8 @@ INLINE float sum_at(global const cell_t *image, global const cell_t *filter, con
     image += job->image.offset + index * job->image.outer + group * job->image.group;
     filter += job->filter.offset + feature * job->filter.outer + group * job->filter.group;
     float sum = 0;
-    for (int flat = 0; flat < job->reach[0].taps * job->reach[1].taps * job->reach[2].taps; flat++) {
+    const int taps = job->reach[0].taps * job->reach[1].taps * job->reach[2].taps;
+    for (int flat = 0; flat < taps; flat++) {
         long cells = 0, weights = 0;
         int rest = flat;
         bool inside = true;

@@ -88,7 +88,8 @@ kernel void transpose(TRANSPOSE_PARAMETERS) {
             const int width = min(columns - column, BLOCK), filled = min(rows - row, BLOCK);
             const int height = min(padded_rows - row, BLOCK);
             /* A narrow block still loads whole lines, unless that would leave the tensor. */
-            if (height == BLOCK && from + (filled - 1) * job.source_pitch + BLOCK <= job.source_size) {
+            const long end = from + (filled - 1) * job.source_pitch + BLOCK;
+            if (height == BLOCK && end <= job.source_size) {
                 line_t line[BLOCK];
                 UNROLL for (int i = 0; i < BLOCK; i++) {
                     line[i] = 0;

@@ -47,7 +47,8 @@ void unfold(global const cell_t *restrict image, global cell_t *restrict lines, 
             const int h = top + row, w = left + cell;
             place[i] = row * job.pitch + cell * job.channels + channel;
             loaded[i] = 0;
-            if (first + i * GROUP < count && (uint)h < (uint)job.height && (uint)w < (uint)job.width)
+            const bool inside = (uint)h < (uint)job.height && (uint)w < (uint)job.width;
+            if (first + i * GROUP < count && inside)
                 loaded[i] =
                     image[h * job.row_stride + w * job.cell_stride + channel * job.channel_stride];
         }
@@ -57,7 +58,8 @@ void unfold(global const cell_t *restrict image, global cell_t *restrict lines, 
     barrier(CLK_LOCAL_MEM_FENCE);
 
     const int positions = min(job.tile_positions, job.positions - first_position);
-    for (int next = item; next < positions * job.tile_rows.value * job.packets.value; next += GROUP) {
+    const int packets = positions * job.tile_rows.value * job.packets.value;
+    for (int next = item; next < packets; next += GROUP) {
         int position = next;
         const int packet = take_digit(&position, job.packets);
         const int row = take_digit(&position, job.tile_rows);

@@ -15,7 +15,7 @@ from graphconv.kernels.gemm.lowering import GemmPolicy, strided
 from graphconv.kernels.gemm.simplify import simplified
 from graphconv.kernels.gemm.spec import Gemm, View
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import DType, TaskGraph, Tensor
+from graphconv.scheduler.tasks import DType, Node, TaskGraph, Tensor
 from graphconv.solvers.config import SolverConfig
 from graphconv.solvers.convolution import Convolution
 
@@ -39,6 +39,8 @@ class Tally:
     time_s: float = 0.0
     counted_nodes: int = 0
     gemms: list[tuple[Gemm, GemmConfig]] = field(default_factory=list)
+    repeats: dict[Hashable, tuple[Node, Gemm, GemmConfig]] = field(default_factory=dict)
+    """GEMMs that became a single node. Slices that share temporaries ask for the same again."""
 
 
 @dataclass(frozen=True)
@@ -80,16 +82,30 @@ class Builder:
 
     def gemm(self, name: str, gemm: Gemm) -> None:
         """Add a `gemm` node, and whatever its configuration needs around it."""
-        gemm, config = simplified(gemm), self.config.gemm
-        if self.config.tf32 and gemm.dtype == FLOAT32:
-            gemm = replace(gemm, tf32=True)
-        if config is None or not lowering.accepts(gemm, self.target, config):
-            wish = self.config
-            policy = GemmPolicy(not wish.lean, wish.max_splits, bool(wish.atomics))
-            config = lowering.default_config(gemm, self.target, policy)
-        lowering.emit_gemm(self.tasks, self.prefix + name, gemm, self.target, config)
-        self.tally.gemms.append((gemm, config))
+        name, tasks, tally = self.prefix + name, self.tasks, self.tally
+        key = (gemm, self.config)
+        if key in tally.repeats:
+            node, gemm, config = tally.repeats[key]
+            tasks.add(replace(node, name=name))
+        else:
+            gemm = simplified(gemm)
+            if self.config.tf32 and gemm.dtype == FLOAT32:
+                gemm = replace(gemm, tf32=True)
+            if self.estimate_s() + lowering.least_time_s(gemm, self.target) > tally.budget_s:
+                raise TooSlowError
+            config, size = self._gemm_config(gemm), len(tasks.nodes) + len(tasks.tensors)
+            lowering.emit_gemm(tasks, name, gemm, self.target, config)
+            if len(tasks.nodes) + len(tasks.tensors) == size + 1:
+                tally.repeats[key] = tasks.nodes[name], gemm, config
+        tally.gemms.append((gemm, config))
         self.estimate_s()
+
+    def _gemm_config(self, gemm: Gemm) -> GemmConfig:
+        wish = self.config
+        if wish.gemm and lowering.accepts(gemm, self.target, wish.gemm):
+            return wish.gemm
+        policy = GemmPolicy(not wish.lean, wish.max_splits, bool(wish.atomics))
+        return lowering.default_config(gemm, self.target, policy)
 
     def copy(
         self,

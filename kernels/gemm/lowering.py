@@ -10,7 +10,7 @@ from graphconv.kernels.divisor import round_up
 from graphconv.kernels.dtypes import FLOAT32, accumulator
 from graphconv.kernels.elementwise import Epilogue, emit_fill, emit_reduce
 from graphconv.kernels.gemm.backend import Backend, GemmConfig
-from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers
+from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_cores
 from graphconv.kernels.gemm.spec import Gemm, View
 from graphconv.kernels.strided import Strided, memory_time_s
 from graphconv.kernels.target import Target
@@ -18,6 +18,8 @@ from graphconv.scheduler.tasks import TaskGraph, Tensor
 
 _VECTOR = 8
 """Strides that are multiples of this stay so in a split's parts."""
+_LEAST_USEFUL_SHARE = 0.8
+"""Of the arithmetic, since a kernel may skip what lies in the padding."""
 _OFFSET_PERIOD = 128
 """No back end cares for more alignment than this many elements."""
 
@@ -87,6 +89,13 @@ def _total_s(gemm: Gemm, target: Target, config: GemmConfig) -> float:
     return (
         time_s + target.launch_s + memory_time_s(cells * accumulator(gemm.dtype).itemsize, target)
     )
+
+
+def least_time_s(gemm: Gemm, target: Target) -> float:
+    """About the least that any configuration takes. It costs far less than choosing one."""
+    if has_tensor_cores(gemm.dtype, target, tf32=gemm.tf32):
+        return gemm.traffic_bytes / target.bandwidth
+    return _LEAST_USEFUL_SHARE * gemm.flops / target.flops
 
 
 def accepts(gemm: Gemm, target: Target, config: GemmConfig) -> bool:

@@ -3,13 +3,24 @@
 import math
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple, TypeAlias
 
 Matrix: TypeAlias = tuple[tuple[Fraction, ...], ...]
 
 _POINTS = tuple(map(Fraction, ("0", "1", "-1", "2", "-2", "1/2", "-1/2", "4")))
 """Powers of two near one keep the coefficients exact and the cancellation small."""
+
+
+class _HashedOnce(tuple[tuple[Fraction, ...], ...]):
+    """Matrices are cache keys for every slice of a batch, and fractions are slow to hash."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class Filtering(NamedTuple):
@@ -40,7 +51,7 @@ def filtering(outputs: int, taps: int, spacing: int = 1) -> Filtering:
             columns.append(_spread(column, residue, spacing, outputs))
             filters.append(tuple(weights))
             data.append(_spread(row, residue, spacing, cells))
-    return Filtering(tuple(zip(*columns, strict=True)), tuple(filters), tuple(data))
+    return Filtering(*map(_HashedOnce, (zip(*columns, strict=True), filters, data)))
 
 
 def _products(outputs: int, taps: int) -> Iterable[tuple[Sequence[Fraction], ...]]:
