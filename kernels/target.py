@@ -43,4 +43,4 @@ class Target:
     @property
     def launch_s(self) -> float:
         """What one more node adds to a graph's time."""
-        return 2e-6 if self.device.is_gpu else 20e-6
+        return 1.5e-6 if self.device.is_gpu else 20e-6

@@ -6,7 +6,6 @@ from concurrent.futures import Future
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler import bare_launch
 from graphconv.scheduler.blocks import Allocator
 from graphconv.scheduler.device_info import describe
 from graphconv.scheduler.driver import driver_of
@@ -68,8 +67,9 @@ class Engine:
         """Schedule `tasks` and build its programs. Blocks."""
         for tensor in tasks.tensors.values():
             self.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
-        bare = self.driver.costly_events and bare_launch.is_available()
-        return Executable(self.schedule(tasks, workspace_limit), self.programs, self.pool, bare)
+        return Executable(
+            self.schedule(tasks, workspace_limit), self.programs, self.pool, self.driver
+        )
 
     def check_allocation(self, what: str, size: int) -> None:
         if size > self.info.max_allocation_bytes:

@@ -10,9 +10,10 @@ import numpy as np
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.bare_launch import BareLaunch
+from graphconv.scheduler.bare_launch import BareLaunch, is_available
 from graphconv.scheduler.blocks import Block, Kind
 from graphconv.scheduler.compiler import BuildError
+from graphconv.scheduler.driver import Driver
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.schedule import Schedule, Step
@@ -23,6 +24,7 @@ Buffers: TypeAlias = Mapping[str, Any]
 """What a kernel takes for each tensor: a buffer, a shared pointer, or None if it is empty."""
 
 _BINDINGS_PER_WORKSPACE = 128
+_STUB_BYTES = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +40,10 @@ class Launch:
 class Executable:
     """Making one builds its programs, and so blocks. Any number of runs may share it."""
 
-    def __init__(self, schedule: Schedule, programs: Programs, pool: Pool, bare: bool) -> None:
+    def __init__(self, schedule: Schedule, programs: Programs, pool: Pool, driver: Driver) -> None:
         self.schedule = schedule
-        self.launches = _build(schedule, programs, bare)
+        self._stubs = driver.stub_sub_buffers
+        self.launches = _build(schedule, programs, driver.costly_events and is_available())
         self.estimate_s = sum(step.node.estimate_s for step in schedule.steps)
         names = [repr(step.node.name) for step in schedule.steps]
         more = f" and {len(names) - 8} more" if len(names) > 8 else ""
@@ -84,7 +87,9 @@ class Executable:
             if len(workspace.parts) >= _BINDINGS_PER_WORKSPACE:
                 workspace.forget_bindings()
             parts = workspace.parts[self._key] = {
-                name: workspace.region(place.offset, max(place.size, 1))
+                name: workspace.region(
+                    place.offset, _STUB_BYTES if self._stubs else max(place.size, 1)
+                )
                 for name, place in self.schedule.buffers.items()
             }
         return parts

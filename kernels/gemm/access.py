@@ -53,13 +53,13 @@ def walks(gemm: Gemm, operand_vector: int, result_vector: int) -> Walks:
         origin = sum(o * s for o, s in zip(phase.origin, gemm.image.axes, strict=True))
         filter_features = [Digit(gemm.features, gemm.filter.outer)]
         grid_features = [Digit(gemm.features, gemm.grid.channel)]
-        image = (gemm.image, origin, *(image_positions, image_terms)[:: 1 if gemm.gathers else -1])
+        rows, depth = (image_positions, image_terms)[:: 1 if gemm.gathers else -1]
         weights = (gemm.filter, phase.filter_offset, filter_features, filter_terms)
         grid = (gemm.grid, phase.grid_offset, grid_features, grid_positions)
         other, result = (weights, grid) if gemm.gathers else (grid, weights)
         found.add(
             (
-                _walk(gemm, *image, operand_vector),
+                _walk(gemm, gemm.image, origin, rows, depth, operand_vector),
                 _walk(gemm, *other, operand_vector),
                 _walk(gemm, *result, 1 if gemm.split_stride % result_vector else result_vector),
             )

@@ -67,7 +67,7 @@ class GpuBackend(Backend[Config]):
 def _reduce_s(gemm: Gemm, target: Target, splits: int) -> float:
     if splits == 1:
         return 0.0
-    return target.launch_s + 2e-6 + result_bytes(gemm, splits) / target.bandwidth
+    return target.launch_s + 1.2e-6 + result_bytes(gemm, splits) / target.bandwidth
 
 
 def result_bytes(gemm: Gemm, splits: int) -> int:

@@ -211,7 +211,10 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
         store = cells * (itemsize if _stores_vectors(gemm) else 12) / 37 + 590
         # Power limits the clock, so idle multiprocessors speed up the others.
         busy_rounds = rounds * (share / rounds) ** 0.35
-        clocks = busy_rounds * mean_steps * step + rounds * store / sharing
+        clocks = (
+            max(busy_rounds * mean_steps, max(steps) / config.splits) * step
+            + rounds * store / sharing
+        )
         memory_s = gpu.traffic_s(gemm, target, config.splits)
         return 3e-6 + gpu.overlapped(clocks / target.clock_hz, memory_s, 3.7)
 
