@@ -1,11 +1,8 @@
 """What a driver allows beyond the specification, and what it forbids."""
 
-import sys
 from dataclasses import dataclass
 
 import pyopencl as cl
-
-_STUB_DRIVER = "580."
 
 
 @dataclass(frozen=True)
@@ -18,9 +15,8 @@ class Driver:
     """Whether keeping compiled programs on disk saves time."""
     costly_events: bool = False
     """An event costs device time, so launches that nothing waits for go without."""
-    stub_sub_buffers: bool = False
-    """A sub-buffer is a bare address, and overlapping ones are slow to launch with. So a temporary
-    gets one that spans only its first bytes, which never overlaps another."""
+    copies_sub_buffers: bool = False
+    """Each sub-buffer has memory of its own, and the driver copies between those that overlap."""
     simulated: bool = False
     """It checks every access itself, and only one thread may run its commands."""
     hop_s: float = 0.0
@@ -34,10 +30,8 @@ def driver_of(device: cl.Device) -> Driver:
         # PoCL has a cache of its own. Asking it for a binary compiles again, holding the GIL.
         return Driver(shares_host_memory=on_cpu, concurrent_writes=on_cpu, stores_binaries=False)
     if "NVIDIA" in platform:
-        # The specification does not let a kernel go past a sub-buffer's end: only where tested.
-        tested = sys.platform == "linux" and device.driver_version.startswith(_STUB_DRIVER)
         return Driver(
-            concurrent_writes=True, costly_events=True, stub_sub_buffers=tested, hop_s=23e-6
+            concurrent_writes=True, costly_events=True, copies_sub_buffers=True, hop_s=23e-6
         )
     if "Oclgrind" in platform:
         return Driver(stores_binaries=False, simulated=True)

@@ -67,9 +67,8 @@ class Engine:
         """Schedule `tasks` and build its programs. Blocks."""
         for tensor in tasks.tensors.values():
             self.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
-        return Executable(
-            self.schedule(tasks, workspace_limit), self.programs, self.pool, self.driver
-        )
+        schedule = self.schedule(tasks, workspace_limit)
+        return Executable(schedule, self.programs, self.pool, self.driver, workspace_limit)
 
     def check_allocation(self, what: str, size: int) -> None:
         if size > self.info.max_allocation_bytes:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,12 +11,13 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.bare_launch import BareLaunch, is_available
-from graphconv.scheduler.blocks import Block, Kind
+from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.compiler import BuildError
 from graphconv.scheduler.driver import Driver
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.schedule import Schedule, Step
+from graphconv.scheduler.slots import slots_of
 from graphconv.scheduler.stream import Stream
 from graphconv.scheduler.tasks import Access, Node, Role
 
@@ -24,7 +25,6 @@ Buffers: TypeAlias = Mapping[str, Any]
 """What a kernel takes for each tensor: a buffer, a shared pointer, or None if it is empty."""
 
 _BINDINGS_PER_WORKSPACE = 128
-_STUB_BYTES = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +40,16 @@ class Launch:
 class Executable:
     """Making one builds its programs, and so blocks. Any number of runs may share it."""
 
-    def __init__(self, schedule: Schedule, programs: Programs, pool: Pool, driver: Driver) -> None:
+    def __init__(
+        self, schedule: Schedule, programs: Programs, pool: Pool, driver: Driver, limit: int | None
+    ) -> None:
         self.schedule = schedule
-        self._stubs = driver.stub_sub_buffers
+        self._slots = slots_of(schedule.buffers) if driver.copies_sub_buffers else []
+        if limit is not None and sum(slot.size for slot in self._slots) > limit:
+            self._slots = []
+        self.needs: list[Need] = [(Kind.DEVICE, slot.size) for slot in self._slots]
+        if schedule.workspace_bytes and not self._slots:
+            self.needs = [(Kind.WORKSPACE, schedule.workspace_bytes)]
         self.launches = _build(schedule, programs, driver.costly_events and is_available())
         self.estimate_s = sum(step.node.estimate_s for step in schedule.steps)
         names = [repr(step.node.name) for step in schedule.steps]
@@ -80,16 +87,21 @@ class Executable:
             block.allocated = True
         return block.parts[self._key]
 
-    def workspace_buffers(self, workspace: Block) -> Buffers:
-        """A sub-buffer for each temporary. They stay with the block, for the next run."""
+    def workspace_buffers(self, blocks: Sequence[Block]) -> Buffers:
+        """Each temporary's buffer, given a block for each of `needs`."""
+        if not self._slots:
+            return self._sub_buffers(blocks[0]) if blocks else {}
+        pairs = zip(self._slots, blocks, strict=True)
+        return {name: block.buffer for slot, block in pairs for name in slot.names}
+
+    def _sub_buffers(self, workspace: Block) -> Buffers:
+        """They stay with the block, for the next run."""
         parts = workspace.parts.get(self._key)
         if parts is None:
             if len(workspace.parts) >= _BINDINGS_PER_WORKSPACE:
                 workspace.forget_bindings()
             parts = workspace.parts[self._key] = {
-                name: workspace.region(
-                    place.offset, _STUB_BYTES if self._stubs else max(place.size, 1)
-                )
+                name: workspace.region(place.offset, max(place.size, 1))
                 for name, place in self.schedule.buffers.items()
             }
         return parts

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from graphconv.scheduler.blocks import Block, Kind, Need
+from graphconv.scheduler.blocks import Block, Need
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.stream import Stream
@@ -51,14 +51,12 @@ class GraphWork(Work):
         self.description = executable.description
         self.estimate_s = executable.estimate_s
         self.is_slow_to_enqueue = len(executable.launches) > _MANY_LAUNCHES
-        if size := executable.schedule.workspace_bytes:
-            self.needs = [(Kind.WORKSPACE, size)]
+        self.needs = executable.needs
 
     def prepare(self, engine: Engine, blocks: Sequence[Block], buffers: dict[str, Any]) -> None:
         self.buffers = buffers
         buffers.update(self.executable.constant_buffers(engine.context))
-        if blocks:
-            buffers.update(self.executable.workspace_buffers(blocks[0]))
+        buffers.update(self.executable.workspace_buffers(blocks))
 
     def enqueue(self, engine: Engine, stream: Stream) -> None:
         self.executable.enqueue(stream, self.buffers)

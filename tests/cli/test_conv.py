@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import subprocess
 import sys
@@ -188,7 +187,7 @@ def test_help_touches_no_device(cli, monkeypatch, line):
 def test_the_module_exits_with_the_status():
     ran = subprocess.run(
         [sys.executable, "-m", "graphconv", "conv", "-F", "9"],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )

@@ -26,7 +26,8 @@ def held_stage(stage, runtime):
 
 
 @pytest.mark.parametrize("stage", ["compile", "allocation", "copy in", "kernel", "copy out"])
-def test_another_task_runs_while_a_stage_is_held(loop_name, stage):
+def test_another_task_runs_while_a_stage_is_held(loop_name, stage, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHCONV_CACHE_DIR", str(tmp_path))  # or a stored binary skips the compile
     c, order = case(batch=400), []
     x = c.x[::-1].copy()[::-1] if stage == "copy in" else c.x
     out = c.y * 0 if stage == "copy out" else None

@@ -12,6 +12,8 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.api.timing import time_plan
 from graphconv.scheduler.executable import Executable
+from graphconv.scheduler.schedule import Buffer
+from graphconv.scheduler.slots import slots_of
 from graphconv.scheduler.tasks import Program, Role, TaskGraph
 from tests.support.runtimes import (
     FLOAT32,
@@ -73,7 +75,9 @@ async def test_queues_that_write_parts_of_one_buffer_lose_nothing(runtime):
         assert_array_equal(await plan(values), np.outer(np.arange(1, parts + 1), values).ravel())
 
 
-async def test_every_temporary_is_a_sub_buffer_of_one_allocation(runtime, monkeypatch):
+async def test_every_temporary_is_a_sub_buffer_of_one_allocation_where_those_are_views(
+    runtime, monkeypatch
+):
     monkeypatch.delenv("GRAPHCONV_CHECK", raising=False)
     c = case()
     plan = await graphconv.plan(c.problem, solver="implicit_gemm_nhwc", runtime=runtime)
@@ -81,10 +85,35 @@ async def test_every_temporary_is_a_sub_buffer_of_one_allocation(runtime, monkey
         assert_array_equal(await plan(c.x, c.w), c.y)
     buffers = launch.call_args.args[3]
     assert len(plan.buffers) >= 3
+    if runtime._state.engine.driver.copies_sub_buffers:
+        whole = {buffers[name].int_ptr: buffers[name] for name in plan.buffers}.values()
+        assert [buffer.associated_memobject for buffer in whole] == [None] * len(whole)
+        return
     assert len({buffers[name].associated_memobject.int_ptr for name in plan.buffers}) == 1
     for name, place in plan.buffers.items():
-        size = 1 if runtime._state.engine.driver.stub_sub_buffers else place.size
-        assert (buffers[name].offset, buffers[name].size) == (place.offset, size)
+        assert (buffers[name].offset, buffers[name].size) == (place.offset, place.size)
+
+
+def test_temporaries_share_a_whole_buffer_only_if_all_of_them_share_a_byte():
+    layout = {"wide": (0, 900), "left": (0, 400), "right": (512, 300), "inner": (256, 100)}
+    slots = slots_of({name: Buffer(*place, ()) for name, place in layout.items()})
+    assert [(s.size, s.names) for s in slots] == [
+        (900, ["wide", "left", "inner"]),
+        (300, ["right"]),
+    ]
+
+
+async def test_a_limit_too_tight_for_whole_buffers_gets_one_allocation(runtime):
+    tasks, x, y = operands(1024)
+    halves = [tasks.temporary(name, (1024,), FLOAT32) for name in ("a", "b", "sum")]
+    wide = tasks.temporary("wide", (2048,), FLOAT32)
+    step(tasks, "a", x, None, halves[0])
+    step(tasks, "b", x, None, halves[1])
+    step(tasks, "sum", *halves)
+    step(tasks, "wide", halves[2], None, wide)
+    step(tasks, "last", x, wide, y)
+    engine = runtime._state.engine
+    assert sum(size for _, size in engine.compile(tasks, 12288).needs) <= 12288
 
 
 @pytest.mark.parametrize(("shift", "side"), [(1, "past the end"), (-1, "before the start")])
