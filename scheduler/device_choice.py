@@ -4,13 +4,14 @@ import logging
 import os
 import sys
 from contextlib import suppress
+from numbers import Integral
 from typing import TypeAlias
 
 import pyopencl as cl
 
 from graphconv.errors import DeviceError, ProblemError
 from graphconv.scheduler.compiler import BuildError
-from graphconv.scheduler.process import claim_driver
+from graphconv.scheduler.process import claim_driver, pinning_driver_threads
 from graphconv.scheduler.programs import compile_program
 from graphconv.scheduler.tasks import Program
 
@@ -32,7 +33,7 @@ def devices() -> list[cl.Device]:
     """Every OpenCL device, in the drivers' order. `Runtime(device=i)` opens the one at index i."""
     claim_driver()
     found: list[cl.Device] = []
-    with suppress(cl.Error):  # the loader raises when it has no driver
+    with pinning_driver_threads(), suppress(cl.Error):  # the loader raises when it has no driver
         for platform in cl.get_platforms():
             with suppress(cl.Error):
                 found += platform.get_devices()
@@ -46,7 +47,7 @@ def candidates(spec: DeviceSpec) -> list[cl.Device]:
         return sorted(spec.devices, key=_merit, reverse=True)
     if isinstance(spec, cl.Device):
         return [spec]
-    if isinstance(spec, bool) or not isinstance(spec, str | int | None):
+    if isinstance(spec, bool) or not isinstance(spec, str | Integral | None):
         raise ProblemError(
             f'device={spec!r} is not a device: pass "gpu", "cpu", an index into '
             "graphconv.devices(), part of a name, or a pyopencl Device or Context"

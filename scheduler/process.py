@@ -2,9 +2,22 @@
 
 import ctypes
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from graphconv.errors import DeviceError
 
+_POCL_THREAD_SETTINGS = (
+    "POCL_AFFINITY",
+    "POCL_CPU_MAX_CU_COUNT",
+    "POCL_CPU_MIN_CU_COUNT",
+    "POCL_MAX_COMPUTE_UNITS",
+    "POCL_MAX_PTHREAD_COUNT",
+    "POCL_PTHREAD_MIN_THREADS",
+)
+
+_starting_driver = threading.Lock()
 _driver_loaded = False
 _forked = False
 
@@ -33,6 +46,26 @@ def claim_driver() -> None:
     global _driver_loaded
     refuse_if_forked()
     _driver_loaded = True
+
+
+@contextmanager
+def pinning_driver_threads() -> Iterator[None]:
+    """If PoCL starts its threads inside this block, each keeps to a core of its own.
+
+    Linux often wakes two of them on one core, and leaves them there for milliseconds. PoCL pins
+    thread i to core i, which is right only if it has a thread for every core and may use them all.
+    """
+    with _starting_driver:
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        configured = any(name in os.environ for name in _POCL_THREAD_SETTINGS)
+        if configured or allowed != set(range(os.cpu_count() or 1)):
+            yield
+            return
+        os.environ["POCL_AFFINITY"] = "1"
+        try:
+            yield
+        finally:
+            del os.environ["POCL_AFFINITY"]  # a child process may be given fewer cores
 
 
 def keep_for_ever(objects: object) -> None:
