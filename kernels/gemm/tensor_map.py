@@ -58,8 +58,9 @@ class TensorMap:
         """The copy engine's mean time for a line, as measured on an H200."""
         line, *outer = self.dimensions
         ragged_share = (line.size % line.box != 0) / ceil_div(line.size, line.box)
-        misaligned = any(d.stride % 16 for d in outer if d.size > 1)
-        return 1.6 + (4.5 if misaligned else 2.2) * ragged_share + 1.5 * misaligned
+        alignment = math.gcd(line.box, *(d.stride for d in outer if d.size > 1))
+        straddles_lines, straddles_sectors = alignment < line.box, alignment < 16
+        return 2.25 + 2.4 * ragged_share + 1.0 * straddles_lines + 3.0 * straddles_sectors
 
     def fields(self) -> tuple[Any, ...]:
         dimensions = (*self.dimensions, *[Dimension(1, 0)] * DIMENSIONS)[:DIMENSIONS]

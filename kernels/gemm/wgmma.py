@@ -205,18 +205,16 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
         share = _tile_count(gemm, config) / target.device.compute_units
         rounds = math.ceil(share)
         sharing = min(rounds, config.resident)
-        multiply = max(cells * tensor_map.step_depth(gemm) / 1680, _copy_clocks(gemm, config))
-        step = gpu.overlapped(multiply, 1900 / (config.stages * sharing), 1.7)
+        multiply = cells * tensor_map.step_depth(gemm) / 1700 * (1 + 0.14 * (sharing - 1))
+        latency = 890 / (config.stages * sharing)
+        step = gpu.overlapped(max(multiply, _copy_clocks(gemm, config)), latency, 1.8)
         itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
-        store = cells * (itemsize if _stores_vectors(gemm) else 12) / 37 + 590
+        store = cells * (itemsize if _stores_vectors(gemm) else 12) / 21 / sharing**0.22
         # Power limits the clock, so idle multiprocessors speed up the others.
-        busy_rounds = rounds * (share / rounds) ** 0.35
-        clocks = (
-            max(busy_rounds * mean_steps, max(steps) / config.splits) * step
-            + rounds * store / sharing
-        )
-        memory_s = gpu.traffic_s(gemm, target, config.splits)
-        return 3e-6 + gpu.overlapped(clocks / target.clock_hz, memory_s, 3.7)
+        busy_rounds = rounds * (share / rounds) ** 0.13
+        clocks = max(busy_rounds * mean_steps, max(steps) / config.splits) * step + rounds * store
+        memory_s = gemm.traffic_bytes / target.bandwidth  # a split's parts stay in the cache
+        return 2.2e-6 + gpu.overlapped(clocks / target.clock_hz, memory_s, 3.2)
 
     def emit(
         self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: WgmmaConfig
