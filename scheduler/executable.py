@@ -1,5 +1,6 @@
 """A schedule with its kernels built and their values set: what a run enqueues."""
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -24,6 +25,8 @@ from graphconv.scheduler.tasks import Access, Node, Role
 Buffers: TypeAlias = Mapping[str, Any]
 """What a kernel takes for each tensor: a buffer, a shared pointer, or None if it is empty."""
 
+NULL_POINTER = bytes(ctypes.sizeof(ctypes.c_void_p))
+"""As a kernel's argument. Only the newest pyopencl takes None."""
 _BINDINGS_PER_WORKSPACE = 128
 
 
@@ -156,7 +159,8 @@ class Executable:
         kernel, node = launch.kernel, launch.step.node
         with self._lock:
             for index, name in launch.buffers:
-                kernel.set_arg(index, buffers[name])
+                buffer = buffers[name]
+                kernel.set_arg(index, NULL_POINTER if buffer is None else buffer)
             if launch.bare is not None and not needs_event:
                 launch.bare.enqueue(queue, waits)
                 return None
@@ -203,7 +207,7 @@ def _kernel_with_values(program: cl.Program, node: Node) -> cl.Kernel:
     for index, argument in enumerate(node.arguments):
         if not isinstance(argument, Access):
             try:
-                kernel.set_arg(index, None if argument is None else argument.tobytes())
+                kernel.set_arg(index, NULL_POINTER if argument is None else argument.tobytes())
             except cl.Error as error:
                 raise DeviceError(f"{where} refuses its argument {index}: {error}") from error
     return kernel

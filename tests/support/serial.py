@@ -8,6 +8,7 @@ import pyopencl as cl
 
 from graphconv.kernels.target import Target
 from graphconv.scheduler.device_info import describe
+from graphconv.scheduler.executable import NULL_POINTER
 from graphconv.scheduler.programs import compile_program
 from graphconv.scheduler.tasks import Access, Role
 
@@ -52,9 +53,9 @@ def bind(node, buffers):
     kernel = cl.Kernel(built(node.program), node.kernel)
     for index, argument in enumerate(node.arguments):
         if isinstance(argument, Access):
-            kernel.set_arg(index, buffers[argument.tensor.name])
+            kernel.set_arg(index, buffers[argument.tensor.name] or NULL_POINTER)
         else:
-            kernel.set_arg(index, None if argument is None else argument.tobytes())
+            kernel.set_arg(index, NULL_POINTER if argument is None else argument.tobytes())
     return kernel
 
 
