@@ -8,7 +8,7 @@ from graphconv.api.convolutions import (
     backward_weights,
     forward,
 )
-from graphconv.api.current import set_default_runtime
+from graphconv.api.current import set_default_runtime, to_device, to_host
 from graphconv.api.finding import find
 from graphconv.api.graph import Graph
 from graphconv.api.planning import plan
@@ -48,4 +48,6 @@ __all__ = [
     "set_default_runtime",
     "solutions",
     "sync",
+    "to_device",
+    "to_host",
 ]

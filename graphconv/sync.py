@@ -1,8 +1,9 @@
 """Blocking twins of graphconv's coroutine functions. They work inside a running loop too."""
 
 from graphconv.api import convolutions as _convolutions
+from graphconv.api import current as _current
 from graphconv.api import finding as _finding
-from graphconv.api.blocking import BlockingPlan, plan, to_device, to_host
+from graphconv.api.blocking import BlockingPlan, plan
 from graphconv.api.blocking import blocking as _blocking
 
 forward = _blocking(_convolutions.forward)
@@ -11,6 +12,8 @@ backward_weights = _blocking(_convolutions.backward_weights)
 backward_bias = _blocking(_convolutions.backward_bias)
 backward = _blocking(_convolutions.backward)
 find = _blocking(_finding.find)
+to_device = _blocking(_current.to_device)
+to_host = _blocking(_current.to_host)
 
 __all__ = [
     "BlockingPlan",

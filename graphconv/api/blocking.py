@@ -4,16 +4,10 @@ import functools
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar, Unpack
 
-from pyopencl.array import Array
-
 from graphconv.api import planning
-from graphconv.api.arrays import common_context
-from graphconv.api.current import current_runtime
 from graphconv.api.graph import Graph
 from graphconv.api.plans import Plan, PlanDescription
-from graphconv.api.runtime import Runtime
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.inspection import DebugReport
 from graphconv.scheduler.waiting import run_blocking
 
@@ -51,17 +45,3 @@ class BlockingPlan(PlanDescription):
 def plan(problem: Problem | Graph, **options: Unpack[planning.PlanOptions]) -> BlockingPlan:
     """Choose a solver for `problem` and compile it, or do so for every operation of a graph."""
     return BlockingPlan(run_blocking(planning.plan(problem, **options)))
-
-
-def to_device(array: Any, *, runtime: Runtime | None = None) -> Array:
-    """A C-contiguous copy of `array` on the device."""
-    return run_blocking(_runtime_for(array, runtime).to_device(array))
-
-
-def to_host(array: Array, *, runtime: Runtime | None = None) -> HostArray:
-    """A C-contiguous NumPy copy of `array`."""
-    return run_blocking(_runtime_for(array, runtime).to_host(array))
-
-
-def _runtime_for(array: object, given: Runtime | None) -> Runtime:
-    return current_runtime(given, common_context([("array", array)]))

@@ -1,13 +1,17 @@
-"""Decides which runtime a call uses."""
+"""Decides which runtime a call uses, and copies arrays through it."""
 
 import threading
 from collections import OrderedDict
+from typing import Any
 
 import pyopencl as cl
+from pyopencl.array import Array
 
+from graphconv.api.arrays import common_context
 from graphconv.api.runtime import Runtime, entered
 from graphconv.errors import ProblemError
 from graphconv.problem.options import shown
+from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.process import refuse_if_forked
 
 MAX_KEPT = 8
@@ -47,6 +51,16 @@ def current_runtime(given: object = None, context: cl.Context | None = None) -> 
                 del _kept[next(key for key in _kept if key is not None)]
         _kept.move_to_end(context)
         return runtime
+
+
+async def to_device(array: Any, *, runtime: Runtime | None = None) -> Array:
+    """A C-contiguous copy of `array` on the device."""
+    return await current_runtime(runtime, common_context([("array", array)])).to_device(array)
+
+
+async def to_host(array: Array, *, runtime: Runtime | None = None) -> HostArray:
+    """A C-contiguous NumPy copy of `array`."""
+    return await current_runtime(runtime, common_context([("array", array)])).to_host(array)
 
 
 def _checked(runtime: object) -> Runtime:

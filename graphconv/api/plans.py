@@ -16,7 +16,6 @@ from graphconv.api.runtime import check_context
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.problem.options import Shape, shown
-from graphconv.scheduler.dumps import dump_schedule, schedule_html, schedule_text
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.inspection import CheckedWork, DebugReport, DebugWork
 from graphconv.scheduler.ports import AnyArray, Port
@@ -51,7 +50,7 @@ class Recipe:
 
 
 class PlanDescription:
-    """What a plan can say about itself without running."""
+    """What a plan can say about itself without running. The dumps are slow to import."""
 
     def __init__(self, recipe: Recipe, executable: Executable) -> None:
         self._recipe = recipe
@@ -78,15 +77,21 @@ class PlanDescription:
 
     def dump(self, path: str | os.PathLike[str]) -> None:
         """Write the graph in the format of the suffix: .json, .dot, .txt, .svg or .html."""
+        from graphconv.scheduler.dumps import dump_schedule
+
         dump_schedule(self._executable.schedule, path, title=self._recipe.title)
 
     def __str__(self) -> str:
+        from graphconv.scheduler.dumps import schedule_text
+
         return schedule_text(self._executable.schedule, self._recipe.title)
 
     def __repr__(self) -> str:
         return f"<graphconv.{type(self).__name__}: {self._recipe.title}>"
 
     def _repr_html_(self) -> str:
+        from graphconv.scheduler.dumps import schedule_html
+
         return schedule_html(self._executable.schedule, self._recipe.title)
 
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyopencl as cl
 
-from graphconv.scheduler.dumps import dump_timeline, timeline_html, timeline_text
 from graphconv.scheduler.schedule import Schedule, make_schedule
 from graphconv.scheduler.stream import Timing
 from graphconv.scheduler.tasks import TaskGraph
@@ -57,15 +56,21 @@ class Profile:
 
     def dump(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace (.json), or a page with the timeline (.html)."""
+        from graphconv.scheduler.dumps import dump_timeline
+
         dump_timeline(self._runs(), path)
 
     def __str__(self) -> str:
+        from graphconv.scheduler.dumps import timeline_text
+
         return timeline_text(self._runs())
 
     def __repr__(self) -> str:
         return f"<graphconv.Profile: {len(self.nodes)} nodes, {self.kernel_ms:.3f} ms>"
 
     def _repr_html_(self) -> str:
+        from graphconv.scheduler.dumps import timeline_html
+
         return timeline_html(self._runs())
 
     def _runs(self) -> list[RunTimes]:

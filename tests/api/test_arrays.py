@@ -195,5 +195,7 @@ async def test_device_arrays_that_cannot_be_used_are_refused(runtime):
 
 @pytest.mark.parametrize("array", [np.array(2.5), np.arange(7), np.array([True]), np.ones((2, 0))])
 async def test_any_numbers_go_to_the_device_and_back(runtime, array):
-    copy = await runtime.to_host(await runtime.to_device(array))
+    there = await graphconv.to_device(array, runtime=runtime)
+    assert there.context == runtime.context
+    copy = await graphconv.to_host(there, runtime=runtime)
     assert_array_equal(copy, array, strict=True)

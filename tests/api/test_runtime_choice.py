@@ -3,6 +3,7 @@
 import asyncio
 from unittest import mock
 
+import numpy as np
 import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
@@ -24,7 +25,8 @@ def test_a_device_is_named_in_many_ways(device, monkeypatch):
     index = graphconv.devices().index(device)
     kind = "gpu" if device.type & cl.device_type.GPU else "cpu"
     context = cl.Context([device])
-    for spec in (index, str(index), device, device.name.strip()[1:].upper(), kind, context):
+    name = device.name.strip()[1:].upper()
+    for spec in (index, np.int64(index), str(index), device, name, kind, context):
         with Runtime(spec) as runtime:
             assert runtime.device.name == device.name
     assert runtime.context == context
