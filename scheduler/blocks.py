@@ -62,6 +62,8 @@ class Block:
         self.parts: dict[object, dict[str, cl.Buffer | None]] = {}
         """The tensors' buffers, for each executable that was bound to this block lately."""
         self.sub_buffers: SubBuffers | None = None
+        self.was_lent = False
+        """A caller held its buffer as a result, and may have left commands or views of it."""
         self.fence: cl.Event | None = None
         """Follows what a caller enqueued while it held this block as a result."""
         self.fence_queue: cl.CommandQueue | None = None
@@ -81,9 +83,11 @@ class Block:
 
     def is_idle(self) -> bool:
         """Whether the caller who last held the block has no command left that may use it."""
-        if self.fence is not None:
-            if self.fence.command_execution_status > 0 or self.buffer.reference_count > 1:
+        if self.was_lent:
+            fenced_off = self.fence is not None and self.fence.command_execution_status > 0
+            if fenced_off or self.buffer.reference_count > 1:
                 return False
+            self.was_lent = False
             self.fence = self.fence_queue = None
         return True
 

@@ -17,6 +17,8 @@ class Driver:
     """An event costs device time, so launches that nothing waits for go without."""
     copies_sub_buffers: bool = False
     """Each sub-buffer has memory of its own, and the driver copies between those that overlap."""
+    counts_buffer_uses: bool = False
+    """A buffer's reference count includes the commands that still have to use it."""
     simulated: bool = False
     """It checks every access itself, and only one thread may run its commands."""
     hop_s: float = 0.0
@@ -28,7 +30,12 @@ def driver_of(device: cl.Device) -> Driver:
     if "Portable Computing Language" in platform:
         on_cpu = bool(device.type & cl.device_type.CPU)
         # PoCL has a cache of its own. Asking it for a binary compiles again, holding the GIL.
-        return Driver(shares_host_memory=on_cpu, concurrent_writes=on_cpu, stores_binaries=False)
+        return Driver(
+            shares_host_memory=on_cpu,
+            concurrent_writes=on_cpu,
+            stores_binaries=False,
+            counts_buffer_uses=on_cpu,
+        )
     if "NVIDIA" in platform:
         return Driver(
             concurrent_writes=True, costly_events=True, copies_sub_buffers=True, hop_s=23e-6

@@ -1,5 +1,6 @@
 """Copies between host arrays, on several threads when one could not keep up with the link."""
 
+import mmap
 from concurrent.futures import wait
 from typing import Any, TypeAlias
 
@@ -13,6 +14,17 @@ HostArray: TypeAlias = npt.NDArray[Any]
 
 _PIECE_BYTES = 2 << 20
 _MOST_THREADS = 8
+
+
+def is_revocable(array: HostArray) -> bool:
+    """Whether `array` lies in a mapping or a foreign buffer, such as shared memory.
+
+    Closing one unmaps it under the array, so nothing may read it once a cancelled call has raised.
+    """
+    owner: object = array
+    while (base := getattr(owner, "base", None)) is not None:
+        owner = base
+    return isinstance(owner, (mmap.mmap, memoryview))
 
 
 class HostCopier:

@@ -23,6 +23,8 @@ class Lane:
         self.waiter = waiter or Workers("wait")
         self.key: Hashable = None
         self.runs = 0
+        self.is_stuck = False
+        """A run was given up whose commands may never end, and so neither may those behind it."""
 
     def queue(self, index: int, profiled: bool) -> cl.CommandQueue:
         """Profiling slows every enqueue, so it has queues of its own."""

@@ -9,6 +9,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.scheduler.blocks import Block
+from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.process import is_forked
@@ -29,33 +30,44 @@ class _HostLoan:
         }
 
     def __del__(self) -> None:
-        if not sys.is_finalizing():
+        if not sys.is_finalizing() and not is_forked():
             self._pool.give_back(self._block)
 
 
 class _DeviceLoan:
-    """Lives as long as the result's buffer object, which all its views share."""
+    """Lives as long as the result's buffer object, which all its views share.
+
+    The caller may drop the array with kernels of its own still to run. Unless the driver shows
+    those in the buffer's reference count, a fence follows them.
+    """
 
     def __init__(
-        self, pool: Pool, block: Block, queue: cl.CommandQueue, events: list[cl.Event]
+        self, engine: Engine, block: Block, queue: cl.CommandQueue, events: list[cl.Event]
     ) -> None:
-        self._pool = pool
+        self._pool = engine.pool
         self._block = block
-        self._queue = queue
         self._events = events
+        self._queue = None
+        if not engine.driver.counts_buffer_uses:
+            # The caller's own handle is void once its `with` block has ended.
+            self._queue = cl.CommandQueue.from_int_ptr(queue.int_ptr)
+        block.was_lent = True
 
     def __del__(self) -> None:
         if sys.is_finalizing() or is_forked():
             return
         try:
-            # The caller may have dropped the array with kernels of its own still to run.
-            pending = [event for event in self._events if event.command_execution_status > 0]
-            self._block.fence = cl.enqueue_marker(self._queue, pending or None)
-            self._block.fence_queue = self._queue
-            self._queue.flush()
+            if self._queue is not None:
+                self._fence(self._queue)
         except cl.Error:
             return  # so the driver frees the block instead, when that is safe
         self._pool.give_back(self._block)
+
+    def _fence(self, queue: cl.CommandQueue) -> None:
+        pending = [event for event in self._events if event.command_execution_status > 0]
+        self._block.fence = cl.enqueue_marker(queue, pending or None)
+        self._block.fence_queue = queue
+        queue.flush()
 
 
 def lend_to_host(pool: Pool, block: Block, tensor: Tensor) -> HostArray:
@@ -63,10 +75,10 @@ def lend_to_host(pool: Pool, block: Block, tensor: Tensor) -> HostArray:
     return np.ndarray(tensor.shape, tensor.dtype, loan)
 
 
-def lend_to_device(pool: Pool, block: Block, tensor: Tensor, queue: cl.CommandQueue) -> Array:
+def lend_to_device(engine: Engine, block: Block, tensor: Tensor, queue: cl.CommandQueue) -> Array:
     events: list[cl.Event] = []
     handle: Any = cl.Buffer.from_int_ptr(block.buffer.int_ptr)
-    handle.graphconv_loan = _DeviceLoan(pool, block, queue, events)
+    handle.graphconv_loan = _DeviceLoan(engine, block, queue, events)
     shape, itemsize = tensor.shape, tensor.dtype.itemsize
     strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     # The checks of the ordinary constructor would cost a fifth of a small call.

@@ -10,7 +10,7 @@ from pyopencl.array import Array
 from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.host_copy import HostArray, is_revocable
 from graphconv.scheduler.lending import lend_to_device, lend_to_host
 from graphconv.scheduler.stream import Stream
 from graphconv.scheduler.tasks import Tensor
@@ -28,6 +28,8 @@ class Port:
     needs: Sequence[Need] = ()
     host_bytes = 0
     """What the host must copy."""
+    revocable = False
+    """Whether the caller can free the array's memory although the run still refers to it."""
     buffer: Any = None
     lent: Block | None = None
     """The block that went to the caller as a result."""
@@ -76,6 +78,7 @@ class StagedInput(Port):
     def __init__(self, engine: Engine, tensor: Tensor, array: HostArray) -> None:
         super().__init__(tensor, array)
         self.host_bytes = tensor.nbytes
+        self.revocable = is_revocable(array)
         self.needs = [(kind, tensor.nbytes) for kind in _staging_kinds(engine)]
 
     def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
@@ -171,7 +174,7 @@ class DeviceResult(Port):
 
     def deliver(self, engine: Engine) -> AnyArray:
         self.lent = self._block
-        return lend_to_device(engine.pool, self._block, self.tensor, self._queue)
+        return lend_to_device(engine, self._block, self.tensor, self._queue)
 
 
 def _staging_kinds(engine: Engine) -> tuple[Kind, ...]:

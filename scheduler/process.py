@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from graphconv.errors import DeviceError
 
@@ -63,9 +63,29 @@ def pinning_driver_threads() -> Iterator[None]:
             return
         os.environ["POCL_AFFINITY"] = "1"
         try:
-            yield
+            with _starting_batch_threads():
+                yield
         finally:
             del os.environ["POCL_AFFINITY"]  # a child process may be given fewer cores
+
+
+@contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """Threads that start inside this block do not preempt the thread that wakes them.
+
+    Otherwise the one that is pinned to the caller's core interrupts it at every enqueue.
+    """
+    priority = os.sched_param(0)
+    switched = False
+    with suppress(OSError):  # a sandbox may forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+            switched = True
+    try:
+        yield
+    finally:
+        if switched:
+            os.sched_setscheduler(0, os.SCHED_OTHER, priority)
 
 
 def keep_for_ever(objects: object) -> None:

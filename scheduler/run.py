@@ -68,7 +68,9 @@ class Run:
         """None for a run that succeeds on the caller's thread, where a future only costs time."""
         self._lock = threading.Lock()
         """Orders cancellation against the steps that touch the caller's arrays."""
-        self._cancelled = self._delivering = False
+        self._cancelled = False
+        self._copying = False
+        """Whether a host copy is under way that must end before a cancelled call raises."""
 
     async def result(self) -> Outcome:
         listeners = self._engine.listeners
@@ -125,11 +127,11 @@ class Run:
         return size <= INLINE_BYTES
 
     def _cancel(self) -> bool:
-        """Stop what has not begun. True if a copy to the caller's array is under way."""
+        """Stop what has not begun. True if the caller must wait for a copy."""
         self._engine.pool.withdraw(self._claim)
         with self._lock:
             self._cancelled = True
-            return self._delivering
+            return self._copying
 
     def _start(self, inline: bool = False) -> None:
         ended = False
@@ -137,9 +139,12 @@ class Run:
             if is_exiting():
                 raise DeviceError("the process is exiting")
             self._engine.check_health()
+            with self._lock:
+                self._copying = not self._cancelled and any(p.revocable for p in self._ports)
             if not self._cancelled:
                 self._prepare()
             with self._lock:
+                self._copying = False
                 last = None if self._cancelled else self._enqueue()
             ended = inline and last is not None and self._poll(last)
         except BaseException as error:
@@ -216,9 +221,10 @@ class Run:
         """Wait for the device. False if it may still use the memory, or has spoilt it."""
         engine, failure = self._engine, None
         try:
-            stream.wait_for_callers()
+            stream.wait_for_callers(lambda: engine.fault)
         except DeviceError as error:
             # Some drivers never end a command that waits for a failed one, so do not wait.
+            stream.lane.is_stuck = True
             keep_for_ever((stream, self._ports, self._claim.blocks, self._work))
             failure = str(error)
         else:
@@ -239,7 +245,7 @@ class Run:
         with self._lock:
             if self._cancelled:
                 return _NO_OUTCOME
-            self._delivering = True
+            self._copying = True
         results = [port.deliver(self._engine) for port in self._outputs]
         return Outcome(results, stream.timings() if self._profiled else [])
 

@@ -1,7 +1,7 @@
 """The commands of one run: what each must follow, and how to tell when all have ended."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
@@ -108,13 +108,17 @@ class Stream:
         last_queue.flush()
         return event
 
-    def wait_for_callers(self) -> None:
-        """Wait for the caller's own commands. Polls, so that exit need not wait for them."""
+    def wait_for_callers(self, fault: Callable[[], str | None]) -> None:
+        """Wait for the caller's own commands. Polls, so that exit or a fault can end the wait."""
+        if self.lane.is_stuck:
+            raise DeviceError(fault())
         nap_s = 20e-6
         for event in self._foreign:
             while (status := event.command_execution_status) > 0:
                 if is_exiting(for_s=_EXIT_GRACE_S):
                     raise DeviceError("the process is exiting")
+                if reason := fault():
+                    raise DeviceError(reason)
                 time.sleep(nap_s)
                 nap_s = min(1.5 * nap_s, _LONGEST_NAP_S)
             if status < 0:

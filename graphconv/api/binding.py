@@ -12,6 +12,7 @@ from graphconv.errors import ProblemError
 from graphconv.kernels.copy import emit_copy
 from graphconv.kernels.strided import MAX_DIMENSIONS, Strided, dense_strides
 from graphconv.scheduler.executable import Executable
+from graphconv.scheduler.host_copy import is_revocable
 from graphconv.scheduler.ports import (
     AnyArray,
     BorrowedInput,
@@ -35,7 +36,7 @@ async def input_port(state: RuntimeState, tensor: Tensor, array: AnyArray, borro
         return Port(tensor)
     if isinstance(array, Array):
         return await _device_port(state, tensor, array, is_output=False)
-    if borrow and state.engine.driver.shares_host_memory:
+    if borrow and state.engine.driver.shares_host_memory and not is_revocable(array):
         flags = array.flags
         if flags.c_contiguous and array.dtype.isnative and flags.aligned:
             return BorrowedInput(tensor, array)

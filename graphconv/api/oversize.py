@@ -16,9 +16,9 @@ from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import accumulator
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.host_copy import HostArray, is_revocable
 from graphconv.scheduler.tasks import DType
-from graphconv.scheduler.waiting import wait
+from graphconv.scheduler.waiting import wait, wait_uninterrupted
 
 _BATCHED = ("x", "y", "dx", "dy")
 _SLICES_IN_LIMIT = 8
@@ -61,7 +61,7 @@ async def convolve_in_slices(
         sliced = {key: array[rows] if key in _BATCHED else array for key, array in inputs.items()}
         if working != problem.dtype:
             for key, array in sliced.items():
-                sliced[key] = await wait(state.planner.submit(array.astype, working))
+                sliced[key] = await _widened(state, array, working)
         input_shape = (rows.stop - start, *problem.input_shape[1:])
         part = replace(problem, input_shape=input_shape, dtype=working)
         plan = await problem_plan(state, part, selection)
@@ -75,6 +75,15 @@ async def convolve_in_slices(
     with np.errstate(over="ignore"):
         result[...] = (await plan._run({"dy": stacked}, {}))["db"].reshape(shape)
     return result
+
+
+async def _widened(state: RuntimeState, array: HostArray, dtype: DType) -> HostArray:
+    copied = state.planner.submit(np.astype, array, dtype)
+    try:
+        return await wait(copied)
+    finally:
+        if is_revocable(array):
+            await wait_uninterrupted(copied)
 
 
 def _span(array: Any) -> int:

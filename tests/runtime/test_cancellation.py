@@ -1,4 +1,5 @@
 import asyncio
+import mmap
 import random
 import time
 
@@ -192,3 +193,30 @@ def test_cancelling_at_random_moments_hurts_no_neighbour(sized, staged, loop, gi
 
     anyio.run(main, backend=loop)
     assert all((out == -999).all() for out in cancelled)
+
+
+async def test_a_mapped_input_may_be_closed_once_its_cancelled_call_has_raised(runtime):
+    c = case(batch=400)
+
+    def mapped():
+        memory = mmap.mmap(-1, c.x.nbytes)
+        x = np.ndarray(c.x.shape, c.x.dtype, memory)
+        x[...] = c.x
+        return memory, asyncio.create_task(graphconv.forward(x, c.w, padding=1, runtime=runtime))
+
+    with holding_kernels(runtime) as gate:
+        memory, task = mapped()
+        await until(gate.reached.is_set)
+        await cancel(task)
+        memory.close()
+    await drained(runtime)
+
+    with holding(HostCopier, "copy") as hold:
+        memory, task = mapped()
+        await until(hold.reached.is_set)
+        task.cancel()
+        await asyncio.wait([task], timeout=0.02)
+        assert not task.done()
+    await cancel(task)
+    memory.close()
+    await drained(runtime)

@@ -20,6 +20,8 @@ from graphconv.scheduler.compiler import BuildError
 from graphconv.scheduler.executable import Executable
 from tests.support.runtimes import (
     FLOAT32,
+    PATIENCE_S,
+    Gate,
     case,
     diamond,
     diamond_result,
@@ -159,3 +161,20 @@ async def test_an_operand_whose_event_failed_is_refused(runtime):
     with pytest.raises(graphconv.DeviceError, match=r"\.events failed"):
         await graphconv.forward(x, c.w, padding=1, runtime=runtime)
     await drained(runtime)
+
+
+async def test_a_fault_ends_the_calls_that_wait_for_their_operands():
+    c = case()
+    async with open_runtime() as runtime:
+        x = await runtime.to_device(c.x)
+        with Gate(runtime.context) as gate:
+            x.add_event(gate.event)
+            waiting = asyncio.create_task(graphconv.forward(x, c.w, padding=1))
+            await until(lambda: x.events[-1] != gate.event)
+            with failing(stream, "wait_for_event") as fired, holding_kernels(runtime):
+                failed = asyncio.create_task(graphconv.forward(c.x, c.w, padding=1))
+                await until(lambda: fired)
+            for call in (failed, waiting):
+                with pytest.raises(graphconv.DeviceError, match=r"node.*must be reopened"):
+                    await asyncio.wait_for(call, PATIENCE_S)
+        x.finish()

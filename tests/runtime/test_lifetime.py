@@ -74,16 +74,19 @@ def test_exit_does_not_wait_for_a_callers_queue_that_never_moves():
     finished = run_script("""
         import asyncio
         c, runtime = case(), open_runtime(staged=True)
-        x, gate = graphconv.sync.to_device(c.x, runtime=runtime), Gate(runtime.context)
-        cl.enqueue_marker(x.queue, [gate.event])
+        gates = [Gate(runtime.context) for _ in range(2)]
+        inputs = [graphconv.sync.to_device(c.x, runtime=runtime) for _ in gates]
         async def main():
-            call = graphconv.forward(x, c.w, padding=1, out=c.y, runtime=runtime)
-            task = asyncio.create_task(call)
-            await until(lambda: x.events)
+            for x, gate in zip(inputs, gates):
+                x.add_event(gate.event)
+                call = graphconv.forward(x, c.w, padding=1, out=c.y, runtime=runtime)
+                task = asyncio.create_task(call)
+                await until(lambda: x.events[-1] != gate.event)
         asyncio.run(main())
+        gates[1].release()  # its run is still behind the first, on the same queues
         print(runtime.stats().runs_in_flight)
     """)
-    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "1\n", "")
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "2\n", "")
 
 
 def test_calls_work_after_the_main_thread_has_returned_and_in_exit_handlers():

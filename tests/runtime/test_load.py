@@ -12,8 +12,19 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.api import convolutions, state
 from graphconv.scheduler.blocks import Allocator, size_class
+from graphconv.scheduler.executable import NULL_POINTER
 from graphconv.scheduler.pool import Pool
-from tests.support.runtimes import Gate, case, drained, holding_kernels, open_runtime, until
+from graphconv.scheduler.programs import compile_program
+from tests.support.runtimes import (
+    ARITHMETIC,
+    STEP,
+    Gate,
+    case,
+    drained,
+    holding_kernels,
+    open_runtime,
+    until,
+)
 
 
 @pytest.mark.parametrize("staged", [False, True])
@@ -79,16 +90,22 @@ async def test_warm_calls_allocate_almost_nothing(runtime, on_device):
     assert allocate.call_count < 25
 
 
-async def test_a_dropped_device_result_is_not_reused_while_its_queue_still_reads_it(runtime):
+@pytest.mark.parametrize("by", ["copy", "kernel"])
+async def test_a_dropped_device_result_is_not_reused_while_its_queue_still_reads_it(runtime, by):
     first, second = case(1, batch=3), case(2, batch=3)
     queue = cl.CommandQueue(runtime.context)
     x = (await runtime.to_device(first.x)).with_queue(queue)
     kept, other = await runtime.to_device(first.y * 0), await runtime.to_device(second.x)
     y = await graphconv.forward(x, first.w, padding=1, runtime=runtime)
     with Gate(runtime.context) as gate:
-        copied = cl.enqueue_copy(
-            queue, kept.data, y.data, byte_count=y.nbytes, wait_for=[gate.event]
-        )
+        cl.enqueue_marker(queue, [gate.event])
+        if by == "copy":
+            copied = cl.enqueue_copy(queue, kept.data, y.data, byte_count=y.nbytes)
+        else:
+            program = compile_program(runtime.context, runtime.device, ARITHMETIC)
+            arguments = (y.data, NULL_POINTER, kept.data, np.array((1, 0), STEP).tobytes())
+            copied = cl.Kernel(program, "step_by")(queue, (y.size,), (1,), *arguments)
+            del arguments
         del y
         gc.collect()
         later = [

@@ -13,6 +13,9 @@ os.sched_setaffinity(0, json.loads(sys.argv[1]))
 import graphconv
 pocl = any("Portable" in device.platform.name for device in graphconv.devices())
 masks = [sorted(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")]
+policies = [os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")]
+assert policies[0] == os.SCHED_OTHER
+assert all(policy == os.SCHED_BATCH for mask, policy in zip(masks, policies) if mask != masks[0])
 print(json.dumps([pocl, masks, os.environ.get("POCL_AFFINITY")]))
 """
 _CORES = list(range(os.cpu_count()))

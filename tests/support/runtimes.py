@@ -65,7 +65,7 @@ def open_runtime(staged=False, **options):
     def driver(device):
         real = driver_of(device)
         discrete = {"shares_host_memory": False, "costly_events": True, "copies_sub_buffers": True}
-        return replace(real, **discrete) if staged else real
+        return replace(real, counts_buffer_uses=False, **discrete) if staged else real
 
     with mock.patch.object(engine, "driver_of", driver):
         assert runtime.context is not None
