@@ -1,7 +1,7 @@
 """Lowers a graph, and runs the part of it that depends on constants alone."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
-from graphconv.graph.dataflow import Dataflow, UserKernel
-from graphconv.graph.layouts import TWIN_SUFFIX
-from graphconv.graph.lowering import lower
+from graphconv.graph.dataflow import TWIN_SUFFIX, Dataflow, UserKernel
+from graphconv.graph.lowering import Passes, lower
+from graphconv.graph.passes import drop_unused
 from graphconv.graph.task_passes import with_constants
 from graphconv.kernels.target import Target
 from graphconv.scheduler.inspection import DebugReport
@@ -19,17 +19,41 @@ from graphconv.scheduler.programs import RetargetError
 from graphconv.scheduler.tasks import TaskGraph
 from graphconv.scheduler.waiting import wait
 
+_AS_WRITTEN = Passes(fuse=False, transposes=False, constants=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphRecipe(Recipe):
+    flow: Dataflow
+    selection: Mapping[str, Any]
+
 
 class GraphPlan(Plan):
+    _recipe: GraphRecipe
+
     async def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
-        """As for any plan. A tensor that is kept channels-last is also given as it was declared."""
+        """As for any plan. The report also has each operation's result as it was declared."""
         report = await super().debug(*operands, **named)
-        declared = {
+        tensors = {
             name.removesuffix(TWIN_SUFFIX): np.moveaxis(array, -1, 1)
             for name, array in report.tensors.items()
             if name.endswith(TWIN_SUFFIX) and array.ndim > 2
-        }
-        return replace(report, tensors={**declared, **report.tensors})
+        } | dict(report.tensors)
+        flow = drop_unused(self._recipe.flow)
+        for name, value in flow.outputs.items():
+            tensors.setdefault(value.name, tensors[name])
+        if missing := [value.name for value in flow.writers() if value.name not in tensors]:
+            unfused = await (await self._as_written()).debug(*operands, **named)
+            tensors |= {name: unfused.tensors[name] for name in missing if name in unfused.tensors}
+        return replace(report, tensors=tensors)
+
+    async def _as_written(self) -> Plan:
+        """A plan that keeps the values that this one fuses away or computes beforehand."""
+        state = self._state
+        selection = {**self._recipe.selection, "workspace_limit": None, "passes": _AS_WRITTEN}
+        recipe = await graph_recipe(state, self._recipe.flow, selection)
+        executable = await wait(state.planner.submit(state.engine.compile, recipe.tasks))
+        return Plan(state, recipe, executable)
 
 
 async def graph_recipe(state: RuntimeState, flow: Dataflow, selection: Mapping[str, Any]) -> Recipe:
@@ -53,12 +77,14 @@ async def graph_recipe(state: RuntimeState, flow: Dataflow, selection: Mapping[s
         return plans, tasks
 
     def finish(tasks: TaskGraph) -> Recipe:
-        return Recipe(
+        return GraphRecipe(
             f"graph of {len(flow.operations)} operations, to {', '.join(flow.outputs)[:200]}",
             with_constants(tasks, constants),
             {value.name: (value.shape, value.dtype) for value in flow.inputs},
             workspace_limit=selection.get("workspace_limit"),
             needs_alignment=any(isinstance(op, UserKernel) for op in flow.operations),
+            flow=flow,
+            selection=selection,
         )
 
     def keep(arrays: Mapping[str, Any]) -> None:

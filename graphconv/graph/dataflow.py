@@ -13,6 +13,9 @@ from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType, Program
 from graphconv.selection.request import SolverChoice
 
+TWIN_SUFFIX = ".nhwc"
+"""Ends the name of a value's channels-last form."""
+
 
 @dataclass(frozen=True, eq=False)
 class GraphTensor:

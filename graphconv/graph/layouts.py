@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from graphconv.graph.dataflow import (
+    TWIN_SUFFIX,
     BiasGradient,
     Concat,
     Convolve,
@@ -27,7 +28,6 @@ from graphconv.selection.solution import Solution
 Estimate: TypeAlias = Callable[[Problem, SolverChoice, frozenset[str]], float]
 """A problem's time, given the solver and the opt-ins."""
 
-TWIN_SUFFIX = ".nhwc"
 _ROLES = {"forward": "xwy", "backward_data": "ywx", "backward_weights": "xyw"}
 """Of the two operands and the result. A gradient has its tensor's role."""
 _TRANSPOSE_EFFICIENCY = 0.7

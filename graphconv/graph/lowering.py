@@ -5,11 +5,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from graphconv.errors import WorkspaceError
-from graphconv.graph.dataflow import Convolve, Dataflow
+from graphconv.graph.dataflow import BiasGradient, Convolve, Dataflow
 from graphconv.graph.emit import emit_tasks
 from graphconv.graph.layouts import move_channels_last
 from graphconv.graph.order import live_bytes, order_for_memory
-from graphconv.graph.passes import cancel_transposes, drop_unused, fuse_epilogues, share_transposes
+from graphconv.graph.passes import (
+    cancel_transposes,
+    drop_unused,
+    fuse_epilogues,
+    share_transposes,
+    transpose_constants,
+)
 from graphconv.graph.task_passes import drop_unused_nodes, hoist_constants, share_transpose_nodes
 from graphconv.graph.templates import Templates
 from graphconv.kernels.target import Target
@@ -108,16 +114,19 @@ def _forms(flow: Dataflow, passes: Passes, templates: Templates) -> Iterator[tup
     """Fastest first, each with whether it may share transposes, which can take more memory."""
     flow = fuse_epilogues(flow) if passes.fuse else flow
     ordered = order_for_memory if passes.reorder else lambda flow: flow
-    if passes.transposes:
+    if passes.transposes and any(isinstance(op, Convolve) for op in flow.operations):
         moved = move_channels_last(flow, templates.time_s, templates.target)
         moved = share_transposes(cancel_transposes(moved))
-        yield ordered(drop_unused(moved) if passes.drop else moved), True
+        moved = drop_unused(moved) if passes.drop else moved
+        yield ordered(transpose_constants(moved) if passes.constants else moved), True
     yield ordered(flow), False
 
 
 def _budgets(flow: Dataflow, room: int) -> Iterator[tuple[Sequence[int | None], bool]]:
     """Shrinking limits for each operation's own temporaries, and whether `room` set them."""
     yield [None] * len(flow.operations), False
+    if not any(isinstance(op, Convolve | BiasGradient) for op in flow.operations):
+        return  # no other operation has any
     live = live_bytes(flow)
     if max(live, default=0) <= room:
         # Packing leaves gaps, so not all of the spare bytes may be usable.

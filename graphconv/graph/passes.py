@@ -4,7 +4,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
+
 from graphconv.graph.dataflow import (
+    TWIN_SUFFIX,
     Add,
     Convolve,
     Dataflow,
@@ -68,6 +71,29 @@ def _bypass_transposes(
             kept.append(operation)
     outputs = {name: equals.get(value, value) for name, value in flow.outputs.items()}
     return replace(flow, operations=tuple(kept), outputs=outputs)
+
+
+def transpose_constants(flow: Dataflow) -> Dataflow:
+    """The transpose of a constant becomes a constant, which is cheaper to plan than a node.
+
+    Equal transposes must have been shared, since the new constant is named after the old.
+    """
+    constants = dict(flow.constants)
+
+    def transposed(operation: Transpose) -> GraphTensor | None:
+        source, result = operation.inputs[0], operation.result
+        if source not in flow.constants or not operation.to_channels_last:
+            return None
+        if len(source.shape) == len(result.shape):
+            result = GraphTensor(source.name + TWIN_SUFFIX, result.shape, result.dtype)
+        cells = np.frombuffer(constants[source], f"u{source.dtype.itemsize}")
+        declared = cells.reshape(channels_first(result.shape, "NHWC"))
+        constants[result] = declared.transpose(0, *range(2, declared.ndim), 1).tobytes()
+        return result
+
+    rest = _bypass_transposes(flow, transposed)
+    needed = set(rest.outputs.values()).union(*(op.inputs for op in rest.operations))
+    return replace(rest, constants={v: data for v, data in constants.items() if v in needed})
 
 
 def fuse_epilogues(flow: Dataflow) -> Dataflow:

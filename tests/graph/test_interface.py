@@ -93,6 +93,22 @@ async def test_dumps_and_debug_reports_use_the_names_given(runtime, tmp_path):
     assert (await plan.debug(x=np.full_like(x, 3e38))).first_nonfinite.startswith("first.")
 
 
+async def test_a_debug_report_has_what_the_passes_remove(runtime):
+    x, w, _, _ = block_case()
+    graph = graphconv.Graph()
+    weights = graph.relu(graph.constant(w), name="positive")
+    before = graph.forward(graph.input("x", SHAPE), weights, padding=1, name="before")
+    graph.output("y", graph.relu(before, name="after"))
+    plan = await graphconv.plan(graph, runtime=runtime)
+    assert not {"before", "after", "positive"} & {*plan.buffers, *plan.graph}
+    tensors = (await plan.debug(x=x)).tensors
+    problem = graphconv.Problem("forward", SHAPE, w.shape, padding=1)
+    expected = reference(problem, x, np.maximum(w, 0))
+    np.testing.assert_array_equal(tensors["positive"], np.maximum(w, 0))
+    np.testing.assert_array_equal(tensors["before"], expected)
+    np.testing.assert_array_equal(tensors["after"], np.maximum(expected, 0))
+
+
 async def test_inputs_constants_and_repeats_can_be_outputs(runtime):
     graph, array = graphconv.Graph(), integers((3, 5))
     x = graph.input("x", array.shape, "float32")

@@ -117,7 +117,19 @@ def test_a_residual_network_on_tensor_cores_transposes_only_at_its_ends(options)
     found = kinds(tasks)
     assert (found["gemm"], found["add"], found["relu"]) == (6, 0, 0)
     assert found["transpose"] <= 2
-    assert [kinds(setup) for setup in setups] == [{"transpose": 1}]
+    assert not setups
+    assert sum(tensor.role is Role.CONSTANT for tensor in tasks.tensors.values()) == 1
+
+
+def test_the_transpose_of_a_constant_becomes_a_constant():
+    net = Net()
+    rows = np.arange(64 * 28, dtype=np.float32).reshape(64, 28, 1)
+    moved = all_channels_last(net.flow(net.add(net.conv(net.x, "a"), net.constant(rows))))
+    flow = passes.transpose_constants(passes.cancel_transposes(moved))
+    assert len(transposed(flow)) == 2  # the input's and the result's
+    data = {value.shape: data for value, data in flow.constants.items()}
+    assert data.keys() == {(64, 3, 3, 64), (1, 28, 1, 64)}
+    assert data[1, 28, 1, 64] == rows.transpose(1, 2, 0).tobytes()
 
 
 def test_constant_weights_are_packed_once_for_the_cpu():
