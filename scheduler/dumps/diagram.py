@@ -6,6 +6,9 @@ from graphconv.scheduler.dumps import labels
 from graphconv.scheduler.schedule import Schedule
 from graphconv.scheduler.tasks import Role, Tensor
 
+MOST_CONSTANTS = 8
+"""A network's weights would crowd out its nodes, so with more than this none is drawn."""
+
 
 class Box(NamedTuple):
     """A node, or a tensor that enters or leaves the graph."""
@@ -28,6 +31,8 @@ def diagram(schedule: Schedule) -> tuple[list[Box], list[Arrow]]:
     node_boxes: dict[str, int] = {}
     input_boxes: dict[str, int] = {}
     writers: dict[str, list[int]] = {}
+    constants = sum(tensor.role is Role.CONSTANT for tensor in schedule.tasks.tensors.values())
+    drawn = (Role.INPUT,) if constants > MOST_CONSTANTS else (Role.INPUT, Role.CONSTANT)
 
     def add(box: Box) -> int:
         boxes.append(box)
@@ -39,7 +44,7 @@ def diagram(schedule: Schedule) -> tuple[list[Box], list[Arrow]]:
     for index, step in enumerate(schedule.steps):
         node = step.node
         tensors = {access.tensor.name: access.tensor for access in node.accesses}
-        given = [name for name in tensors if tensors[name].role in (Role.INPUT, Role.CONSTANT)]
+        given = [name for name in tensors if tensors[name].role in drawn]
         for name in given:
             if name not in input_boxes:
                 input_boxes[name] = add_tensor(tensors[name])

@@ -1,10 +1,11 @@
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
-from graphconv.scheduler.dumps.diagram import diagram
+from graphconv.scheduler.dumps.diagram import MOST_CONSTANTS, diagram
 from graphconv.scheduler.dumps.layout import ROW_CAPACITY, lay_out
-from graphconv.scheduler.tasks import read, update, write
+from graphconv.scheduler.tasks import Role, TaskGraph, read, update, write
 from tests.scheduler.graphs import add, network, plan, random_graph, slices, with_ends
 
 WIDTH = 150
@@ -49,3 +50,13 @@ def test_only_the_last_writers_point_at_an_output():
     pairs = {(boxes[arrow.source].lines[0], boxes[arrow.target].lines[0]) for arrow in arrows}
     assert {source for source, target in pairs if target == "y"} == {"tile0", "tile1"}
     assert {target for source, target in pairs if source == "x"} == {"tile0", "tile1"}
+
+
+@pytest.mark.parametrize(("count", "ovals"), [(MOST_CONSTANTS,) * 2, (MOST_CONSTANTS + 1, 0)])
+def test_many_constants_are_left_out(count, ovals):
+    tasks = TaskGraph()
+    for index in range(count):
+        constant = tasks.tensor(f"w{index}", (1,), np.dtype("uint8"), Role.CONSTANT, b"0")
+        add(tasks, f"node{index}", read(constant))
+    boxes, _ = diagram(plan(tasks))
+    assert sum(box.step is None for box in boxes) == ovals
