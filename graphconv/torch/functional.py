@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
+import torch.fx
 from torch import Tensor
 
 from graphconv.errors import ProblemError
@@ -82,6 +83,9 @@ def _apply(
     if x.dim() == rank + 1:
         return convolve(x.unsqueeze(0), w, bias, geometry).squeeze(0)
     return convolve(x, w, bias, geometry)
+
+
+torch.fx.wrap("_apply")  # one node in a symbolic trace
 
 
 def _operand(name: str, tensor: object, *dimensions: int) -> Tensor:

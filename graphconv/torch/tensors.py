@@ -23,12 +23,13 @@ def layout_of(tensor: Tensor, preferred: str) -> str:
 
 
 def as_array(tensor: Tensor, layout: str = "NCHW") -> NDArray[Any]:
+    """By DLPack: `Tensor.numpy` would bar the storage from being resized, which sharding needs."""
     tensor = tensor.detach().resolve_neg()
     if layout == "NHWC":
         tensor = tensor.movedim(1, -1)
     if tensor.dtype == torch.bfloat16:  # which NumPy itself lacks
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.numpy()
+        return np.from_dlpack(tensor.view(torch.int16)).view(BFLOAT16)
+    return np.from_dlpack(tensor)
 
 
 def as_tensor(array: NDArray[Any], layout: str = "NCHW", like: Tensor | None = None) -> Tensor:

@@ -87,6 +87,19 @@ def test_parametrized_and_lazy_modules():
     assert [convolutions_run(lazy, torch.ones(2, 2, 5, 4).double())[1] for _ in range(2)] == [1, 1]
 
 
+def test_a_converted_model_can_be_traced_symbolically():
+    original = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ConvTranspose2d(3, 2, 2, stride=2)).double()
+    traced = torch.fx.symbolic_trace(convert(copy.deepcopy(original)))
+    assert_same(traced, original, (2, 2, 5, 4), convolutions=2)
+
+
+def test_a_parameter_can_be_freed_after_use_as_sharding_does():
+    model = convert(nn.Conv2d(2, 3, 3).double())
+    model(torch.ones(2, 2, 5, 4).double()).sum().backward()
+    model.weight.untyped_storage().resize_(0)
+    assert model.weight.untyped_storage().nbytes() == 0
+
+
 def test_only_modules_can_be_converted():
     with pytest.raises(graphconv.ProblemError, match=r"torch\.nn\.Module"):
         convert(nn.Conv2d(1, 1, 1).state_dict())
