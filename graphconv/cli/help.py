@@ -2,7 +2,7 @@
 
 from graphconv.problem.flags import FLAGS, Flag
 
-_STATUSES = "Exit status: 0 passed, 1 a verification failed, 2 bad arguments, 3 a device fault."
+_STATUSES = "Exits with 0 on success, 1 for a wrong result, 2 for bad input, 3 for a device fault."
 
 OVERVIEW = f"""\
 usage: graphconv COMMAND [FLAGS]
@@ -27,13 +27,13 @@ BATCH = f"""\
 usage: graphconv batch FILE [FLAGS]
 
 Runs every distinct MIOpenDriver or graphconv line in FILE ("-" is standard input), and prints a
-table. A bad line is reported with its number, and the others still run. A log cannot make
+table. Lines that cannot run get a notice, and do not stop the others. A log cannot make
 graphconv read or write files: those flags count only when you give them here.
 
 FLAGS override each line's own; "graphconv conv --help" lists them. For example:
   -n 2 -i 1 -S 0   A small batch, one run, and no search for the fastest solver
   --dry-run        Parse and plan; compile and run nothing
-  --json           Print a list with one object per distinct line
+  --json           Print the results as a JSON list, in place of the table
 
 {_STATUSES}"""
 

@@ -25,7 +25,11 @@ PROGRAM = re.compile(
     r"""(?:MIOpenDriver|graphconv)(?:\.exe)?["']?\s+"""
     r"(?=conv(?:b?fp\d|bf\d|int\d|\b)|conv\w{1,20}\s+-)"
 )
-_SHELL_SYNTAX = re.compile(r"[#|;&<>]|[12]>")
+# Quoted text, the flags -# and -&, and the <3-2> of a MIOpen solver's name only look like syntax.
+_SHELL_SYNTAX = re.compile(
+    r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)-&|\w<[0-9,-]+>"""
+    r"|(?P<end>[|;&<>)]|(?<!\S)(?:#|[12]>))"
+)
 _BY_SPELLING = {
     spelling: flag
     for flag in FLAGS.values()
@@ -43,17 +47,11 @@ def split_line(line: str) -> list[str]:
         raise ProblemError(
             f"the driver line has {len(line)} characters, above the limit of {MAX_LINE_LENGTH}"
         )
-    words: list[str] = []
+    line = next((line[: at.start()] for at in _SHELL_SYNTAX.finditer(line) if at["end"]), line)
     try:
-        for word in _shell_words(line) if re.search(r"""["'\\]""", line) else line.split():
-            if _SHELL_SYNTAX.match(word):
-                break
-            words.append(word.removesuffix(";"))
-            if word.endswith(";"):
-                break
+        return list(_shell_words(line)) if re.search(r"""["'\\]""", line) else line.split()
     except ValueError as error:
         raise ProblemError(f"cannot split the driver line into words: {error}") from None
-    return words
 
 
 def _shell_words(line: str) -> Iterable[str]:

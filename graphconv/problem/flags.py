@@ -131,7 +131,7 @@ class Settings:
     in_layout: str = _flag("-I", "NCHW", _LAYOUT, "Layout of x: NCHW, NHWC, NCDHW or NDHWC")
     fil_layout: str = _flag("-f", "NCHW", _LAYOUT, "Layout of w")
     out_layout: str = _flag("-O", "NCHW", _LAYOUT, "Layout of y")
-    tensor_vect: int = _flag("-Z", 0, _integer(0, 1), "1 packs int8 channels in fours")
+    tensor_vect: int = _flag("-Z", 0, _integer(0, 1), "No effect: int8 is always packed in fours")
     vector_length: int = _flag("-L", 1, _POSITIVE, "No effect")
     iter: int = _flag("-i", 10, _POSITIVE, "Runs; the first of several is not averaged")
     time: int = _flag("-t", 0, _ANY, "1 prints kernel time")
@@ -171,7 +171,7 @@ class Settings:
     workspace_limit: int | None = _flag(None, None, _byte_count, "Bytes of temporaries, as 64MiB")
     dump_graph: str = _path(None, "Write each graph: .json, .dot, .txt, .svg or .html")
     trace: str = _path(None, "Write the timeline: .json (Chrome trace), .txt or .html")
-    explain: bool = _flag(None, False, None, "Print each solver's rank, or why it does not apply")
+    explain: bool = _flag(None, False, None, "Rank the solvers, with reasons for those left out")
     dry_run: bool = _flag(None, False, None, "Parse and plan; compile and run nothing")
     json: bool = _flag(None, False, None, "Print the results as JSON")
 

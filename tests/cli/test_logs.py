@@ -35,6 +35,8 @@ VARIANTS = {
     )).encode(),
     "prose": f"graphconv converts MIOpenDriver convolutions\n{CLEAN}".encode(),
     "one line": f"{FIRST} && ./{SECOND} > out.txt".encode(),
+    "operators without spaces": f"t=$({FIRST}|tail -1)\n{SECOND};echo 'done".encode(),
+    "substitution and redirection": f"t=$({FIRST})\n{SECOND} 2>&1".encode(),
     "json and markdown": f'{{"cmd": "{FIRST}", "ms": 3}}\nTry `{SECOND}` next.'.encode(),
 }  # fmt: skip
 
@@ -42,6 +44,12 @@ VARIANTS = {
 @pytest.mark.parametrize("log", VARIANTS.values(), ids=VARIANTS)
 def test_a_log_gives_the_same_commands_however_it_was_saved(log):
     assert [split_line(line) for _, line in driver_lines(log)] == COMMANDS
+
+
+def test_what_only_looks_like_shell_syntax_stays():
+    line = r"""conv -# 2 -& 1 -d 'a;b' -e "#\"|" -a c\&d -S ConvWinograd3x3MultipassWrW<3-2> # x"""
+    values = ["2", "1", "a;b", '#"|', "c&d", "ConvWinograd3x3MultipassWrW<3-2>"]
+    assert split_line(line)[2::2] == values
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
