@@ -28,6 +28,7 @@ class WinogradWrw(WinogradSolver):
         self.name = f"winograd_wrw_f{max(taps)}x{side}{suffix}"
         self.number, self.taps = number, taps
         self.sides = tuple(side if count > 1 else 1 for count in taps)
+        self.aliases = _miopen_names(taps, side)
         self.most_stride = 2 if taps == (3, 3) else 1
         if filtering(max(taps), side).points > _ACCURATE_POINTS:
             self.named_only, self.error_bound = True, 1e-4
@@ -67,6 +68,13 @@ class WinogradWrw(WinogradSolver):
             transform_operand(builder, conv.labels[role], tiles[role], points[role], matrices)
         multiply_points(builder, conv, tiles["x"].count, **points)
         transform_result(builder, conv, tiles["w"], points["w"], (down.output, across.output))
+
+
+def _miopen_names(taps: tuple[int, int], side: int) -> tuple[str, ...]:
+    """The family's bare name stands for its first member."""
+    family, sizes = "ConvWinograd3x3MultipassWrW", f"{max(taps)}-{side}"
+    sizes = f"{sizes}-1-1" if taps[1] == 1 else f"1-1-{sizes}" if taps[0] == 1 else sizes
+    return f"{family}<{sizes}>", *[family] * (sizes == "3-2")
 
 
 _FAMILY = (

@@ -73,6 +73,15 @@ def test_solutions_by_number_and_by_miopens_name(cli, solution, solver, warns):
     assert chosen(solution) == (solver or chosen(0)[0], warns)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "taps", "solver"),
+    [("", "3 -x 3", "f3x2"), ("<5-4>", "5 -x 5", "f5x4"), ("<1-1-7-2>", "1 -x 7", "f7x2_w")],
+)
+def test_miopens_names_of_multipass_winograd(cli, sizes, taps, solver):
+    _, out, _ = cli(f"conv -y {taps} -F 4 -S ConvWinograd3x3MultipassWrW{sizes} --dry-run")
+    assert f"planned: winograd_wrw_{solver}," in out
+
+
 def test_one_wrong_cell_exits_1_and_says_where(cli, monkeypatch):
     to_host = Runtime.to_host
 
