@@ -17,7 +17,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -77,7 +76,8 @@ def install(*requirements: str) -> None:
         return
     if run(PYTHON, "-m", "pip", "--version", quiet=True):
         say(f"creating {VENV}")
-        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+        if run(sys.executable, "-m", "venv", VENV):
+            sys.exit("run.py: cannot create it; on Debian or Ubuntu, install python3-venv")
     say(f"pip install {shlex.join(requirements)}")
     if run(PYTHON, "-m", "pip", "install", "-q", "--disable-pip-version-check", *requirements):
         sys.exit("run.py: pip failed; its message is above")
@@ -190,4 +190,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
