@@ -8,11 +8,11 @@ class Error(Exception):
 
 
 class ProblemError(Error, ValueError):
-    """Shapes, types or options make no sense together, or exceed a stated limit."""
+    """An argument is invalid, contradicts another, or is past a documented limit."""
 
 
 class SolverError(Error):
-    """The named solver is unknown or does not apply."""
+    """`solver` names no solver, or one that cannot run the problem."""
 
 
 class WorkspaceError(Error):

@@ -1,7 +1,7 @@
 """One run, from its claim on memory to its results.
 
 Once submitted, a run needs nothing from the event loop. The runtime's threads carry it through and
-hold its memory until the device is done. The task only listens, so cancelling frees nothing early.
+hold its memory until the device is done. A cancelled caller therefore releases nothing early.
 """
 
 import threading

@@ -46,7 +46,7 @@ class RuntimeStats:
 class Runtime:
     """A device, with its compiled plans, its memory pool and its queues.
 
-    `device` is "gpu", "cpu", an index into `graphconv.devices()`, part of a name, or a pyopencl
+    `device` picks by kind ("gpu", "cpu"), by position in `devices()`, by name, or as a pyopencl
     Device or Context. `queues` is the most that one plan spreads over. `memory_limit` bounds, in
     bytes, what runs in flight and the pool hold together. `backend` forces a family of kernels.
 

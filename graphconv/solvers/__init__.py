@@ -1,1 +1,1 @@
-"""One file per algorithm. Each emits a task graph and knows nothing of queues."""
+"""The algorithms: pure functions from a convolution to its nodes."""
