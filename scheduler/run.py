@@ -22,7 +22,7 @@ from graphconv.scheduler.pool import Claim
 from graphconv.scheduler.ports import AnyArray, Port
 from graphconv.scheduler.process import keep_for_ever
 from graphconv.scheduler.stream import Stream, Timing
-from graphconv.scheduler.waiting import wait, wait_uninterrupted
+from graphconv.scheduler.waiting import block_until_done, wait, wait_uninterrupted
 from graphconv.scheduler.work import Work
 from graphconv.scheduler.workers import is_exiting
 
@@ -81,9 +81,9 @@ class Run:
                 return self._outcome
             return await wait(self._future, in_turn=len(listeners) > 1)
         except BaseException as error:
-            if self._future is not None and not self._future.done() and self._cancel():
+            if self._future is not None and uninterrupted(self._cancel):
                 if isinstance(error, GeneratorExit):
-                    self._future.exception()
+                    block_until_done(self._future)
                 else:
                     await wait_uninterrupted(self._future)
             raise
@@ -128,6 +128,8 @@ class Run:
 
     def _cancel(self) -> bool:
         """Stop what has not begun. True if the caller must wait for a copy."""
+        if self._future is None or self._future.done():
+            return False
         self._engine.pool.withdraw(self._claim)
         with self._lock:
             self._cancelled = True

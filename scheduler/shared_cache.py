@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
+from graphconv.scheduler.interrupts import uninterrupted
 from graphconv.scheduler.workers import Workers
 
 T = TypeVar("T")
@@ -27,6 +28,9 @@ class SharedCache(Generic[T]):
 
     def get(self, key: Hashable, make: Callable[[], T]) -> Future[T]:
         """The result for `key`. A failure is not remembered: the next caller tries again."""
+        return uninterrupted(lambda: self._get(key, make))
+
+    def _get(self, key: Hashable, make: Callable[[], T]) -> Future[T]:
         with self._lock:
             future = self._entries.get(key)
             if future is not None and not _failed(future):

@@ -4,7 +4,7 @@ A coroutine that awaits only the functions of this module can be driven by `run_
 """
 
 import asyncio
-import concurrent.futures
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
+from graphconv.scheduler.interrupts import in_asyncio, uninterrupted
+
 T = TypeVar("T")
 
 _blocking: ContextVar[bool] = ContextVar("graphconv_blocking", default=False)
@@ -21,23 +23,17 @@ _blocking: ContextVar[bool] = ContextVar("graphconv_blocking", default=False)
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run `coroutine` on this thread, whether or not a loop is running on it."""
-    token = _blocking.set(True)
+    was_blocking = _blocking.get()
     try:
+        _blocking.set(True)
         coroutine.send(None)
     except StopIteration as stop:
         result: T = stop.value
         return result
     finally:
-        _blocking.reset(token)
+        _blocking.set(was_blocking)
     coroutine.close()
     raise RuntimeError("a blocking call tried to wait through an event loop")
-
-
-def in_asyncio() -> bool:
-    try:
-        return asyncio.current_task() is not None
-    except RuntimeError:
-        return False
 
 
 async def checkpoint() -> None:
@@ -55,25 +51,35 @@ async def wait(future: Future[T], *, in_turn: bool = False) -> T:
 
     `in_turn` resumes after the tasks that are already due, even if the future is done.
     """
-    if (in_turn or not future.done()) and not _blocking.get():
+    if in_turn or not uninterrupted(future.done):
         await _until_done(future)
-    return future.result()
+    return uninterrupted(future.result)
 
 
 async def wait_uninterrupted(future: Future[Any]) -> None:
     """Return only once `future` is done. For a caller that is already raising."""
-    while not future.done():
+    while not uninterrupted(future.done):
         # `asyncio.timeout` and `Task.cancel` pass through a shield.
         with suppress(asyncio.CancelledError, KeyboardInterrupt):
             if _blocking.get():
-                concurrent.futures.wait([future])
+                block_until_done(future)
             else:
                 with anyio.CancelScope(shield=True):
                     await _until_done(future)
 
 
+def block_until_done(future: Future[Any]) -> None:
+    """Ctrl-C may end this at any moment, which the future's own waits do not survive."""
+    latch = threading.Lock()
+    latch.acquire()
+    uninterrupted(lambda: future.add_done_callback(lambda _: latch.release()))
+    latch.acquire()
+
+
 async def _until_done(future: Future[Any]) -> None:
-    if in_asyncio():
+    if _blocking.get():
+        block_until_done(future)
+    elif in_asyncio():
         loop = asyncio.get_running_loop()
         woken = loop.create_future()
         _wake_when_done(future, loop.call_soon_threadsafe, lambda: _resolve(woken))
@@ -97,4 +103,4 @@ def _wake_when_done(
         with suppress(RuntimeError):  # the loop has ended, so nobody listens
             schedule(wake)
 
-    future.add_done_callback(notify)
+    uninterrupted(lambda: future.add_done_callback(notify))

@@ -15,6 +15,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from graphconv.errors import DeviceError
+from graphconv.scheduler.interrupts import uninterrupted
 from graphconv.scheduler.process import is_forked
 
 P = ParamSpec("P")
@@ -50,14 +51,8 @@ class Workers:
 
     def post(self, job: Callable[[], None]) -> None:
         """Run `job`, which must not raise. It runs here if no thread can be had."""
-        with self._lock:
-            if len(self._threads) < min(self.pending + 1, self._limit) and not _joined:
-                self._start_thread()
-            if self._threads:
-                self.pending += 1
-                self._jobs.put(job)
-                return
-        job()
+        if not uninterrupted(lambda: self._hand_over(job)):
+            job()
 
     def submit(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
@@ -71,6 +66,15 @@ class Workers:
             for _ in self._threads:
                 self._jobs.put(None)
             return list(self._threads)
+
+    def _hand_over(self, job: Callable[[], None]) -> bool:
+        with self._lock:
+            if len(self._threads) < min(self.pending + 1, self._limit) and not _joined:
+                self._start_thread()
+            if self._threads:
+                self.pending += 1
+                self._jobs.put(job)
+            return bool(self._threads)
 
     def _start_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name=self._name, daemon=True)

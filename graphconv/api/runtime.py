@@ -21,6 +21,7 @@ from graphconv.problem.options import one_of, shown
 from graphconv.scheduler.device_choice import DeviceSpec, candidates, open_device
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.interrupts import uninterrupted
 from graphconv.scheduler.process import is_forked, refuse_if_forked
 from graphconv.scheduler.waiting import checkpoint, run_blocking, wait
 from graphconv.scheduler.workers import Workers
@@ -110,13 +111,7 @@ class Runtime:
         """As `close`. If it is cancelled, the runtime still closes, in the background."""
         if is_forked():
             return
-        with self._lock:
-            if self._closing is None:
-                self._closing = Future()
-                if self._state is not None:
-                    self._state.closed = True
-                self._opener.post(self._shut_down)
-        for thread in await wait(self._closing):
+        for thread in await wait(uninterrupted(self._start_closing)):
             thread.join()
 
     def __enter__(self) -> Self:
@@ -155,7 +150,7 @@ class Runtime:
         state = self._state
         if state is None:
             refuse_if_forked()
-            state = await wait(self._start_opening())
+            state = await wait(uninterrupted(self._start_opening))
         else:
             state.check_usable()
         check_context(state, context)
@@ -180,6 +175,15 @@ class Runtime:
             state.closed = self._closing is not None
             self._state = state
         return state
+
+    def _start_closing(self) -> Future[list[threading.Thread]]:
+        with self._lock:
+            if self._closing is None:
+                self._closing = Future()
+                if self._state is not None:
+                    self._state.closed = True
+                self._opener.post(self._shut_down)
+            return self._closing
 
     def _shut_down(self) -> None:
         """Runs on the opener's thread, and so after any opening."""

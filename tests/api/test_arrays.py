@@ -47,7 +47,13 @@ class OnlyArray:
 
 class OnlyDlpack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 INPUT_FORMS = WRITABLE_FORMS | {
@@ -71,6 +77,10 @@ async def test_an_odd_out_is_filled_and_returned(runtime, tmp_path, form):
     c = case()
     plain = np.full_like(c.y, np.nan)
     out = INPUT_FORMS[form](plain, tmp_path)
+    if form == "DLPack" and not np.from_dlpack(plain).flags.writeable:  # as in NumPy 2.0
+        with pytest.raises(ProblemError, match="read-only"):
+            await graphconv.forward(c.x, c.w, padding=1, out=out, runtime=runtime)
+        return
     assert await graphconv.forward(c.x, c.w, padding=1, out=out, runtime=runtime) is out
     assert_array_equal(plain if form == "DLPack" else out, c.y)
 
