@@ -7,6 +7,7 @@ from graphconv.kernels.dtypes import FLOAT32, accumulator
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.cpu_blocks import CpuConfig, core_of, layout_of
 from graphconv.kernels.gemm.cpu_cost import estimate_s
+from graphconv.kernels.gemm.cpu_groups import accepts_groups, estimate_groups_s, groups_config
 from graphconv.kernels.gemm.cpu_launch import gemm_node
 from graphconv.kernels.gemm.cpu_product import (
     SHARED_POSITIONS,
@@ -43,7 +44,16 @@ class _Blocking:
         self.product = product_of(gemm, transposed, self.core.width)
 
     def estimate_s(self, config: CpuConfig) -> float:
+        if config.groups:
+            return estimate_groups_s(self.gemm, self.core, self.target, config)
         return estimate_s(self.gemm, self.product, self.core, self.target, config)
+
+    def across_groups(self, splits: int) -> list[CpuConfig]:
+        """The configuration of cpu_groups.cl, where that may be the faster kernel."""
+        if self.transposed or not groups_share_lines(self.gemm):
+            return []
+        config = groups_config(self.gemm, self.core, self.target, splits)
+        return [config] if config else []
 
     def usual(self, splits: int) -> CpuConfig:
         # Packed across the depth, a tile's rows take up two strips, and those must stay in L1.
@@ -116,16 +126,22 @@ class CpuBackend(Backend[CpuConfig]):
             for blocking in (_Blocking(gemm, target, transposed) for transposed in (False, True))
             for splits in _split_counts(gemm, target)
             for columns, depth in ((128, 256), (256, 128), (128, 128), (64, 256), (64, 512))
-            for config in (blocking.usual(splits), blocking.fitted(splits, columns, depth))
+            for config in (
+                blocking.usual(splits),
+                blocking.fitted(splits, columns, depth),
+                *blocking.across_groups(splits),
+            )
         }
         return iter(sorted(times, key=times.__getitem__))
 
     def accepts(self, gemm: Gemm, target: Target, config: CpuConfig) -> bool:
         blocking = _Blocking(gemm, target, config.transposed)
         core = blocking.core
-        if not (0 < config.columns <= core.max_lanes and 0 < config.depth <= core.max_lanes):
-            return False
         if not 0 < config.splits <= (_MOST_SPLITS if len(gemm.phases) == 1 else 1):
+            return False
+        if config.groups:
+            return accepts_groups(gemm, core, config)
+        if not (0 < config.columns <= core.max_lanes and 0 < config.depth <= core.max_lanes):
             return False
         if config.atomic and accumulator(gemm.dtype) != FLOAT32:
             return False
@@ -137,8 +153,8 @@ class CpuBackend(Backend[CpuConfig]):
         for transposed in (False, True):
             blocking = _Blocking(gemm, target, transposed)
             for splits in _split_counts(gemm, target) if workspace else [1]:
-                config = blocking.usual(splits)
-                times[config] = blocking.estimate_s(config) + _summing_s(gemm, target, splits)
+                for config in (blocking.usual(splits), *blocking.across_groups(splits)):
+                    times[config] = blocking.estimate_s(config) + _summing_s(gemm, target, splits)
         return min(times, key=times.__getitem__)
 
     def estimate_s(self, gemm: Gemm, target: Target, config: CpuConfig) -> float:

@@ -26,6 +26,8 @@ class CpuConfig(GemmConfig):
     """Terms that are packed, and summed in registers, at a time."""
     transposed: bool = False
     """The vectors run along the image's positions or terms, and not along the features."""
+    groups: int = 0
+    """That a work-item takes together, with cpu_groups.cl. Zero chooses cpu.cl."""
 
 
 @dataclass(frozen=True)

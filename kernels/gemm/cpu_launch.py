@@ -1,4 +1,4 @@
-"""The node that runs cpu.cl: its program, and the structs that cpu_index.cl declares."""
+"""The nodes that run cpu.cl and cpu_groups.cl, and the structs that cpu_index.cl declares."""
 
 from functools import cache
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import FLOAT32, FLOAT64, KERNEL_NAMES, accumulator
 from graphconv.kernels.gemm.cpu_blocks import FOLD_SLICES, Core, CpuConfig, layout_of
+from graphconv.kernels.gemm.cpu_groups import RUN, SPAN, packet_core
 from graphconv.kernels.gemm.cpu_product import (
     IMAGE,
     TILE_ROWS,
@@ -21,7 +22,7 @@ from graphconv.kernels.gemm.cpu_product import (
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm, Phase
 from graphconv.kernels.source import program
-from graphconv.scheduler.tasks import DType, Node, Program, read, update, write
+from graphconv.scheduler.tasks import Argument, DType, Node, Program, read, update, write
 
 _DIGITS = MAX_RANK + 1
 _UNIT_DIGIT = Digit(Extent.ONE, 1, (0, 0, 0))
@@ -61,9 +62,9 @@ _PRODUCT = np.dtype(
 
 
 @cache
-def _program(core: Core, dtype: DType, result: DType) -> Program:
+def _program(name: str, core: Core, dtype: DType, result: DType, **more: int) -> Program:
     return program(
-        "gemm/cpu.cl",
+        f"gemm/{name}.cl",
         INPUT=KERNEL_NAMES[dtype],
         RESULT=KERNEL_NAMES[result],
         MASK="long" if dtype == FLOAT64 else "int",
@@ -78,6 +79,7 @@ def _program(core: Core, dtype: DType, result: DType) -> Program:
         FOLD_SLICES=FOLD_SLICES,
         READS_IN_PLACE=dtype == accumulator(dtype),
         ADDS_ATOMICALLY=result == FLOAT32,
+        **more,
     )
 
 
@@ -124,6 +126,7 @@ def gemm_node(
     row_blocks = max(ceil_div(product.rows.count, config.rows), 1)
     column_blocks = max(ceil_div(product.columns.count, config.columns), 1)
     phases = [_phase_fields(gemm, product, phase) for phase in gemm.phases]
+    group_blocks = ceil_div(gemm.groups, config.groups or 1)
     description = struct(
         _PRODUCT,
         _index_fields(product.rows, left, result),
@@ -135,19 +138,27 @@ def gemm_node(
         *(gemm.result.group, gemm.split_stride),
         (1, gemm.batch, gemm.channels, gemm.features),
         _three(tuple(axis.size for axis in gemm.axes), 1),
-        *(gemm.groups, len(phases), config.splits, row_blocks, column_blocks),
+        *(group_blocks, len(phases), config.splits, row_blocks, column_blocks),
         *(config.rows, config.columns, config.depth, core.band_rows),
         *(layout.strip_stride, layout.line_stride, layout.scratch_at, layout.sums_at),
         *(gemm.bias is not None, config.transposed, gemm.addend is not None, gemm.relu),
         config.atomic,
     )
     store = update if config.atomic else write
-    arguments = (
+    matrices = (
         *(read(views(gemm)[view].tensor, views(gemm)[view].part) for view in (left, right)),
         store(gemm.result.tensor, gemm.result.part),
-        *(None if tensor is None else read(tensor) for tensor in (gemm.bias, gemm.addend)),
-        description,
     )
-    items = len(phases) * gemm.groups * column_blocks * row_blocks * config.splits
-    kernel = _program(core, gemm.dtype, gemm.result.tensor.dtype)
-    return Node(name, "gemm", kernel, "gemm_cpu", arguments, (items,), (1,), estimate_s)
+    extras = [None if tensor is None else read(tensor) for tensor in (gemm.bias, gemm.addend)]
+    dtypes = gemm.dtype, gemm.result.tensor.dtype
+    arguments: tuple[Argument, ...]
+    if config.groups:
+        code = _program("cpu_groups", packet_core(gemm, core), *dtypes, RUN=RUN, SPAN=SPAN)
+        kernel = "gather_groups_cpu" if gemm.gathers else "correlate_groups_cpu"
+        counts = np.int32(gemm.groups), np.int32(config.groups)
+        arguments = (*matrices, *(extras if gemm.gathers else ()), description, *counts)
+    else:
+        code, kernel = _program("cpu", core, *dtypes), "gemm_cpu"
+        arguments = (*matrices, *extras, description)
+    items = len(phases) * group_blocks * column_blocks * row_blocks * config.splits
+    return Node(name, "gemm", code, kernel, arguments, (items,), (1,), estimate_s)

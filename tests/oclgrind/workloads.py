@@ -70,6 +70,13 @@ def gemms(target):
     yield run("forward", 1, 5, 3, (3, 3), (1, 1), "int8", layout="NHWC")
 
 
+def small_groups(target):
+    run = partial(convolution, target, "implicit_gemm", groups=9, padding=1, layout="NHWC")
+    blocks = "backend=cpu,columns=4,depth=12,groups=9,rows="
+    yield run("forward", 1, 36, 36, (3, 5), (2, 2), bias=True, config=lambda _: f"{blocks}13")
+    yield run("backward_weights", 1, 36, 36, (3, 5), (2, 2), config=lambda _: f"{blocks}16")
+
+
 def tensor_cores(target):
     dtype = "float32" if "tf32" in target.backend else "float16"
     run = partial(convolution, target, "implicit_gemm", layout="NHWC", padding=1, allow="tf32")
@@ -141,7 +148,7 @@ WORKLOADS = {
     f"{backend}-{family.__name__}": partial(family, target_for(backend))
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
-        (("cpu",), (measuring,)),
+        (("cpu",), (measuring, small_groups)),
         (("mma",), (packing,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
     )
