@@ -16,7 +16,8 @@ def test_import_opens_no_device_starts_no_thread_and_loads_nothing_slow():
         pyopencl.get_platforms = pyopencl._cl.get_platforms = refuse
         import graphconv, graphconv.sync
 
-        slow = {"graphconv.scheduler.dumps", "networkx", "rich", "torch", "trio"}
+        later = ("graph.lowering", "kernels.gemm.wgmma", "scheduler.dumps")
+        slow = {"networkx", "rich", "torch", "trio", *(f"graphconv.{name}" for name in later)}
         print(threading.active_count(), sorted(slow & {*sys.modules}))
         graphconv.devices()
     """

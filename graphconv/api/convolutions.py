@@ -23,7 +23,6 @@ from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
-from graphconv.graph import lowering
 from graphconv.graph.backward import backward_flow
 from graphconv.kernels.target import Target
 from graphconv.problem import options as checks
@@ -143,6 +142,8 @@ async def backward(
     selection = selection_of(options)
 
     def lower(target: Target) -> Recipe:
+        from graphconv.graph import lowering  # the passes are slow to import
+
         tasks = lowering.lower(backward_flow(data.problem, wanted), target, **selection).tasks
         title = f"backward ({', '.join(wanted)}) {operands['x'][0]} * {operands['w'][0]} {dtype}"
         return Recipe(title, tasks, operands, workspace_limit=selection.get("workspace_limit"))

@@ -12,7 +12,6 @@ from graphconv.api.keywords import check_keywords
 from graphconv.api.planning import RankingOptions, check_problem, log_problem
 from graphconv.api.progress import late_progress_bar
 from graphconv.api.state import RuntimeState
-from graphconv.api.trial import Trial
 from graphconv.errors import ProblemError
 from graphconv.kernels.target import Target
 from graphconv.problem.options import shown
@@ -70,6 +69,8 @@ def _depth(tune: object) -> Depth:
 def _search(
     state: RuntimeState, request: Request, depth: Depth, abandoned: threading.Event
 ) -> list[Solution]:
+    from graphconv.api.trial import Trial  # slow to import, and few programs measure
+
     problem = request.problem
     title = f"{'Tuning' if depth else 'Timing'} {problem.direction} {problem.input_shape}"
 

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 from graphconv.api.current import current_runtime
 from graphconv.api.environment import selection_overrides
 from graphconv.api.graph import Graph
-from graphconv.api.graph_plans import GraphPlan, graph_recipe
 from graphconv.api.keywords import check_keywords
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.runtime import Runtime
@@ -66,6 +65,8 @@ async def plan(problem: Problem | Graph, **options: Unpack[PlanOptions]) -> Plan
 
 
 async def _graph_plan(graph: Graph, options: PlanOptions) -> Plan:
+    from graphconv.api.graph_plans import GraphPlan, graph_recipe  # the passes are slow to import
+
     flow = graph._draft.snapshot()
     for operation in flow.operations:
         if isinstance(operation, Convolve):

@@ -1,17 +1,41 @@
 """The GEMM back ends, and which of them a target may use."""
 
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from graphconv.kernels.gemm import cpu, mma, portable, wgmma, wgmma_tf32
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import DType
 
-BACKENDS: dict[str, Backend[Any]] = {
-    module.BACKEND.name: module.BACKEND for module in (wgmma, wgmma_tf32, mma, portable, cpu)
-}
+_NAMES = ("wgmma", "wgmma_tf32", "mma", "portable", "cpu")
+
+
+@cache
+def _load(name: str) -> Backend[Any]:
+    backend: Backend[Any] = import_module(f"{__package__}.{name}").BACKEND
+    return backend
+
+
+class _Backends(Mapping[str, Backend[Any]]):
+    """Imports each back end when it is first asked for, since no device needs them all."""
+
+    def __getitem__(self, name: str) -> Backend[Any]:
+        if name not in _NAMES:
+            raise KeyError(name)
+        return _load(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+BACKENDS = _Backends()
 TENSOR_CORE_CHANNELS = 8
 """Tensor-core kernels load channels in multiples of this."""
 _TENSOR_CORES = {
