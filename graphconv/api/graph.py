@@ -199,7 +199,8 @@ class Graph:
         `scalars`. It must not write to an input, and must not count on what an output holds.
         """
         draft, function = self._draft, checks.text("function", function)
-        program = Program(checks.text("source", source), options=checks.build_options(options))
+        flags = (*checks.build_options(options), "-cl-kernel-arg-info")  # for `check_signature`
+        program = Program(checks.text("source", source), options=flags)
         given = checks.entries("inputs", inputs, "this graph's tensors")
         read = tuple(draft.own(f"inputs[{i}]", value) for i, value in enumerate(given))
         name, kinds = draft.fresh_name(name, function), checks.output_kinds(outputs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphconv.api.kernel_signatures import check_signature, signature_of
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
@@ -74,6 +75,11 @@ async def graph_recipe(state: RuntimeState, flow: Dataflow, selection: Mapping[s
         for program, build in builds.items():
             if program.ptx_target and (error := build.exception()):
                 raise RetargetError(str(error)) from error
+        kernels = (op for op in reversed(flow.operations) if isinstance(op, UserKernel))
+        used = (kernel for kernel in kernels if kernel.name in tasks.nodes)
+        for kernel in {(k.program, k.function, signature_of(k)): k for k in used}.values():
+            if not builds[kernel.program].exception():
+                check_signature(kernel, builds[kernel.program].result())
         return plans, tasks
 
     def finish(tasks: TaskGraph) -> Recipe:

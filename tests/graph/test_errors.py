@@ -1,4 +1,7 @@
+import uuid
+
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import graphconv
@@ -88,3 +91,27 @@ async def test_planning_names_what_is_wrong(runtime):
     case.g.output("z", case.g.forward(case.x, case.w, name="narrow", solver="gemm_1x1"))
     with pytest.raises(graphconv.SolverError, match=r"in 'narrow'.*not 1x1"):
         await graphconv.plan(case.g, runtime=runtime)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "scalars", "message"),
+    [
+        (
+            1,
+            [np.int64(8), np.float32(1)],
+            r"1 of 'f' is 'float\* y', but node 'mine' passes an int",
+        ),
+        (3, [], "2 of 'f' is 'float by', but node 'mine' passes a tensor"),
+        (2, [np.int32(1)], "'float by', but node 'mine' passes an integer"),
+    ],
+)
+async def test_arguments_that_would_crash_or_be_misread_are_refused(
+    runtime, outputs, scalars, message
+):
+    # A driver may report the parameters only when it compiles, so no case may come from a cache.
+    source = "kernel void f(global float *x, global float *y, float by) { *x = *y = by; }"
+    source += "" if runtime.device.type & cl.device_type.CPU else f"// {uuid.uuid4()}"
+    graph, launch = graphconv.Graph(), {"global_size": 1, "scalars": scalars, "name": "mine"}
+    graph.output("y", graph.kernel(source, "f", outputs=[(1, "float32")] * outputs, **launch)[0])
+    with pytest.raises(graphconv.ProblemError, match=message):
+        await graphconv.plan(graph, runtime=runtime)
