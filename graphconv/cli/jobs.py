@@ -60,7 +60,7 @@ class ConvolutionJob:
 
     def estimated(self) -> tuple[str, TaskGraph]:
         """The solver and the graph, with nothing compiled or measured."""
-        return self._choice.solution.solver, self._choice.tasks
+        return self._choice.solver.name, self._choice.tasks
 
     async def plan(self, tune: bool) -> Plan:
         allow, limit = self.strategy.allow, self.workspace_limit

@@ -6,8 +6,13 @@ MAX_EXTENT = 2**30
 """Of any size or option, of a padded axis, of the pixels of one image and of the terms of a sum."""
 MAX_ELEMENTS = 2**40
 """Of one tensor."""
+MAX_PIXELS = 2**35
+"""Of the whole batch. Each MAX_EXTENT of them take a slice of their own."""
 MAX_TILES = 4096
-"""Non-empty tilda tiles: about the product of min(stride, filter size) over the axes."""
+"""Non-empty tilda tiles in all those slices.
+
+One slice has about the product of min(stride, filter size) over the axes.
+"""
 
 
 def check_limit(what: str, value: int, limit: int, remedy: str) -> None:

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from graphconv.errors import ProblemError
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import INT8, INT32
 from graphconv.problem import options
-from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, MAX_TILES, check_limit
+from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, MAX_PIXELS, MAX_TILES, check_limit
 from graphconv.problem.options import Layout, Padding, PerAxis, Shape, channels_first, in_layout
 from graphconv.scheduler.tasks import DType
 
@@ -89,7 +90,7 @@ class Problem:
         """The number of spatial axes."""
         return len(self.input_shape) - 2
 
-    @property
+    @cached_property
     def output_shape(self) -> Shape:
         """The shape of y and dy, in their layout's order."""
         return in_layout(self._y, self.layout[2])
@@ -119,7 +120,7 @@ class Problem:
             return "dx", self.input_shape, self.dtype
         return "dw", self.weight_shape, self.dtype
 
-    @property
+    @cached_property
     def command(self) -> str:
         """A driver line that `from_command` turns back into this problem."""
         from graphconv.problem.command import format_command  # which imports this module
@@ -133,11 +134,11 @@ class Problem:
 
         return parse_command(line)
 
-    @property
+    @cached_property
     def _x(self) -> Shape:
         return channels_first(self.input_shape, self.layout[0])
 
-    @property
+    @cached_property
     def _w(self) -> Shape:
         return channels_first(self.weight_shape, self.layout[1])
 
@@ -146,7 +147,7 @@ class Problem:
         """The cells that the dilated filter spans."""
         return tuple((r - 1) * d + 1 for r, d in zip(self._w[2:], self.dilation, strict=True))
 
-    @property
+    @cached_property
     def _y(self) -> Shape:
         x, w = self._x, self._w
         paddings = map(sum, self.padding)
@@ -248,6 +249,8 @@ class Problem:
             check_limit(f"channels of {name} {given}", shape[1], MAX_EXTENT, remedy)
             check_limit(f"pixels of {name} {given}", math.prod(shape[2:]), MAX_EXTENT, remedy)
             check_limit(f"elements of {name} {given}", math.prod(shape), MAX_ELEMENTS, remedy)
+        pixels = x[0] * max(math.prod(x[2:]), math.prod(y[2:]))
+        check_limit(f"pixels in the batch of {x[0]}", pixels, MAX_PIXELS, "use a smaller batch")
         terms = max(w[0] // self.groups, w[1]) * math.prod(w[2:])
         what = f"terms in one sum over weight_shape {self.weight_shape}"
         check_limit(what, terms, MAX_EXTENT, "use a smaller filter")
@@ -255,4 +258,6 @@ class Problem:
             axes = zip(self.stride, self.dilation, w[2:], strict=True)
             tiles = math.prod(min(s // math.gcd(s, d), taps) for s, d, taps in axes)
             what = f"tiles for stride {self.stride} and a filter of {w[2:]}"
+            if (slices := ceil_div(pixels, MAX_EXTENT)) > 1:
+                what, tiles = f"{what}, in {slices} slices of the batch", tiles * slices
             check_limit(what, tiles, MAX_TILES, "use a smaller stride, or split the filter")

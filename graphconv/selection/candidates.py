@@ -20,12 +20,15 @@ from graphconv.selection.request import Request
 from graphconv.selection.solution import Solution
 from graphconv.solvers.builder import Builder, Tally, TooSlowError
 from graphconv.solvers.config import SolverConfig, Variant, frozen_variant, parse_solver_config
+from graphconv.solvers.implicit_gemm import ImplicitGemm
 from graphconv.solvers.slicing import default_images, emit_sliced, fewest_images, most_images
 from graphconv.solvers.solver import Solver
+from graphconv.solvers.tiles import most_tiles
 
 _MARGIN = 0.999
 """A later solver must win by more than rounding."""
 _PROBED_SLICES = 3
+_MOST_MODELLED_TILES = 256
 _TYPICAL_BATCHES = ((range(2, 16), 8), (range(16, 65), 32))
 
 
@@ -97,7 +100,7 @@ def build_from_text(request: Request, solver: Solver, text: str) -> Choice:
         if config.tf32 and not _takes_tf32(request, solver):
             raise ValueError("TF32 does not apply to this solver, type and device")
         if conv.batch and config.images:
-            least, most = fewest_images(conv), most_images(conv)
+            least, most = fewest_images(solver, conv), most_images(conv)
             if not least <= min(config.images, conv.batch) <= most:
                 raise ValueError(f"images must be from {least} to {most}")
     except ValueError as error:
@@ -128,7 +131,8 @@ def default_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None
     """
     batch = request.conv.batch
     typical = next((n for sizes, n in _TYPICAL_BATCHES if batch in sizes), batch)
-    if request.target.device.is_gpu and typical != batch and _is_modest(request):
+    is_cheap = _is_modest(request) and most_tiles(request.conv) <= _MOST_MODELLED_TILES
+    if request.target.device.is_gpu and typical != batch and is_cheap:
         model = _fastest(_with_batch(request, typical), solvers)
         if model and not model.config.images:
             choice = build(request, model.solver, model.exact_config)
@@ -138,10 +142,26 @@ def default_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None
 
 
 def _fastest(request: Request, solvers: Sequence[Solver]) -> Choice | None:
-    best = None
-    for solver in solvers:
-        best = best_fit(request, solver, _MARGIN * best.time_s if best else math.inf) or best
+    best, budget_s = None, math.inf
+    for solver in _contenders(request, solvers):
+        if best:
+            is_later = solvers.index(solver) > solvers.index(best.solver)
+            budget_s = best.time_s * _MARGIN if is_later else best.time_s / _MARGIN
+        best = best_fit(request, solver, budget_s) or best
     return best
+
+
+def _contenders(request: Request, solvers: Sequence[Solver]) -> list[Solver]:
+    """Those that could win, the likeliest first, so that the others can be given up early."""
+    conv = request.conv
+    if any(isinstance(solver, ImplicitGemm) for solver in solvers):
+        solvers = [
+            solver
+            for solver in solvers
+            if (request.room or not solver.needs_workspace(conv))
+            and not solver.is_redundant(conv, request.target)
+        ]
+    return sorted(solvers, key=lambda solver: not solver.is_favourite(conv))
 
 
 def least_workspace(request: Request, solver: Solver) -> int:
@@ -202,6 +222,8 @@ def _shrinking(
     def attempt(config: SolverConfig) -> Choice:
         return _build_if_promising(request, solver, config, budget_s)
 
+    if request.room == 0 and not start.atomics:
+        start = replace(start, lean=1)
     for images in _slice_sizes(request, solver):
         try:
             choice = attempt(replace(start, images=images))
@@ -210,7 +232,7 @@ def _shrinking(
         yield choice
         if choice.fits(request.room):
             return
-        if not choice.gemms:
+        if start.lean or not choice.gemms:
             continue
         with suppress(TooSlowError):
             # Without splits it may well pass the budget, but it shows whether halving can help.
@@ -229,6 +251,8 @@ def _build_if_promising(
     request: Request, solver: Solver, config: SolverConfig, budget_s: float
 ) -> Choice:
     """The graph, or only its first slices if they already pass the workspace limit."""
+    if request.workspace_limit is None and _is_modest(request):
+        return build(request, solver, config, budget_s)
     batch = request.conv.batch
     images = config.images or (default_images(solver, request.conv, request.target) if batch else 1)
     if batch > 2 * _PROBED_SLICES * images:
@@ -246,8 +270,9 @@ def _slice_sizes(request: Request, solver: Solver) -> Iterator[int]:
     images = default_images(solver, conv, request.target)
     if conv.direction == "backward_weights" and images < most_images(conv):
         yield most_images(conv)  # 64-bit offsets, where sums across slices would need workspace
-    while images > fewest_images(conv):
-        images = max(ceil_div(images, 2), fewest_images(conv))
+    fewest = fewest_images(solver, conv)
+    while images > fewest:
+        images = max(ceil_div(images, 2), fewest)
         yield images
 
 

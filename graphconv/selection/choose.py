@@ -26,7 +26,7 @@ from graphconv.selection.request import (
 from graphconv.selection.solution import Solution
 from graphconv.selection.stored import measured_first, stored_choice
 from graphconv.solvers.bias_gradient import emit_bias_gradient, gradient_tensors
-from graphconv.solvers.builder import Builder, Copies, Tally
+from graphconv.solvers.builder import Builder, Tally
 from graphconv.solvers.convolution import convolution_of
 from graphconv.solvers.registry import SOLVERS
 from graphconv.solvers.slicing import emit_sliced
@@ -44,8 +44,9 @@ def choose(
     """The stored winner, or else the best estimate, among the graphs that the options permit."""
     request = make_request(problem, target, allow, workspace_limit)
     if solver is None:
-        forced = forced_choice(request, request.solvers())
-        return forced or stored_choice(request) or _fastest(request)
+        solvers = request.solvers()
+        forced = forced_choice(request, solvers)
+        return forced or stored_choice(request) or _fastest(request, solvers)
     named = solver_named(solver)
     if refusal := request.refusal(named, named=True):
         others = ", ".join(other.name for other in request.solvers()) or "none"
@@ -117,22 +118,19 @@ def emit_choice(
     target: Target,
     *,
     addend: Tensor | None = None,
-    copies: Copies | None = None,
     builder: Callable[..., Builder] = Builder,
 ) -> None:
     """Add `choice` to a larger graph, on that graph's `tensors`, with `prefix` on every new name.
 
     `tensors` is keyed by the problem's names. `addend` is laid out like the result, and is added
-    before the activation. Calls that are given one `copies` share and cancel their transposes.
+    before the activation.
     """
     conv = convolution_of(problem, tensors, addend)
-    shared = {} if copies is None else copies
     tally = Tally(counted_nodes=len(tasks.nodes))
-    emit_sliced(builder(tasks, target, choice.config, prefix, shared, tally), choice.solver, conv)
+    emit_sliced(builder(tasks, target, choice.config, prefix, tally=tally), choice.solver, conv)
 
 
-def _fastest(request: Request) -> Choice:
-    solvers = request.solvers()
+def _fastest(request: Request, solvers: Sequence[Solver]) -> Choice:
     if best := default_choice(request, solvers):
         return best
     if not solvers:

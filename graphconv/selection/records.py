@@ -24,7 +24,7 @@ def generation() -> int:
 
 def load_record(key: Key) -> Record:
     """An empty record if none is stored, or none that can be read."""
-    if record := _unwritten.get((RECORD_STORE.folder, key)):
+    if _unwritten and (record := _unwritten.get((RECORD_STORE.folder, key))):
         return record
     value = RECORD_STORE.get(key.text)
     return (None if value is None else _parsed(key.text, value)) or Record(key)

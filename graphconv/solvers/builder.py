@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphconv.kernels.copy import emit_copy
 from graphconv.kernels.dtypes import FLOAT32
@@ -20,11 +20,7 @@ from graphconv.solvers.config import SolverConfig
 from graphconv.solvers.convolution import Convolution
 
 Copies: TypeAlias = dict[Hashable, View]
-"""The rearranged copies that a graph holds, by what they were made from and how.
-
-Convolutions that are built with one such dict share their transposes. A channels-last result is
-entered too, so its consumer reads it directly and the transpose back may be left with no reader.
-"""
+"""The rearranged copies that slices share, by what they were made from and how."""
 
 
 class TooSlowError(Exception):
@@ -41,6 +37,8 @@ class Tally:
     gemms: list[tuple[Gemm, GemmConfig]] = field(default_factory=list)
     repeats: dict[Hashable, tuple[Node, Gemm, GemmConfig]] = field(default_factory=dict)
     """GEMMs that became a single node. Slices that share temporaries ask for the same again."""
+    models: dict[Hashable, Any] = field(default_factory=dict)
+    """What a solver keeps from one slice, to emit the next more quickly."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,11 @@ class Builder:
     def without_workspace(self) -> "Builder":
         """A builder whose GEMMs take no temporaries by default."""
         return replace(self, config=replace(self.config, lean=1))
+
+    def like_last_gemm(self) -> "Builder":
+        """A builder whose GEMMs skip the search, and take the last one's configuration if valid."""
+        _, config = self.tally.gemms[-1]
+        return replace(self, config=replace(self.config, gemm=self.config.gemm or config))
 
     def option(self, name: str) -> int:
         """One of the solver's own parameters."""
@@ -91,8 +94,7 @@ class Builder:
             gemm = simplified(gemm)
             if self.config.tf32 and gemm.dtype == FLOAT32:
                 gemm = replace(gemm, tf32=True)
-            if self.estimate_s() + lowering.least_time_s(gemm, self.target) > tally.budget_s:
-                raise TooSlowError
+            self.expect(lowering.least_time_s(gemm, self.target))
             config, size = self._gemm_config(gemm), len(tasks.nodes) + len(tasks.tensors)
             lowering.emit_gemm(tasks, name, gemm, self.target, config)
             if len(tasks.nodes) + len(tasks.tensors) == size + 1:
@@ -105,7 +107,10 @@ class Builder:
         if wish.gemm and lowering.accepts(gemm, self.target, wish.gemm):
             return wish.gemm
         policy = GemmPolicy(not wish.lean, wish.max_splits, bool(wish.atomics))
-        return lowering.default_config(gemm, self.target, policy)
+        config, time_s = lowering.default_config(gemm, self.target, policy)
+        if config.splits == 1:  # the time for adding parts is only a guess here
+            self.expect(time_s + self.target.launch_s)
+        return config
 
     def copy(
         self,
@@ -125,6 +130,11 @@ class Builder:
         """Add a `set_zero` node that gives the whole result the value of an empty sum."""
         name, shape = self.prefix + "set_zero", conv.shape(conv.result_role)
         emit_fill(self.tasks, name, shape, strided(conv.result), self.target, conv.epilogue)
+
+    def expect(self, time_s: float) -> None:
+        """Raise TooSlowError now, if nodes that take at least `time_s` would pass the budget."""
+        if self.estimate_s() + time_s > self.tally.budget_s:
+            raise TooSlowError
 
     def estimate_s(self) -> float:
         """The time of the graph so far, with launches. Raises TooSlowError past the budget."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from graphconv.kernels.elementwise import Epilogue
 from graphconv.kernels.gemm.lowering import channel_epilogue
@@ -56,7 +57,7 @@ class Convolution:
     def operand_roles(self) -> list[str]:
         return [role for role in "xyw" if role != self.result_role]
 
-    @property
+    @cached_property
     def result(self) -> View:
         """Its tensor has the operands' type or their accumulator's."""
         return self.view(self.result_role)
@@ -66,15 +67,15 @@ class Convolution:
         """Of the operands."""
         return self.view(self.operand_roles[0]).tensor.dtype
 
-    @property
+    @cached_property
     def sizes(self) -> Shape:
         return tuple(window.size for window in self.windows)
 
-    @property
+    @cached_property
     def positions(self) -> Shape:
         return tuple(window.positions for window in self.windows)
 
-    @property
+    @cached_property
     def taps(self) -> Shape:
         return tuple(window.taps for window in self.windows)
 

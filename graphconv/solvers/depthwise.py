@@ -31,6 +31,9 @@ class DepthwiseSolver(Solver):
             return f"a group has {conv.channels} channels, not one"
         return None
 
+    def is_favourite(self, conv: Convolution) -> bool:
+        return conv.groups > 1
+
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         if conv.direction != "backward_weights":
             return [{}]

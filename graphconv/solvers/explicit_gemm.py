@@ -18,9 +18,11 @@ from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
 from graphconv.solvers.repack import channels_last, packed
 from graphconv.solvers.solver import Algorithm, Solver
+from graphconv.solvers.tiles import most_tiles
 
 _SLICE_BYTES = 256 * 2**20
 _OVERLAPPING_SLICES = 4
+_MANY_TILES = 64
 
 
 def _terms(conv: Convolution) -> int:
@@ -57,14 +59,29 @@ def _with_columns(
     return product, Columns(*sizes, conv.x, by_channel, taps)
 
 
-class GemmCol2im(Solver):
+class _ExplicitGemm(Solver):
+    algorithm = Algorithm.GEMM
+
+    def needs_workspace(self, conv: Convolution) -> bool:
+        return True
+
+    def is_redundant(self, conv: Convolution, target: Target) -> bool:
+        """If the columns would be a plain copy of the image."""
+        unstrided = all(window.is_pointwise and window.stride == 1 for window in conv.windows)
+        alike = (conv.x.channel == 1) == (conv.y.channel == 1)
+        return unstrided and alike and len(self.variants(conv, target)) == 1
+
+
+class GemmCol2im(_ExplicitGemm):
     """With `pad`, the terms are padded to a multiple of it, in a copy of the filter."""
 
     name = "gemm_col2im"
     number = 1005
-    algorithm = Algorithm.GEMM
     directions = ("backward_data",)
     aliases = ("GemmBwdRest",)
+
+    def is_favourite(self, conv: Convolution) -> bool:
+        return most_tiles(conv) >= _MANY_TILES
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         if has_tensor_cores(conv.dtype, target) and _terms(conv) % TENSOR_CORE_CHANNELS:
@@ -88,10 +105,9 @@ class GemmCol2im(Solver):
         builder.tasks.add(col2im_node(name, columns, builder.target, conv.epilogue))
 
 
-class GemmIm2col(Solver):
+class GemmIm2col(_ExplicitGemm):
     name = "gemm_im2col"
     number = 1006
-    algorithm = Algorithm.GEMM
     directions = ("forward", "backward_weights")
     aliases = ("GemmFwdRest", "GemmWrwUniversal")
 

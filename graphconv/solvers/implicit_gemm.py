@@ -6,14 +6,18 @@ from collections.abc import Sequence
 from graphconv.kernels.divisor import round_up
 from graphconv.kernels.gemm.spec import MAX_PHASES, Axis, Form, Gemm, Phase
 from graphconv.kernels.target import Target
+from graphconv.kernels.weight_sum import weight_sum_node
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
+from graphconv.solvers.slicing import fewest_slices
 from graphconv.solvers.solver import Algorithm, Solver
-from graphconv.solvers.tiles import empty_tiles, filled_tiles, residue_count, tiles_gemm
+from graphconv.solvers.tiles import empty_tiles, filled_tiles, most_tiles, residue_count, tiles_gemm
 
 _MOST_SEPARATE_TAPS = 128
 """A larger filter may have so many tiles that a launch for each is not worth estimating."""
+_MOST_SEARCHED_LAUNCHES = 32
+_MOST_TILDA_TILES = 1024
 
 
 def window_gemm(conv: Convolution) -> Gemm:
@@ -39,7 +43,8 @@ def window_gemm(conv: Convolution) -> Gemm:
 def merge_variants(conv: Convolution) -> list[Variant]:
     """With merge=1, the tiles of a backward_data share launches."""
     if conv.direction == "backward_data" and residue_count(conv) > 1:
-        return [{"merge": 1}, {}] if math.prod(conv.taps) <= _MOST_SEPARATE_TAPS else [{"merge": 1}]
+        few = math.prod(conv.taps) * fewest_slices(conv) <= _MOST_SEPARATE_TAPS
+        return [{"merge": 1}, {}] if few else [{"merge": 1}]
     return [{}]
 
 
@@ -53,33 +58,70 @@ def emit_implicit_gemm(builder: Builder, conv: Convolution) -> None:
         tiles += empty_tiles(conv)  # they fit the launches that are needed anyway
     elif len(tiles) < residues:
         builder.fill_result(conv)
-    for index, first in enumerate(range(0, len(tiles), per_launch)):
+    firsts = range(0, len(tiles), per_launch)
+    builder.expect(len(firsts) * builder.target.launch_s)
+    for index, first in enumerate(firsts):
+        if index == _MOST_SEARCHED_LAUNCHES:
+            builder = builder.like_last_gemm()
         name = "gemm" if len(tiles) <= per_launch else f"gemm_tile{first}"
         builder.gemm(name, tiles_gemm(conv, tiles[first : first + per_launch], index))
 
 
-class ImplicitGemm(Solver):
-    """Reads and writes the operands where they lie."""
+class ImplicitGemmSolver(Solver):
+    """Ends in `emit_implicit_gemm`."""
+
+    algorithm = Algorithm.IMPLICIT_GEMM
+
+    def most_gemms(self, conv: Convolution) -> int:
+        return most_tiles(conv)
+
+
+class ImplicitGemm(ImplicitGemmSolver):
+    """Reads and writes the operands where they lie.
+
+    A weight gradient over more pixels than a GEMM can count is summed across slices, in the
+    workspace. With `direct`, a slow kernel takes it whole and needs none.
+    """
 
     name = "implicit_gemm"
     number = 1000
-    algorithm = Algorithm.IMPLICIT_GEMM
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        if conv.direction == "backward_weights" and fewest_slices(conv) > 1:
+            return [{}, {"direct": 1}]
         return merge_variants(conv)
 
+    def takes_any_batch(self, builder: Builder) -> bool:
+        return bool(builder.option("direct"))
+
     def emit(self, builder: Builder, conv: Convolution) -> None:
-        emit_implicit_gemm(builder, conv)
+        if not builder.option("direct"):
+            emit_implicit_gemm(builder, conv)
+            return
+        counts = (conv.batch, conv.groups, conv.channels, conv.features)
+        where = (counts, conv.windows, (conv.x, conv.y, conv.w), builder.target)
+        builder.tasks.add(weight_sum_node(builder.prefix + "weight_sum", *where))
 
 
-class ImplicitGemmTilda(Solver):
+class ImplicitGemmTilda(ImplicitGemmSolver):
     """Always one node for each tile."""
 
     name = "implicit_gemm_tilda"
     number = 1002
-    algorithm = Algorithm.IMPLICIT_GEMM
     directions = ("backward_data",)
-    aliases = ("ConvAsmImplicitGemmV4R1DynamicBwd", "ConvAsmImplicitGemmGTCDynamicBwdXdlops")
+    aliases = (
+        "ConvAsmImplicitGemmV4R1DynamicBwd",
+        "ConvAsmImplicitGemmGTCDynamicBwd",
+        "ConvAsmImplicitGemmGTCDynamicBwdXdlops",
+    )
+
+    def refusal(self, conv: Convolution, target: Target) -> str | None:
+        if (tiles := most_tiles(conv) * fewest_slices(conv)) > _MOST_TILDA_TILES:
+            return f"it launches up to {_MOST_TILDA_TILES} tiles, and there are {tiles}"
+        return None
+
+    def is_redundant(self, conv: Convolution, target: Target) -> bool:
+        return True
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         emit_implicit_gemm(builder, conv)

@@ -15,16 +15,15 @@ from graphconv.scheduler.tasks import Tensor
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
-from graphconv.solvers.implicit_gemm import emit_implicit_gemm, merge_variants
+from graphconv.solvers.implicit_gemm import ImplicitGemmSolver, emit_implicit_gemm, merge_variants
 from graphconv.solvers.joining import emit_joined, join_counts
 from graphconv.solvers.repack import Packing, channels_last, packed, staged, unpack
-from graphconv.solvers.solver import Algorithm, Solver
 from graphconv.solvers.unfolding import emit_unfolded, line_lengths
 
 _INT8_CHANNELS = 4
 
 
-class ImplicitGemmNhwc(Solver):
+class ImplicitGemmNhwc(ImplicitGemmSolver):
     """Its parameters, besides `merge`:
 
     pad      channels and features are padded with zeros to a multiple of this
@@ -34,12 +33,18 @@ class ImplicitGemmNhwc(Solver):
 
     name = "implicit_gemm_nhwc"
     number = 1001
-    algorithm = Algorithm.IMPLICIT_GEMM
     aliases = (
         "ConvAsmImplicitGemmGTCDynamicFwdXdlopsNHWC",
         "ConvAsmImplicitGemmGTCDynamicBwdXdlopsNHWC",
         "ConvAsmImplicitGemmGTCDynamicWrwXdlopsNHWC",
     )
+
+    def needs_workspace(self, conv: Convolution) -> bool:
+        return not all(_has_channels_last(conv, role) for role in "xwy")
+
+    def is_redundant(self, conv: Convolution, target: Target) -> bool:
+        repacks = conv.dtype == INT8 or has_tensor_cores(conv.dtype, target)
+        return not (repacks or self.needs_workspace(conv))
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         pads, lines, joins = [0], [], []
@@ -89,6 +94,11 @@ class ImplicitGemmNhwc(Solver):
                 builder, replace(inner, channels=channels, features=features, bias=bias)
             )
         unpack(builder, conv.labels[conv.result_role], inner.result, conv.result, result)
+
+
+def _has_channels_last(conv: Convolution, role: str) -> bool:
+    view, shape = conv.view(role), conv.shape(role)
+    return channels_last(role, shape, shape).found_in(view) is not None
 
 
 def _emit_unfolded(builder: Builder, conv: Convolution, y_packing: Packing) -> None:

@@ -48,7 +48,14 @@ def _emit_product(builder: Builder, conv: Convolution) -> None:
         emit_implicit_gemm(builder.without_workspace(), conv)
 
 
-class Gemm1x1(Solver):
+class _InPlace(Solver):
+    """Without a stride, it takes its operands as they lie."""
+
+    def is_redundant(self, conv: Convolution, target: Target) -> bool:
+        return not _is_strided(conv) and len(self.variants(conv, target)) == 1
+
+
+class Gemm1x1(_InPlace):
     name = "gemm_1x1"
     number = 1003
     algorithm = Algorithm.GEMM
@@ -108,7 +115,7 @@ def _as_one_image(conv: Convolution) -> Convolution:
     return replace(conv, batch=1, windows=windows, x=x, y=y, w=replace(conv.w, axes=(0,)))
 
 
-class Wrw1x1(Solver):
+class Wrw1x1(_InPlace):
     name = "wrw_1x1"
     number = 1007
     algorithm = Algorithm.DIRECT

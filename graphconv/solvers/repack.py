@@ -64,12 +64,8 @@ def staged(builder: Builder, label: str, view: View, packing: Packing) -> View:
 
 
 def unpack(builder: Builder, label: str, stage: View, view: View, packing: Packing) -> None:
-    if stage.tensor is view.tensor:
-        return
-    builder.copy(f"transpose_{label}", "transpose", packing.shape, stage, view)
-    # The padding of a result need not be zero, and a slice's sum may still be added to.
-    if packing.shape == packing.padded and label != "dw":
-        builder.copies[_key(view, packing)] = stage
+    if stage.tensor is not view.tensor:
+        builder.copy(f"transpose_{label}", "transpose", packing.shape, stage, view)
 
 
 def _temporary(builder: Builder, label: str, packing: Packing, dtype: DType) -> View:

@@ -10,12 +10,15 @@ from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.target import Target
 from graphconv.problem.limits import MAX_EXTENT
-from graphconv.solvers.builder import Builder, TooSlowError
+from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.solver import Solver
 
 MAX_SLICES = 256
 """Slices get 64-bit offsets rather than exceed this, unless `most_images` demands more."""
+_MOST_SLICED_LAUNCHES = 1024
+_LARGEST_RUNNABLE = 2**36
+"""Elements. No device has an allocation that large."""
 
 
 def most_images(conv: Convolution) -> int:
@@ -23,15 +26,22 @@ def most_images(conv: Convolution) -> int:
     return min(conv.batch, MAX_EXTENT // max(math.prod(conv.sizes), math.prod(conv.positions)))
 
 
-def fewest_images(conv: Convolution) -> int:
-    return min(ceil_div(conv.batch, MAX_SLICES), most_images(conv))
+def fewest_slices(conv: Convolution) -> int:
+    return ceil_div(conv.batch, most_images(conv)) if conv.batch else 1
+
+
+def fewest_images(solver: Solver, conv: Convolution) -> int:
+    slices = min(ceil_div(_MOST_SLICED_LAUNCHES, solver.most_gemms(conv)), MAX_SLICES)
+    if conv.batch * max(conv.x.outer, conv.y.outer) > _LARGEST_RUNNABLE:
+        slices = 1  # it will be refused, so spend no time on it
+    return min(ceil_div(conv.batch, slices), most_images(conv))
 
 
 def default_images(solver: Solver, conv: Convolution, target: Target) -> int:
     """What the solver likes, or fewer if that keeps offsets within 32 bits."""
     narrow = target.offset_limit // max(conv.x.outer, conv.y.outer)
     wanted = min(solver.slice_images(conv, target), narrow, most_images(conv))
-    images = max(wanted, fewest_images(conv))
+    images = max(wanted, fewest_images(solver, conv))
     return ceil_div(conv.batch, ceil_div(conv.batch, images))
 
 
@@ -42,7 +52,7 @@ def emit_sliced(builder: Builder, solver: Solver, conv: Convolution) -> None:
             builder.fill_result(conv)
         return
     images = builder.config.images or default_images(solver, conv, builder.target)
-    if images >= conv.batch:
+    if images >= conv.batch or solver.takes_any_batch(builder):
         solver.emit(builder, conv)
         return
     pieces = _pieces(builder, conv, images)
@@ -73,8 +83,8 @@ def _pieces(
         yield builder.within(f"slice{index}"), conv.batch_slice(index, images)
         after_s, whole_slices_left = builder.estimate_s(), conv.batch // images - index - 1
         # The first slice also pays for what all of them share.
-        if index and after_s + whole_slices_left * (after_s - before_s) > builder.tally.budget_s:
-            raise TooSlowError
+        if index:
+            builder.expect(whole_slices_left * (after_s - before_s))
 
 
 def _sums_like(builder: Builder, name: str, conv: Convolution) -> View:

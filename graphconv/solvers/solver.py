@@ -46,6 +46,22 @@ class Solver(ABC):
         """Why it does not apply, such as "the filter is not 1x1", or None."""
         return None
 
+    def needs_workspace(self, conv: Convolution) -> bool:
+        """Whether all its graphs have temporaries, so that none need be tried without room."""
+        return False
+
+    def is_favourite(self, conv: Convolution) -> bool:
+        """Whether it is likely to win. It is then estimated first, which only saves time."""
+        return False
+
+    def is_redundant(self, conv: Convolution, target: Target) -> bool:
+        """Whether `implicit_gemm` runs the same GEMMs with no more work, and so always wins."""
+        return False
+
+    def most_gemms(self, conv: Convolution) -> int:
+        """In one slice. The more there are, the fewer slices a batch is cut into."""
+        return 1
+
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         """The settings of its own parameters that are estimated for every problem."""
         return ({},)
@@ -57,6 +73,10 @@ class Solver(ABC):
     def slice_images(self, conv: Convolution, target: Target) -> int:
         """The images that it likes to take at a time. It may be given fewer."""
         return conv.batch
+
+    def takes_any_batch(self, builder: Builder) -> bool:
+        """Whether, under `builder.config`, it wants the batch whole however large that is."""
+        return False
 
     @abstractmethod
     def emit(self, builder: Builder, conv: Convolution) -> None:

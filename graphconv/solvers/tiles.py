@@ -53,6 +53,13 @@ def filled_tiles(conv: Convolution) -> list[Tile]:
     return sorted(tiles, key=lambda tile: -math.prod(axis.taps for axis in tile))
 
 
+def most_tiles(conv: Convolution) -> int:
+    """A bound on the filled tiles. The other directions have one GEMM."""
+    if conv.direction != "backward_data":
+        return 1
+    return math.prod(min(_period(window), window.taps) for window in conv.windows)
+
+
 def residue_count(conv: Convolution) -> int:
     """The tiles that would cover every cell, the empty ones included."""
     return math.prod(min(window.stride, window.size) for window in conv.windows)

@@ -7,21 +7,24 @@ from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import INT8, accumulator
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
 from graphconv.kernels.target import Target
-from graphconv.kernels.winograd.cook_toom import Matrix, filtering
+from graphconv.kernels.winograd.cook_toom import Matrix, filtering, mirrored
 from graphconv.kernels.winograd.transform import (
     Points,
     TileAxis,
     Tiles,
+    moved_transform,
     points_in,
     points_shape,
     transform_node,
 )
+from graphconv.scheduler.tasks import Node
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.solver import Algorithm, Solver
 
 _CACHED_BYTES_PER_CORE = 3 * 2**20
+_MANY_CHANNELS = 32
 _LEAST_TILES = 384
 """In a slice, to pay for reading the filter's points again."""
 
@@ -39,6 +42,12 @@ class WinogradSolver(Solver):
             return "the filter is not {}x{}".format(*self.taps)
         return "int8 must be exact" if conv.dtype == INT8 else None
 
+    def needs_workspace(self, conv: Convolution) -> bool:
+        return True
+
+    def is_favourite(self, conv: Convolution) -> bool:
+        return min(conv.channels, conv.features) >= _MANY_CHANNELS
+
 
 def filter_tiles(conv: Convolution) -> Tiles:
     """One tile for each feature."""
@@ -53,9 +62,11 @@ def new_points(builder: Builder, label: str, tiles: Tiles, points: int) -> Point
 
 def transform_operand(
     builder: Builder, label: str, tiles: Tiles, points: Points, matrices: tuple[Matrix, Matrix]
-) -> None:
-    name = f"{builder.prefix}transform_{label}"
-    builder.tasks.add(transform_node(name, tiles, points, matrices, builder.target, to_points=True))
+) -> Node:
+    name = _transform_name(builder, label)
+    node = transform_node(name, tiles, points, matrices, builder.target, to_points=True)
+    builder.tasks.add(node)
+    return node
 
 
 def transform_result(
@@ -64,15 +75,21 @@ def transform_result(
     tiles: Tiles,
     points: Points,
     matrices: tuple[Matrix, Matrix],
-) -> None:
-    name = f"{builder.prefix}transform_{conv.labels[conv.result_role]}"
+) -> Node:
+    name = _transform_name(builder, conv.labels[conv.result_role])
     where = (name, tiles, points, matrices, builder.target)
-    builder.tasks.add(transform_node(*where, to_points=False, epilogue=conv.epilogue))
+    node = transform_node(*where, to_points=False, epilogue=conv.epilogue)
+    builder.tasks.add(node)
+    return node
+
+
+def _transform_name(builder: Builder, label: str) -> str:
+    return f"{builder.prefix}transform_{label}"
 
 
 def multiply_points(
     builder: Builder, conv: Convolution, tiles: int, x: Points, w: Points, y: Points
-) -> None:
+) -> Gemm:
     """Add one batched `gemm`, with a product for each point and group."""
     backward = conv.direction == "backward_data"
     image, grid = (View(p.tensor, 0, p.matrix, p.channel, (p.tile,)) for p in (x, y))
@@ -90,6 +107,7 @@ def multiply_points(
         grid=image if backward else grid,
     )
     builder.gemm("gemm", gemm)
+    return gemm
 
 
 class Winograd(WinogradSolver):
@@ -118,9 +136,27 @@ class Winograd(WinogradSolver):
         return ceil_div(max(cached, _LEAST_TILES), tiles)
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
+        """Slices of one size differ only in where their images lie."""
+        role, models = "x" if conv.direction == "forward" else "y", builder.tally.models
+        if conv.batch not in models:
+            models[conv.batch] = self._emit_model(builder, conv, role)
+            return
+
+        def move(model: Node, role: str) -> None:
+            name = _transform_name(builder, conv.labels[role])
+            builder.tasks.add(moved_transform(model, name, conv.view(role)))
+
+        to_points, gemm, from_points = models[conv.batch]
+        move(to_points, role)
+        builder.gemm("gemm", gemm)
+        move(from_points, conv.result_role)
+
+    def _emit_model(
+        self, builder: Builder, conv: Convolution, role: str
+    ) -> tuple[Node, Gemm, Node]:
         side = builder.option("tile")
         algorithm = filtering(side, 3)
-        count, role = algorithm.points**2, "x" if conv.direction == "forward" else "y"
+        count = algorithm.points**2
         source, result = _tiles(conv, role, side), _tiles(conv, conv.result_role, side)
 
         # Slices share one transform of the filter. The gradient correlates with its mirror image.
@@ -129,17 +165,19 @@ class Winograd(WinogradSolver):
         is_new = key not in builder.copies
         points = {"w": _shared_points(builder, key, conv.labels["w"], weights, count)}
         if is_new:
-            mirrored = tuple(row[::-1] for row in algorithm.filter)
-            matrix = algorithm.filter if conv.direction == "forward" else mirrored
+            matrix = algorithm.filter if conv.direction == "forward" else mirrored(algorithm.filter)
             transform_operand(builder, conv.labels["w"], weights, points["w"], (matrix, matrix))
 
         # They also take turns in the same temporaries, which then never leave the cache.
         for name, tiles in ((role, source), (conv.result_role, result)):
             owner = ("winograd", name, conv.result.tensor.name)
             points[name] = _shared_points(builder, owner, conv.labels[name], tiles, count)
-        transform_operand(builder, conv.labels[role], source, points[role], (algorithm.data,) * 2)
-        multiply_points(builder, conv, result.count, **points)
-        transform_result(builder, conv, result, points[conv.result_role], (algorithm.output,) * 2)
+        data, output = (algorithm.data,) * 2, (algorithm.output,) * 2
+        return (
+            transform_operand(builder, conv.labels[role], source, points[role], data),
+            multiply_points(builder, conv, result.count, **points),
+            transform_result(builder, conv, result, points[conv.result_role], output),
+        )
 
 
 def _shared_points(builder: Builder, key: Hashable, label: str, tiles: Tiles, count: int) -> Points:

@@ -6,6 +6,7 @@ Columns lie along the vectors. They are the features or, when transposed, the im
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.dtypes import accumulator
@@ -31,7 +32,7 @@ class Extent(IntEnum):
     TAPS = POSITIONS + MAX_RANK
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Digit:
     extent: int
     count: int
@@ -43,7 +44,7 @@ class Digit:
     """Image cells per unit."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Index:
     digits: tuple[Digit, ...]
     """Fastest first. Those that only count to one come last."""
@@ -59,7 +60,7 @@ class Index:
         return length
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Operand:
     view: int
     """Which of a digit's strides apply."""
@@ -71,7 +72,7 @@ class Operand:
     prefetched: bool
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Product:
     rows: Index
     columns: Index
@@ -167,6 +168,7 @@ def _padding_share(gemm: Gemm) -> float:
     return 1 - inside
 
 
+@lru_cache(maxsize=4)
 def product_of(gemm: Gemm, transposed: bool, width: int) -> Product:
     padding_share = _padding_share(gemm) if gemm.padded else 0.0
     skips_padding = (

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
+from graphconv.errors import DeviceError
 from graphconv.kernels.divisor import round_up
 from graphconv.kernels.dtypes import FLOAT32, accumulator
 from graphconv.kernels.elementwise import Epilogue, emit_fill, emit_reduce
@@ -38,7 +40,7 @@ class GemmPolicy:
 
 @dataclass(frozen=True)
 class _Question:
-    """Equal for GEMMs that differ only in which tensors they touch, and where."""
+    """Equal for GEMMs that differ only in their tensors' names, and where in them they lie."""
 
     shape: tuple[Any, ...]
     target: Target
@@ -46,11 +48,12 @@ class _Question:
     gemm: Gemm = field(compare=False)
 
 
-def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> GemmConfig:
-    """The configuration with the best estimate, among all the back ends that may run `gemm`."""
+def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> tuple[GemmConfig, float]:
+    """The best configuration of all the back ends that may run `gemm`, and its estimate."""
     views = tuple(
-        (v.tensor.dtype, v.outer, v.group, v.channel, v.axes, v.offset % _OFFSET_PERIOD)
+        (t.dtype, t.size, v.outer, v.group, v.channel, v.axes, v.offset % _OFFSET_PERIOD)
         for v in (gemm.image, gemm.filter, gemm.grid)
+        for t in (v.tensor,)
     )
     sizes = (gemm.batch, gemm.groups, gemm.channels, gemm.features, gemm.axes, gemm.phases)
     shape = (gemm.form, sizes, views, gemm.bias is None, gemm.addend is None, gemm.tf32)
@@ -58,13 +61,17 @@ def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> GemmConfig
 
 
 @lru_cache(maxsize=1024)
-def _default_config(question: _Question) -> GemmConfig:
+def _default_config(question: _Question) -> tuple[GemmConfig, float]:
     gemm, target = question.gemm, question.target
     for tier in backend_tiers(gemm, target):
         found = (_backend_default(backend, gemm, target, question.policy) for backend in tier)
-        if configs := [config for config in found if config]:
-            return min(configs, key=lambda config: _total_s(gemm, target, config))
-    raise AssertionError(f"the cpu and portable back ends take every GEMM, but refused {gemm}")
+        if timed := [(config, _total_s(gemm, target, config)) for config in found if config]:
+            return min(timed, key=itemgetter(1))
+    device = target.device
+    raise DeviceError(
+        f"no kernel for this problem fits {device.name}, which has {device.local_bytes} bytes of "
+        f"local memory and work-groups of {device.max_work_group_size}; use another device"
+    )
 
 
 def _backend_default(
@@ -103,7 +110,8 @@ def accepts(gemm: Gemm, target: Target, config: GemmConfig) -> bool:
     backend = BACKENDS[config.backend]
     if config.atomic and (config.splits == 1 or accumulator(gemm.dtype) != FLOAT32):
         return False
-    return backend in backend_tiers(gemm, target)[0] and backend.accepts(gemm, target, config)
+    usable = any(backend in tier for tier in backend_tiers(gemm, target))
+    return usable and backend.accepts(gemm, target, config)
 
 
 def tuning_configs(gemm: Gemm, target: Target, *, atomics: bool) -> Iterator[GemmConfig]:

@@ -54,6 +54,12 @@ def filtering(outputs: int, taps: int, spacing: int = 1) -> Filtering:
     return Filtering(*map(_HashedOnce, (zip(*columns, strict=True), filters, data)))
 
 
+@cache
+def mirrored(matrix: Matrix) -> Matrix:
+    """The matrix for the same taps in reverse order."""
+    return _HashedOnce(row[::-1] for row in matrix)
+
+
 def _products(outputs: int, taps: int) -> Iterable[tuple[Sequence[Fraction], ...]]:
     """For each point: its weights in the outputs, and the weights of taps and cells in it.
 

@@ -1,7 +1,7 @@
 """The nodes of transform.cl, and the arrangement of points that suits them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from graphconv.kernels.source import program
 from graphconv.kernels.strided import cpu_width, gpu_style, group_size, is_wide, memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.kernels.winograd.cook_toom import Matrix
-from graphconv.scheduler.tasks import Node, Tensor, read, write
+from graphconv.scheduler.tasks import Access, DType, Node, Program, Tensor, read, write
 
 _VIEW = np.dtype([(name, "i8") for name in ("offset", "outer", "group", "channel")])
 _AXIS = np.dtype(
@@ -132,11 +132,43 @@ def transform_node(
     else:
         source, result = read(points.tensor), write(image.tensor, image.part)
     extras = (read(bias.tensor) if bias else None, read(addend) if addend else None)
-    suffix = "" if points.tensor.dtype == FLOAT64 else "f"
-    code = program(
+    types = source.tensor.dtype, result.tensor.dtype
+    code = _program(types, matrices, to_points, width, group, is_wide(count, target))
+    taken, made = len(down[0]) * len(across[0]), len(down) * len(across)
+    tile_cells, tile_points = (taken, made) if to_points else (made, taken)
+    time_s = _time_s(tiles, points, tile_cells, tile_points, width, target)
+    sizes = (ceil_div(count, group * steps) * group,), (group,)
+    arguments = (source, result, *extras, fields)
+    return Node(name, "winograd_transform", code, "winograd_transform", arguments, *sizes, time_s)
+
+
+def moved_transform(model: Node, name: str, image: View) -> Node:
+    """`model` for other images of the same tensor. Cheaper than making the node afresh."""
+    *buffers, fields = model.arguments
+    assert isinstance(fields, np.void)
+    job = np.frombuffer(bytearray(fields.tobytes()), _JOB)
+    job["image"]["offset"] = image.offset
+    for i, access in enumerate(buffers[:2]):
+        if isinstance(access, Access) and access.tensor.name == image.tensor.name:
+            buffers[i] = Access(access.tensor, access.reads, access.writes, image.part)
+    return replace(model, name=name, arguments=(*buffers, job[0]))
+
+
+@cache
+def _program(
+    types: tuple[DType, DType],
+    matrices: tuple[Matrix, Matrix],
+    to_points: bool,
+    width: int,
+    group: int,
+    wide: bool,
+) -> Program:
+    down, across = matrices
+    suffix = "" if FLOAT64 in types else "f"
+    return program(
         "winograd/transform.cl",
-        INPUT=KERNEL_NAMES[source.tensor.dtype],
-        RESULT=KERNEL_NAMES[result.tensor.dtype],
+        INPUT=KERNEL_NAMES[types[0]],
+        RESULT=KERNEL_NAMES[types[1]],
         TO_POINTS=to_points,
         DOWN=_entries(down, suffix),
         ACROSS=_entries(across, suffix),
@@ -146,17 +178,10 @@ def transform_node(
         RESULT_COLUMNS=len(across),
         WIDTH=width,
         GROUP=group,
-        WIDE=is_wide(count, target),
+        WIDE=wide,
     )
-    taken, made = len(down[0]) * len(across[0]), len(down) * len(across)
-    tile_cells, tile_points = (taken, made) if to_points else (made, taken)
-    time_s = _time_s(tiles, points, tile_cells, tile_points, width, target)
-    sizes = (ceil_div(count, group * steps) * group,), (group,)
-    arguments = (source, result, *extras, fields)
-    return Node(name, "winograd_transform", code, "winograd_transform", arguments, *sizes, time_s)
 
 
-@cache
 def _entries(matrix: Matrix, suffix: str) -> str:
     return ", ".join(
         "{" + ", ".join(f"{float(entry)!r}{suffix}" for entry in row) + "}" for row in matrix

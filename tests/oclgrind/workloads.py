@@ -16,8 +16,11 @@ from graphconv.kernels.pattern import emit_comparison, emit_pattern
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import Node, Role, TaskGraph
+from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose, choose_bias_gradient
 from graphconv.selection.probe import make_probe
+from graphconv.selection.request import make_request, solver_named
+from graphconv.solvers.config import parse_solver_config
 from tests.support import runtimes, serial
 from tests.support.convolutions import assert_right, integer_operands, make_problem
 from tests.support.devices import AVX2_CPU
@@ -68,6 +71,15 @@ def gemms(target):
     yield run("backward_weights", 2, 4, 8, (3, 3, 4), (2, 1, 2), "bfloat16", config=split(0))
     yield run("backward_weights", 2, 4, 8, (19,), (2,), layout="NHWC", config=split(1))
     yield run("forward", 1, 5, 3, (3, 3), (1, 1), "int8", layout="NHWC")
+    yield from weight_sum(target)
+
+
+def weight_sum(target):
+    problem = make_problem("backward_weights", 3, 2, 1, (5, 4), (2, 1), "float16", padding=1)
+    request, config = make_request(problem, target, (), 0), parse_solver_config("direct=1")
+    choice = build(request, solver_named("implicit_gemm"), config)
+    operands = integer_operands(problem, np.random.default_rng(0))
+    yield choice.tasks, partial(assert_right, problem, choice, operands)
 
 
 def small_groups(target):

@@ -123,6 +123,7 @@ def test_operands_and_result_follow_direction_and_layout():
         ({"padding": 2**29}, "cells on an axis.*limit"),
         ({"input_shape": (1, 4, 10**9, 10**9)}, "pixels.*limit"),
         ({"input_shape": (10**9, 4, 10**4, 10**4)}, "elements.*limit"),
+        ({"input_shape": (10**5, 4, 1000, 1000)}, "pixels in the batch.*limit"),
         ({"transposed": True, "weight_shape": (4, 6, 3, 2), "stride": 10**9}, "limit"),
         (
             {

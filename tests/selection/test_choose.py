@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphconv.errors import ProblemError, SolverError, WorkspaceError
+from graphconv.errors import DeviceError, ProblemError, SolverError, WorkspaceError
+from graphconv.kernels.gemm.backends import BACKENDS
+from graphconv.kernels.gemm.lowering import GemmPolicy, default_config
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.schedule import make_schedule, minimum_workspace
+from graphconv.selection.candidates import best_fit
 from graphconv.selection.choose import (
     choose,
     choose_bias_gradient,
@@ -188,6 +191,51 @@ def test_huge_problems_are_planned_within_the_largest_allocation(target):
             make_schedule(choice.tasks, alignment=512, queues=4, workspace_limit=room)
             assert all(max(gemm.rows, gemm.reduction) < 2**31 for gemm, _ in choice.gemms)
         assert choose(problem, target, workspace_limit=0).workspace_bytes == 0
+
+
+@pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+def test_absurd_problems_get_small_graphs(target):
+    tiled = make_problem("backward_data", 2, 8, 16, (256, 256), (64, 64), stride=64)
+    assert len(choose(tiled, target).tasks.nodes) < 10
+    with pytest.raises(SolverError, match="up to 1024 tiles, and there are 4096"):
+        choose(tiled, target, solver="implicit_gemm_tilda")
+    for direction in DIRECTIONS:
+        vast = make_problem(direction, 2**15, 32, 32, (1024, 1024), (3, 3), padding=1)
+        assert len(choose(vast, target).gemms) == 32
+        assert choose(vast, target, workspace_limit=0).workspace_bytes == 0
+
+
+def test_skipping_hopeless_solvers_loses_nothing():
+    rng = np.random.default_rng(1)
+    plain = {"taps": (1, 1), "rank": 2, "stride": 1, "padding": 0}
+    for trial in range(40):
+        problem = random_problem(rng, **(plain if trial % 2 else {}))
+        request = make_request(problem, CPU, (), 0 if trial % 3 == 0 else None)
+        each = filter(None, (best_fit(request, solver) for solver in request.solvers()))
+        chosen = choose(problem, CPU, workspace_limit=request.workspace_limit)
+        assert chosen.time_s <= 1.01 * min(choice.time_s for choice in each), problem.command
+
+
+def test_a_plan_does_not_depend_on_what_was_planned_before():
+    """A slice has the same GEMM as a small batch, but its tensor does not fit the cache."""
+    problem = make_problem("forward", 1, 32, 32, (28, 28), (3, 3), groups=8, layout="NHWC")
+    ((gemm, _),) = choose(problem, CPU, solver="implicit_gemm").gemms
+    tensor = replace(gemm.image.tensor, shape=(64, *gemm.image.tensor.shape[1:]))
+    for asked in (gemm, replace(gemm, image=replace(gemm.image, tensor=tensor))):
+        config, _ = default_config(asked, CPU, GemmPolicy())
+        assert config == BACKENDS["cpu"].default_config(asked, CPU, workspace=True)
+
+
+def test_a_solution_that_falls_back_from_a_forced_back_end_can_be_named():
+    problem = make_problem("forward", 2, 16, 16, (8, 8), (3, 3), "float16", layout="NHWC")
+    target = replace(CPU, backend="wgmma")
+    solution = choose(problem, target, workspace_limit=0).solution
+    assert backends(choose(problem, target, solver=solution, workspace_limit=0)) == {"cpu"}
+
+
+def test_a_device_too_small_for_any_kernel_is_named():
+    with pytest.raises(DeviceError, match="gfx906, which has 4096 bytes of local memory"):
+        choose(STRIDED, Target(replace(AMD_GPU, local_bytes=4096)))
 
 
 def test_an_empty_batch():

@@ -10,8 +10,8 @@ from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.schedule import make_schedule
-from graphconv.scheduler.tasks import Role, TaskGraph
-from graphconv.selection.choose import choose, emit_choice
+from graphconv.scheduler.tasks import Role
+from graphconv.selection.choose import choose
 from graphconv.solvers.tiles import axis_tiles
 from tests.support.convolutions import make_problem
 from tests.support.devices import A100, AMD_GPU, AVX2_CPU, H100
@@ -147,18 +147,6 @@ def test_col2im_overlaps_more_slices_as_the_limit_grows(target):
         )
         overlaps.append(max(map(len, nx.antichains(products))))
     assert overlaps == [1, 1, 1, 2, 2, 3, 3, 4]
-
-
-def test_neighbours_share_and_cancel_their_transposes():
-    problem = make_problem("forward", 2, 8, 8, (9, 9), (3, 3), padding=1)
-    choice = choose(problem, CPU, solver="implicit_gemm_nhwc")
-    tasks, copies = TaskGraph(), {}
-    a, b, c = (tasks.temporary(name, problem.input_shape, problem.dtype) for name in "abc")
-    w = tasks.tensor("w", problem.weight_shape, problem.dtype, Role.INPUT)
-    for prefix, x, y in (("one.", a, b), ("two.", b, c)):
-        emit_choice(tasks, prefix, problem, choice, {"x": x, "w": w, "y": y}, CPU, copies=copies)
-    assert [name for name in tasks.nodes if "two." in name] == ["two.gemm", "two.transpose_y"]
-    assert "one.y_nhwc" in {access.tensor.name for access in tasks.nodes["two.gemm"].accesses}
 
 
 @pytest.mark.parametrize("target", [CPU, Target(H100)], ids=["cpu", "hopper"])

@@ -1,5 +1,6 @@
 """Real values, long sums, non-finite values, split reductions and the fused addend."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from graphconv.scheduler.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose, emit_choice, ranked_choices
 from graphconv.selection.request import make_request
+from graphconv.solvers import slicing
 from graphconv.solvers.config import SolverConfig
 from tests.support import serial
 from tests.support.convolutions import (
@@ -132,3 +134,16 @@ def test_a_lowered_offset_limit_slices_the_batch_and_then_widens_offsets(directi
     assert all(gemm.span > target.offset_limit for gemm, _ in choice.gemms) == (images < 1)
     assert_right(problem, choice, operands)
     assert_right(problem, choose(problem, target, workspace_limit=0), operands)
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [(None, "float16"), ("portable", "float32")])
+def test_more_pixels_than_a_gemm_can_count_need_no_workspace(monkeypatch, backend, dtype):
+    rng, target = np.random.default_rng(6), serial.target(backend=backend)
+    for _ in range(12):
+        problem = random_problem(rng, "backward_weights", dtype, n=7)
+        conv = make_request(problem, target, (), None).conv
+        pixels = max(math.prod(conv.sizes), math.prod(conv.positions))
+        monkeypatch.setattr(slicing, "MAX_EXTENT", 3 * pixels)
+        choice = choose(problem, target, workspace_limit=0)
+        assert list(choice.tasks.nodes) == ["weight_sum"]
+        assert_right(problem, choice, integer_operands(problem, rng))
