@@ -105,6 +105,18 @@ INLINE void sum_windows(const Job *job, const Spot *spot, global const input_t *
 #endif
 }
 
+INLINE bool starts_line(int channel) { return channel % LINE_CELLS == 0; }
+
+/* A channel's share of `count` positions, `step` cells apart from `address` on: one line each.
+ * Memory is fastest when read in order, so a work-item that will come to every channel takes
+ * neighbouring lines, and not the channel's own. */
+INLINE void prefetch_share(const Job *job, size_t address, long cell_bytes, long group, long step, int count,
+                           int channel) {
+    const bool in_order = job->tiles.value == 1 && step == job->groups;
+    address += channel * (in_order ? count : group) * cell_bytes;
+    UNROLL for (int i = 0; i < count; i++) PREFETCH(address + i * (in_order ? LINE_CELLS : step) * cell_bytes);
+}
+
 /* The cells that the next spot is the first to read. A core does not foresee strided loads. */
 INLINE void prefetch_next(const Job *job, const Spot *spot, global const input_t *source, int channel) {
 #if GROUP == 1 && TAPS
@@ -112,12 +124,11 @@ INLINE void prefetch_next(const Job *job, const Spot *spot, global const input_t
     const uint depth = source_cell(deep, spot->position[0], BACKWARD ? 0 : deep.taps - 1);
     const uint across = source_cell(wide, spot->position[1], BACKWARD ? 0 : wide.taps - 1);
     if (depth >= deep.size || across >= wide.size) return;
-    source += spot->source + channel * job->source.group + depth * deep.source + across * wide.source +
+    source += spot->source + depth * deep.source + across * wide.source +
               (span_start(job, spot) + SPAN) * along.source;
-    UNROLL for (int i = 0; i < (BACKWARD ? RUN / STRIDE : RUN * STRIDE); i++) {
-        PREFETCH(source + i * along.source);
-        if ((BACKWARD ? 1 : STRIDE) == 2) PREFETCH(source + i * along.source - wide.source);
-    }
+    UNROLL for (int row = 0; row < (BACKWARD ? 1 : STRIDE); row++)
+        prefetch_share(job, (size_t)(source - row * wide.source), sizeof(input_t), job->source.group,
+                       along.source, BACKWARD ? RUN / STRIDE : RUN * STRIDE, channel);
 #endif
 }
 
@@ -142,10 +153,15 @@ INLINE void finish(const Job *job, const Spot *spot, int packet, int multiple, l
         if (HOLDS_POSITION(j)) sums[j] += load_result(addend + offset + j * step, GRID_LANE, end);
     if (job->relu) EACH_POSITION(j) sums[j] = RELU(sums[j]);
     grid += offset;
+#if GROUP == 1 && CHANNELS_LAST
+    if (starts_line(channel))
+        prefetch_share(job, (size_t)(grid - channel * job->grid.group + RUN * step), sizeof(result_t),
+                       job->grid.group, step, RUN, channel);
+#endif
     /* A CPU stores a whole spot without a test, and the others in one short loop. */
     if (GROUP > 1 || (HOLDS_POSITION(0) && HOLDS_POSITION(RUN - 1) && end - first == WIDTH)) {
         EACH_POSITION(j) {
-            PREFETCH(grid + RUN * step);
+            if (!CHANNELS_LAST) PREFETCH(grid + RUN * step);
             if (GROUP == 1 || HOLDS_POSITION(j)) store_result(grid, GRID_LANE, 0, WIDTH, sums[j]);
             grid += step;
         }
@@ -179,7 +195,7 @@ GROUP_KERNEL depthwise(global const input_t *restrict source, global const input
             const int channel = first_channel(job, packet);
             const Weights weights = {filter_of(job, filter, channel, share.multiple),
                                      staged + (CHANNELS_LAST ? place : 0)};
-            if (CHANNELS_LAST && channel % LINE_CELLS == 0) prefetch_next(job, &spot, source, channel);
+            if (CHANNELS_LAST && starts_line(channel)) prefetch_next(job, &spot, source, channel);
             lanes_t sums[RUN];
             sum_windows(job, &spot, source, spot.source + channel * job->source.group, weights, sums);
             finish(job, &spot, packet, share.multiple, sums, grid, bias, addend);
