@@ -54,7 +54,7 @@ def core_of(device: DeviceInfo, dtype: DType) -> Core:
     # AVX-512 and NEON have 32 registers. With NEON, four doubles already take two of them.
     tile_vectors = 4 if device.vector_width != 8 and native == width else 2
     local_bytes = min(device.local_bytes, _MOST_LOCAL_BYTES) - _RESERVED_LOCAL_BYTES
-    max_lanes, band_rows = (512, 48) if local_bytes > _MOST_LOCAL_BYTES // 4 else (64, 12)
+    max_lanes, band_rows = (512, 96) if local_bytes > _MOST_LOCAL_BYTES // 4 else (64, 12)
     return Core(width, tile_vectors, max_lanes, band_rows, local_bytes // (width * itemsize))
 
 
