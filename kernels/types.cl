@@ -32,8 +32,25 @@
 #define accumulator_f16 float
 #define load_f16(p) vload_half(0, (global const half *)(p))
 #define store_f16(p, value) vstore_half_rte(value, 0, (global half *)(p))
+#if defined(__clang__) && defined(__x86_64__)
+/* PoCL's vload_halfn assumes a whole vector's alignment, and can fault without it. So halves are
+ * converted in private memory, in both directions. */
+#define LOOSE_HALVES(n) typedef ushort##n __attribute__((aligned(2))) loose_halves
+#define load_vector_f16(n, p) ({ \
+    LOOSE_HALVES(n); \
+    const ushort##n halves_ = *(global const loose_halves *)(p); \
+    vload_half##n(0, (private const half *)&halves_); \
+})
+#define store_vector_f16(n, p, value) ({ \
+    LOOSE_HALVES(n); \
+    ushort##n halves_; \
+    vstore_half##n##_rte(value, 0, (private half *)&halves_); \
+    *(global loose_halves *)(p) = halves_; \
+})
+#else
 #define load_vector_f16(n, p) vload_half##n(0, (global const half *)(p))
 #define store_vector_f16(n, p, value) vstore_half##n##_rte(value, 0, (global half *)(p))
+#endif
 
 /* Rounds to nearest even. A NaN is replaced, as the carry could turn it into another value. */
 #define BFLOAT_BITS(bits) \

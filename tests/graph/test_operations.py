@@ -78,6 +78,11 @@ def test_pools_take_other_types_and_wide_indices(backend):
     assert_same(run(backend, lambda graph, x: graph.max_pool(x, 3, stride=1, padding=1), x), x)
 
 
+def test_float16_vectors_need_only_an_elements_alignment():
+    """With this kernel, PoCL makes an aligned load of a plain vload_half8."""
+    assert_pools_match("cpu", "max_pool", "float16", "NCHW", [((1, 4, 4, 13), (4, 2), 1, (0, 1))])
+
+
 @both_forms
 def test_a_long_average_keeps_its_precision(backend):
     x = np.random.default_rng(0).random((1, 1, 1500, 1500), np.float32) + 1
