@@ -2,6 +2,8 @@
 
 python examples/train_digits.py                  # alone
 python examples/train_digits.py --processes 2    # with DistributedDataParallel
+
+The data is E. Alpaydin's, from the UCI repository's Optical Recognition of Handwritten Digits.
 """
 
 import argparse
