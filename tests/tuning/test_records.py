@@ -30,6 +30,7 @@ from graphconv.selection.records import (
     save_record,
 )
 from graphconv.selection.request import make_request, solver_named
+from graphconv.solvers.config import parse_solver_config
 from tests.support.convolutions import make_problem
 from tests.support.devices import AVX2_CPU, H100
 
@@ -61,7 +62,7 @@ def test_version_1_is_still_read_and_its_winner_used(monkeypatch):
     (record,) = list_records()
     assert (record.is_current, record.searched) == (True, {"gemm_im2col": Depth.QUICK})
     assert json.loads(export_records()) == json.loads(VERSION_1)
-    assert choose(WEIGHTS, CPU, **options).solution.config == record.winner.config
+    assert choose(WEIGHTS, CPU, **options).config == parse_solver_config(record.winner.config)
     ranked = [(s.solver, s.time_ms, s.measured) for s in rank_solutions(WEIGHTS, CPU, **options)]
     assert ranked == [("gemm_im2col", 2.25, True), ("implicit_gemm", 3.5, True)]
     lines = explain_problem(WEIGHTS, CPU, **options).splitlines()
