@@ -1,4 +1,4 @@
-"""Tensors of more than 2^31 elements, through the public interface. They take about 14 GB."""
+"""Tensors of more than 2^31 elements, through the public interface. Each is 4.4 GB."""
 
 import os
 
