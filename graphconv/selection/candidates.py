@@ -10,7 +10,7 @@ from itertools import chain
 from graphconv.errors import SolverError
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.backends import has_tensor_cores
+from graphconv.kernels.gemm.backends import has_copy_engine, has_tensor_cores
 from graphconv.kernels.gemm.lowering import tuning_configs
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.problem.options import shown
@@ -95,6 +95,8 @@ def build_from_text(request: Request, solver: Solver, text: str) -> Choice:
         variants = solver.tuning_variants(conv, request.target)
         if not config.variant and all(map(frozen_variant, variants)):
             config = replace(config, variant=frozen_variant(variants[0]))
+        if config.tf32 and has_copy_engine(request.target):
+            variants = [*variants, *solver.tf32_variants(conv)]
         if config.variant not in map(frozen_variant, variants):
             raise ValueError(f"the solver has no variant {dict(config.variant)} for this problem")
         if config.tf32 and not _takes_tf32(request, solver):
@@ -159,7 +161,7 @@ def _contenders(request: Request, solvers: Sequence[Solver]) -> list[Solver]:
             solver
             for solver in solvers
             if (request.room or not solver.needs_workspace(conv))
-            and not solver.is_redundant(conv, request.target)
+            and (not solver.is_redundant(conv, request.target) or _tf32_variants(request, solver))
         ]
     return sorted(solvers, key=lambda solver: not solver.is_favourite(conv))
 
@@ -175,7 +177,8 @@ def least_workspace(request: Request, solver: Solver) -> int:
 def tuning_choices(request: Request, solver: Solver) -> Iterator[Choice]:
     """Every distinct configuration worth timing that fits, each variant's default first."""
     defaults = []
-    for variant in solver.tuning_variants(request.conv, request.target):
+    variants = solver.tuning_variants(request.conv, request.target)
+    for variant in chain(variants, _tf32_variants(request, solver)):
         ladder = _shrinking(request, solver, _start(request, solver, variant), math.inf)
         if fitting := [choice for choice in ladder if choice.fits(request.room)]:
             defaults.append(min(fitting, key=lambda choice: choice.time_s))
@@ -193,15 +196,24 @@ def tuning_choices(request: Request, solver: Solver) -> Iterator[Choice]:
 
 
 def _starts(request: Request, solver: Solver) -> Iterator[SolverConfig]:
-    for variant in solver.variants(request.conv, request.target):
+    variants = solver.variants(request.conv, request.target)
+    for variant in chain(variants, _tf32_variants(request, solver)):
         yield (start := _start(request, solver, variant))
         if "atomics" in request.allow:
             yield replace(start, atomics=1)
 
 
 def _start(request: Request, solver: Solver, variant: Variant) -> SolverConfig:
-    tf32 = "tf32" in request.allow and _takes_tf32(request, solver)
-    return SolverConfig(frozen_variant(variant), tf32=int(tf32))
+    return SolverConfig(frozen_variant(variant), tf32=int(_uses_tf32(request, solver)))
+
+
+def _tf32_variants(request: Request, solver: Solver) -> Sequence[Variant]:
+    pays = _uses_tf32(request, solver) and has_copy_engine(request.target)
+    return solver.tf32_variants(request.conv) if pays else ()
+
+
+def _uses_tf32(request: Request, solver: Solver) -> bool:
+    return "tf32" in request.allow and _takes_tf32(request, solver)
 
 
 def _takes_tf32(request: Request, solver: Solver) -> bool:

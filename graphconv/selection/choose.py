@@ -145,7 +145,7 @@ def forced_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None:
     text = os.environ.get("GRAPHCONV_CONFIG", "").strip()
     if not text or not solvers:
         return None
-    valid, reasons = [], []
+    valid, reasons = [], []  # those of a solver that can run it go first
     for solver in solvers:
         try:
             choice = build_from_text(request, solver, text)
@@ -153,9 +153,9 @@ def forced_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None:
             reasons.append(str(error))
             continue
         if missing := choice.config.needs - request.allow:
-            reasons.append(f"it needs allow={min(missing)!r}")
+            reasons.insert(0, f"it needs allow={min(missing)!r}")
         elif not choice.fits(request.room):
-            reasons.append(f"it needs {choice.workspace_bytes} bytes of workspace")
+            reasons.insert(0, f"it needs {choice.workspace_bytes} bytes of workspace")
         else:
             valid.append(choice)
     if not valid:

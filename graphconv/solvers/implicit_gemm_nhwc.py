@@ -15,9 +15,10 @@ from graphconv.scheduler.tasks import Tensor
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
+from graphconv.solvers.depth_last import can_put_depth_last, emit_depth_last
 from graphconv.solvers.implicit_gemm import ImplicitGemmSolver, emit_implicit_gemm, merge_variants
 from graphconv.solvers.joining import emit_joined, join_counts
-from graphconv.solvers.repack import Packing, channels_last, packed, staged, unpack
+from graphconv.solvers.repack import Packing, channels_last, packed, unpack, with_staged_result
 from graphconv.solvers.unfolding import emit_unfolded, line_lengths
 
 _INT8_CHANNELS = 4
@@ -26,9 +27,11 @@ _INT8_CHANNELS = 4
 class ImplicitGemmNhwc(ImplicitGemmSolver):
     """Its parameters, besides `merge`:
 
-    pad      channels and features are padded with zeros to a multiple of this
-    unfold   x and w are unfolded into lines of this length: see unfolding.py
-    join     this many groups become one: see joining.py
+    pad          channels and features are padded with zeros to a multiple of this
+    unfold       x and w are unfolded into lines of this length: see unfolding.py
+    join         this many groups become one: see joining.py
+    depth_last   the copies are contiguous along the reduction: see depth_last.py
+    in_place     with `unfold` or `depth_last`, the result is written as it lies
     """
 
     name = "implicit_gemm_nhwc"
@@ -62,7 +65,21 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
             *({"join": count, **merge} for count in joins for merge in merge_variants(conv)),
         ]
 
+    def tf32_variants(self, conv: Convolution) -> Sequence[Variant]:
+        if not can_put_depth_last(conv):
+            return []
+        if conv.direction == "backward_weights":
+            return [{"depth_last": 1}]
+        forms = [{"unfold": line} for line in line_lengths(conv)]
+        forms += [{"depth_last": 1, **merge} for merge in merge_variants(conv)]
+        if _has_channels_last(conv, conv.result_role):
+            return forms
+        return [*forms, *({**form, "in_place": 1} for form in forms)]
+
     def emit(self, builder: Builder, conv: Convolution) -> None:
+        if builder.option("depth_last"):
+            emit_depth_last(builder, conv)
+            return
         pad = builder.option("pad") or 1
         channels, features = round_up(conv.channels, pad), round_up(conv.features, pad)
 
@@ -85,7 +102,7 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
             emit_joined(builder, conv.with_views(**views), join)
             return
         result = packing(conv.result_role)
-        inner = _staged(builder, conv, result).with_views(**views)
+        inner = with_staged_result(builder, conv, result).with_views(**views)
         if join:
             emit_joined(builder, inner, join)
         else:
@@ -106,20 +123,9 @@ def _emit_unfolded(builder: Builder, conv: Convolution, y_packing: Packing) -> N
     if conv.direction == "backward_weights":
         emit_unfolded(builder, conv.with_views(y=packed(builder, label, conv.y, y_packing)), line)
         return
-    inner = _staged(builder, conv, y_packing)
+    inner = conv if builder.option("in_place") else with_staged_result(builder, conv, y_packing)
     emit_unfolded(builder, inner, line)
     unpack(builder, label, inner.y, conv.y, y_packing)
-
-
-def _staged(builder: Builder, conv: Convolution, packing: Packing) -> Convolution:
-    """`conv` with its result, and any addend, in `packing`."""
-    role = conv.result_role
-    stage = staged(builder, conv.labels[role], conv.result, packing)
-    inner = conv.with_views(**{role: stage})
-    if conv.addend is None or stage.tensor is conv.result.tensor:
-        return inner
-    addend = replace(conv.result, tensor=conv.addend, part=())
-    return replace(inner, addend=packed(builder, "addend", addend, packing).tensor)
 
 
 def _padded_bias(builder: Builder, bias: Tensor, result: Packing) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from graphconv.kernels.dtypes import accumulator
 from graphconv.kernels.elementwise import emit_reduce
+from graphconv.kernels.gemm.backends import TF32_CHANNELS
 from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.target import Target
@@ -126,7 +127,15 @@ class Wrw1x1(_InPlace):
         return _refusal(conv)
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
-        return _variants(conv, target, *([conv.y] if _is_strided(conv) else [conv.x, conv.y]))
+        return _variants(conv, target, *self._read_in_place(conv))
+
+    def tf32_variants(self, conv: Convolution) -> Sequence[Variant]:
+        planes = all(has_planes(view, conv.positions) for view in self._read_in_place(conv))
+        is_aligned = math.prod(conv.positions) % TF32_CHANNELS == 0
+        return [{"planes": 1}] if planes and is_aligned and conv.groups == 1 else []
+
+    def _read_in_place(self, conv: Convolution) -> list[View]:
+        return [conv.y] if _is_strided(conv) else [conv.x, conv.y]
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         dense = conv.unstrided()

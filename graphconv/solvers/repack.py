@@ -1,4 +1,4 @@
-"""Channels-last copies of the tensors of a convolution that are not channels-last already."""
+"""Rearranged copies of the tensors of a convolution that do not lie as a GEMM wants them."""
 
 import math
 from collections.abc import Hashable
@@ -8,6 +8,7 @@ from graphconv.kernels.gemm.spec import View
 from graphconv.problem.options import Shape
 from graphconv.scheduler.tasks import DType
 from graphconv.solvers.builder import Builder
+from graphconv.solvers.convolution import Convolution
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Packing:
     """The counts with the zeros."""
     order: Shape
     """The indices, outermost first."""
+    name: str = "nhwc"
+    """Ends the name of a copy."""
 
     @property
     def padding(self) -> list[tuple[int, int]]:
@@ -63,10 +66,22 @@ def staged(builder: Builder, label: str, view: View, packing: Packing) -> View:
     return packing.found_in(view) or _temporary(builder, label, packing, view.tensor.dtype)
 
 
+def with_staged_result(builder: Builder, conv: Convolution, packing: Packing) -> Convolution:
+    """`conv` with its result, and any addend, in `packing`."""
+    role = conv.result_role
+    stage = staged(builder, conv.labels[role], conv.result, packing)
+    inner = conv.with_views(**{role: stage})
+    if conv.addend is None or stage.tensor is conv.result.tensor:
+        return inner
+    addend = replace(conv.result, tensor=conv.addend, part=())
+    return replace(inner, addend=packed(builder, "addend", addend, packing).tensor)
+
+
 def unpack(builder: Builder, label: str, stage: View, view: View, packing: Packing) -> None:
     if stage.tensor is not view.tensor:
         builder.copy(f"transpose_{label}", "transpose", packing.shape, stage, view)
 
 
 def _temporary(builder: Builder, label: str, packing: Packing, dtype: DType) -> View:
-    return builder.temporary_view(f"{label}_nhwc", packing.padded, packing.order, dtype)
+    name = f"{label}_{packing.name}"
+    return builder.temporary_view(name, packing.padded, packing.order, dtype)

@@ -70,6 +70,10 @@ class Solver(ABC):
         """Every valid setting, those of `variants` included."""
         return self.variants(conv, target)
 
+    def tf32_variants(self, conv: Convolution) -> Sequence[Variant]:
+        """Further settings, for TF32 through Hopper's copy engine: see depth_last.py."""
+        return ()
+
     def slice_images(self, conv: Convolution, target: Target) -> int:
         """The images that it likes to take at a time. It may be given fewer."""
         return conv.batch

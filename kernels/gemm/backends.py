@@ -37,7 +37,8 @@ class _Backends(Mapping[str, Backend[Any]]):
 
 BACKENDS = _Backends()
 TENSOR_CORE_CHANNELS = 8
-"""Tensor-core kernels load channels in multiples of this."""
+"""Tensor-core kernels load 16-bit channels in multiples of this."""
+TF32_CHANNELS = 4
 _TENSOR_CORES = {
     "wgmma": ((9, 0), (9, 0)),
     "wgmma_tf32": ((9, 0), (9, 0)),
@@ -67,5 +68,13 @@ def backend_tiers(gemm: Gemm, target: Target) -> list[list[Backend[Any]]]:
 
 def has_tensor_cores(dtype: DType, target: Target, *, tf32: bool = False) -> bool:
     """Whether GEMMs of `dtype` run on tensor cores; with `tf32`, whether they do as TF32."""
-    name = target.backend or native_backends(target)[0]
-    return name in _TENSOR_CORES and dtype in ((FLOAT32,) if tf32 else (FLOAT16, BFLOAT16))
+    types = (FLOAT32,) if tf32 else (FLOAT16, BFLOAT16)
+    return _first_backend(target) in _TENSOR_CORES and dtype in types
+
+
+def has_copy_engine(target: Target) -> bool:
+    return _first_backend(target) == "wgmma"
+
+
+def _first_backend(target: Target) -> str:
+    return target.backend or native_backends(target)[0]

@@ -18,6 +18,10 @@ INLINE float widen(ushort bits) {
 #endif
 }
 
+INLINE float round_to_tf32(float cell) {
+    return isnan(cell) ? cell : as_float((as_uint(cell) + 0x1000) & 0xFFFFE000);
+}
+
 INLINE uint round_pair(float low, float high) {
 #if INPUT_IS_HALF
     uint pair;

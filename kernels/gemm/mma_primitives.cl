@@ -33,7 +33,7 @@ INLINE float fragment_cell(Fragment fragment, int outer, int depth) {
     if (fragment.paired) outer = outer % 8 * 2 + outer / 8;
     const input_t cell = fragment.start[outer * fragment.outer_stride + depth * fragment.depth_stride];
 #if INPUT_IS_FLOAT
-    return isnan(cell) ? cell : as_float((as_uint(cell) + 0x1000) & 0xFFFFE000);
+    return round_to_tf32(cell);
 #else
     return widen(cell);
 #endif

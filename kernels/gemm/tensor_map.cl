@@ -1,13 +1,14 @@
 /* Hopper's copy engine (TMA), and a slow twin for other devices (EMULATED).
  *
- * A map describes a five-dimensional tensor of 16-bit elements and a box to copy from it. A box
- * lands as swizzled lines of 32 or 64 elements. Cells
- * outside the tensor arrive as zeros.
+ * A map describes a five-dimensional tensor of INPUT elements and a box to copy from it. A box
+ * lands as swizzled lines of 64 or 128 bytes. Cells outside the tensor arrive as zeros, and float32
+ * arrives rounded to TF32.
  */
 
 #include "gemm/warp_group.cl"
 
 #define MAP_BYTES 128
+#define CELL_BYTES ((int)sizeof(input_t))
 
 typedef struct {
     long offset;     /* elements */
@@ -23,12 +24,12 @@ typedef struct {
 
 typedef struct {
     MapFields fields;
-    global const ushort *start;
+    global const input_t *start;
 } Map;
 
 INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival) {
     const MapFields *fields = &map->fields;
-    const int line_bytes = 2 * fields->box[0];
+    const int line_bytes = CELL_BYTES * fields->box[0];
     int lines = 1;
     for (int d = 1; d < 5; d++) lines *= fields->box[d] / fields->step[d];
     for (int line = 0; line < lines; line++) {
@@ -39,11 +40,13 @@ INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner
             const int at = corner.at[d] + rest % count * fields->step[d];
             rest /= count;
             inside &= (uint)at < fields->size[d];
-            offset += at * (long)(fields->stride[d - 1] / 2);
+            offset += at * (long)(fields->stride[d - 1] / CELL_BYTES);
         }
         for (int i = 0; i < fields->box[0]; i++) {
             const bool present = inside && (uint)(corner.at[0] + i) < fields->size[0];
-            *(local ushort *)(memory + swizzle(to + line_bytes * line + 2 * i, line_bytes)) = present ? map->start[offset + i] : 0;
+            const uint address = swizzle(to + line_bytes * line + CELL_BYTES * i, line_bytes);
+            const input_t cell = present ? map->start[offset + i] : 0;
+            *(local input_t *)(memory + address) = CELL_BYTES == 4 ? round_to_tf32(cell) : cell;
         }
     }
 }
@@ -65,13 +68,13 @@ typedef struct {
 
 /* The host cannot see device addresses, so a whole warp builds the descriptor in local memory at
  * `draft` and publishes it. Zeros already mean no interleaving, and zero fill. */
-INLINE void publish_map(Map map, uint draft, const MapFields *fields, global const ushort *tensor, int line_bytes) {
+INLINE void publish_map(Map map, uint draft, const MapFields *fields, global const input_t *tensor, int line_bytes) {
     const uint lane = get_local_id(0) % 32;
     asm volatile("st.shared.u32 [%0], 0; bar.warp.sync -1;" :: "r"(draft + 4 * lane) : "memory");
     if (lane == 0) {
         SET_FIELD("global_address.shared::cta.b1024.b64", "%1", "l"(tensor + fields->offset));
-        SET_CONSTANT("rank", 4);         /* five dimensions */
-        SET_CONSTANT("elemtype", 1);     /* 16 bits */
+        SET_CONSTANT("rank", 4); /* five dimensions */
+        SET_CONSTANT("elemtype", CELL_BYTES == 4 ? 11 : 1); /* TF32, or any 16 bits */
         if (line_bytes == 128) SET_CONSTANT("swizzle_mode", 3);
         else SET_CONSTANT("swizzle_mode", 2);
         SET_DIMENSION(0); SET_DIMENSION(1); SET_DIMENSION(2); SET_DIMENSION(3); SET_DIMENSION(4);

@@ -12,9 +12,11 @@ from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.gemm.spec import Gemm, View
 
 BLOCK = 64
-"""Elements in a line of a box, and positions in a box."""
-ALIGNMENT = 8
-"""Of strides and offsets, in 16-bit elements."""
+"""Positions in a box, and lines in a block of features."""
+LINE_BYTES = 128
+ALIGNMENT_BYTES = 16
+"""Of strides and offsets."""
+_SECTOR_BYTES = 32
 DIMENSIONS = 5
 MAX_STEP = 8
 MAX_BOX = 256
@@ -38,18 +40,19 @@ class Dimension(NamedTuple):
 
 @dataclass(frozen=True)
 class TensorMap:
+    itemsize: int
     offset: int
     dimensions: tuple[Dimension, ...]
 
     @property
     def is_valid(self) -> bool:
         line, *outer = self.dimensions
-        used = [dimension for dimension in outer if dimension.size > 1]
+        strides = [self.itemsize * dimension.stride for dimension in outer if dimension.size > 1]
         return (
             (line.stride == 1 or line.size == 1)
-            and self.offset % ALIGNMENT == 0
+            and self.itemsize * self.offset % ALIGNMENT_BYTES == 0
             and all(d.size == 1 for d in self.dimensions[DIMENSIONS:])
-            and all(d.stride % ALIGNMENT == 0 and 2 * d.stride < 2**40 for d in used)
+            and all(stride % ALIGNMENT_BYTES == 0 and stride < 2**40 for stride in strides)
             and all(d.step <= MAX_STEP and d.box * d.step <= MAX_BOX for d in outer)
         )
 
@@ -59,23 +62,29 @@ class TensorMap:
         line, *outer = self.dimensions
         ragged_share = (line.size % line.box != 0) / ceil_div(line.size, line.box)
         alignment = math.gcd(line.box, *(d.stride for d in outer if d.size > 1))
-        straddles_lines, straddles_sectors = alignment < line.box, alignment < 16
+        straddles_lines = alignment < line.box
+        straddles_sectors = self.itemsize * alignment < _SECTOR_BYTES
         return 2.25 + 2.4 * ragged_share + 1.0 * straddles_lines + 3.0 * straddles_sectors
 
     def fields(self) -> tuple[Any, ...]:
         dimensions = (*self.dimensions, *[Dimension(1, 0)] * DIMENSIONS)[:DIMENSIONS]
         return (
             self.offset,
-            [2 * (d.stride if d.size > 1 else ALIGNMENT) for d in dimensions[1:]],
+            [self.itemsize * d.stride if d.size > 1 else ALIGNMENT_BYTES for d in dimensions[1:]],
             [d.size for d in dimensions],
             [d.box * d.step for d in dimensions],
             [d.step for d in dimensions],
         )
 
 
+def line_length(gemm: Gemm) -> int:
+    return LINE_BYTES // gemm.dtype.itemsize
+
+
 def step_depth(gemm: Gemm) -> int:
     """Terms or positions in a step. Few channels take half lines, as ragged ones are slow."""
-    return BLOCK // 2 if gemm.gathers and gemm.channels <= BLOCK // 2 else BLOCK
+    line = line_length(gemm)
+    return line // 2 if gemm.gathers and gemm.channels <= line // 2 else line
 
 
 def image_steps(gemm: Gemm) -> tuple[int, ...]:
@@ -115,7 +124,7 @@ def _positions_map(
     line = Dimension(channels, view.channel, step_depth(gemm))
     batch = Dimension(gemm.batch, view.outer, box_shape(gemm)[-1])
     dimensions = (line, *reversed(axes), batch, Dimension(gemm.groups, view.group))
-    return TensorMap(view.offset + offset, dimensions)
+    return TensorMap(gemm.dtype.itemsize, view.offset + offset, dimensions)
 
 
 def image_map(gemm: Gemm) -> TensorMap:
@@ -143,7 +152,7 @@ def tap_coordinates(gemm: Gemm) -> tuple[int, list[int], list[int]]:
     """All taps lie along one dimension: its stride, each axis's step, and each phase's start."""
     steps = [s * (taps > 1) for s, taps in zip(gemm.filter.axes, gemm.taps, strict=True)]
     starts = [phase.filter_offset * all(phase.taps) for phase in gemm.phases]
-    unit = math.gcd(*steps, *starts) or ALIGNMENT
+    unit = math.gcd(*steps, *starts) or ALIGNMENT_BYTES
     return unit, [step // unit for step in steps], [start // unit for start in starts]
 
 
@@ -154,13 +163,13 @@ def filter_map(gemm: Gemm, columns: int) -> TensorMap:
         start + sum(max(taps - 1, 0) * step for taps, step in zip(phase.taps, steps, strict=True))
         for start, phase in zip(starts, gemm.phases, strict=True)
     )
-    channels = Dimension(gemm.channels, view.channel, BLOCK)
+    channels = Dimension(gemm.channels, view.channel, line_length(gemm))
     if filter_is_transposed(gemm):
         line, lines = Dimension(gemm.features, view.outer, BLOCK), channels
     else:
         line, lines = channels, Dimension(gemm.features, view.outer, columns)
-    groups = Dimension(gemm.groups, view.group)
-    return TensorMap(view.offset, (line, Dimension(last_tap + 1, unit), lines, groups))
+    dimensions = (line, Dimension(last_tap + 1, unit), lines, Dimension(gemm.groups, view.group))
+    return TensorMap(gemm.dtype.itemsize, view.offset, dimensions)
 
 
 @lru_cache(maxsize=64)

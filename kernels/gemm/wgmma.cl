@@ -1,4 +1,4 @@
-/* The implicit GEMM on Hopper, for float16 and bfloat16 operands that the copy engine can read.
+/* The implicit GEMM on Hopper, for float16, bfloat16 and TF32 operands that the copy engine can read.
  *
  * Work-groups stay resident and take tiles in turn. One work-item, the producer, keeps a ring of
  * stages full, running ahead into the next tile; warp-groups of consumers multiply and store.
@@ -7,7 +7,7 @@
  * CONSUMERS            warp-groups that multiply
  * CONSUMER_BLOCKS      blocks of 64 rows for each
  * COLUMNS              of a tile, a multiple of 64
- * SLICES               slices of 16 in a step: 4, or 2 for few channels, whose rows have half lines
+ * SLICES               slices of 32 bytes in a step: 4, or 2 for few channels, which take half lines
  * STAGES               steps in local memory
  * THREADS              the consumers, then the producer's warp or warp-group
  * CONSUMER_REGISTERS   if not 0, the producer's warp-group gives up registers to reach this
@@ -140,7 +140,7 @@ INLINE void produce(const Geometry *g, const Tiling *tiling, const Map *maps, lo
 /* `descriptors` has room for two maps per work-group. */
 kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling tiling, global uchar *descriptors) {
     local uchar memory[STAGES * STAGE_BYTES + 2 * MAP_BYTES + 16 * STAGES] __attribute__((aligned(1024)));
-    global const ushort *rows = GATHER ? image : other, *columns = GATHER ? other : image;
+    global const input_t *rows = GATHER ? image : other, *columns = GATHER ? other : image;
 #if EMULATED
     const int warp = get_local_id(0) / 32;
     const Map maps[2] = {{tiling.rows, rows + tiling.rows.offset}, {tiling.columns, columns + tiling.columns.offset}};

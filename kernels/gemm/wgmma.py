@@ -8,21 +8,25 @@ from functools import lru_cache
 import numpy as np
 
 from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.dtypes import FLOAT32
 from graphconv.kernels.gemm import gpu, tensor_map, warp_group
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis, struct
 from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm
-from graphconv.kernels.gemm.tensor_map import ALIGNMENT, BLOCK, MAP_BYTES, MAP_FIELDS
+from graphconv.kernels.gemm.tensor_map import BLOCK, LINE_BYTES, MAP_BYTES, MAP_FIELDS
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import Node, Program, TaskGraph, write
 
-BLOCK_BYTES = 2 * BLOCK * BLOCK
+BLOCK_BYTES = BLOCK * LINE_BYTES
 MAX_STAGES = 8
 MAX_STEPS = 512
 """In one sum. Tensor cores truncate as they add, so a longer one must be split."""
 _SPARE_REGISTERS = 30
 """That a consumer needs beside its sums."""
+_RESULT_VECTOR = 8
+_SLICE_BYTES = 32
+"""Of the depth, in one instruction."""
 
 _TILING = np.dtype(
     [
@@ -123,10 +127,18 @@ class _Blocks:
     """For each phase."""
 
 
+def _tap_chunks(gemm: Gemm) -> int:
+    return ceil_div(gemm.channels, tensor_map.line_length(gemm))
+
+
+def _slices(gemm: Gemm) -> int:
+    return tensor_map.step_depth(gemm) * gemm.dtype.itemsize // _SLICE_BYTES
+
+
 @lru_cache(maxsize=64)
 def _blocks(gemm: Gemm) -> _Blocks:
     boxes, features = math.prod(tensor_map.box_counts(gemm)), ceil_div(gemm.features, BLOCK)
-    chunks = tuple(math.prod(p.taps) * ceil_div(gemm.channels, BLOCK) for p in gemm.phases)
+    chunks = tuple(math.prod(phase.taps) * _tap_chunks(gemm) for phase in gemm.phases)
     if gemm.gathers:
         return _Blocks(boxes, features, chunks)
     return _Blocks(features, chunks[0], (boxes,))
@@ -154,7 +166,27 @@ def _stores_vectors(gemm: Gemm) -> bool:
     starts = [p.grid_offset if gemm.gathers else p.filter_offset for p in gemm.phases]
     used = [stride for stride, count in zip(strides, counts, strict=True) if count > 1]
     common = math.gcd(columns, view.offset, gemm.split_stride, *starts, *used)
-    return view.channel == 1 and common % ALIGNMENT == 0
+    return view.channel == 1 and common % _RESULT_VECTOR == 0
+
+
+def _stored_bytes(gemm: Gemm, config: WgmmaConfig) -> int:
+    """What storing a cell costs, as bytes of a contiguous store."""
+    itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
+    if _stores_vectors(gemm):
+        return itemsize
+    if gemm.dtype != FLOAT32:
+        return 12
+    # A warp stores eight rows at a time, and each run of neighbours fills a sector of its own.
+    run = tensor_map.box_shape(gemm)[-2] if gemm.grid.axes[-1] == 1 else 1
+    return max(8, 32 // run)
+
+
+def _type_refusal(gemm: Gemm) -> str | None:
+    if not (gemm.tf32 and gemm.dtype == FLOAT32):
+        return gpu.tensor_core_refusal(gemm)
+    if not gemm.gathers or tensor_map.filter_is_transposed(gemm):
+        return "TF32 operands must be contiguous along the reduction"
+    return None
 
 
 def _copy_clocks(gemm: Gemm, config: WgmmaConfig) -> float:
@@ -167,7 +199,7 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
     config_type = WgmmaConfig
 
     def refusal(self, gemm: Gemm, target: Target) -> str | None:
-        if refusal := warp_group.refusal(target, self.name) or gpu.tensor_core_refusal(gemm):
+        if refusal := warp_group.refusal(target, self.name) or _type_refusal(gemm):
             return refusal
         if not all(operand.is_valid for operand in tensor_map.operand_maps(gemm, BLOCK)):
             return "the copy engine needs contiguous channels and strides in multiples of 16 bytes"
@@ -205,11 +237,10 @@ class Wgmma(gpu.GpuBackend[WgmmaConfig]):
         share = _tile_count(gemm, config) / target.device.compute_units
         rounds = math.ceil(share)
         sharing = min(rounds, config.resident)
-        multiply = cells * tensor_map.step_depth(gemm) / 1700 * (1 + 0.14 * (sharing - 1))
+        multiply = cells * 16 * _slices(gemm) / 1700 * (1 + 0.14 * (sharing - 1))
         latency = 890 / (config.stages * sharing)
         step = gpu.overlapped(max(multiply, _copy_clocks(gemm, config)), latency, 1.8)
-        itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
-        store = cells * (itemsize if _stores_vectors(gemm) else 12) / 21 / sharing**0.22
+        store = cells * _stored_bytes(gemm, config) / 21 / sharing**0.22
         # Power limits the clock, so idle multiprocessors speed up the others.
         busy_rounds = rounds * (share / rounds) ** 0.13
         clocks = max(busy_rounds * mean_steps, max(steps) / config.splits) * step + rounds * store
@@ -246,14 +277,14 @@ def _program(gemm: Gemm, target: Target, config: WgmmaConfig, threads: int) -> P
         CONSUMERS=config.consumers,
         CONSUMER_BLOCKS=config.rows // (BLOCK * config.consumers),
         COLUMNS=config.columns,
-        SLICES=tensor_map.step_depth(gemm) // 16,
+        SLICES=_slices(gemm),
         STAGES=config.stages if native else 2,
         THREADS=threads,
         PRODUCER_REGISTERS=producer,
         CONSUMER_REGISTERS=consumer,
         ROWS_TRANSPOSED=not gemm.gathers,
         COLUMNS_TRANSPOSED=not gemm.gathers or tensor_map.filter_is_transposed(gemm),
-        RESULT_VECTOR=ALIGNMENT if _stores_vectors(gemm) else 1,
+        RESULT_VECTOR=_RESULT_VECTOR if _stores_vectors(gemm) else 1,
         FUSED=gemm.is_fused,
     )
     limited = gpu.limit_registers(source, target, config.resident * threads)
@@ -268,7 +299,7 @@ def _tiling(gemm: Gemm, config: WgmmaConfig) -> np.void:
     return struct(
         _TILING,
         *(operand.fields() for operand in tensor_map.operand_maps(gemm, config.columns)),
-        *map(divisor, (column_tiles, row_tiles, gemm.groups, ceil_div(gemm.channels, BLOCK))),
+        *map(divisor, (column_tiles, row_tiles, gemm.groups, _tap_chunks(gemm))),
         [divisor(count) for count in per_axis(boxes, 1)],
         [*per_axis(shifts, 0), batch_shift],
         per_axis(tensor_map.image_steps(gemm), 1),

@@ -1,7 +1,7 @@
 /* Which blocks make up each tile and step of wgmma.cl, and where they lie in their tensors.
  *
  * Positions are cut into boxes of 64, with a power of two on each axis and on the batch. Terms are
- * cut into chunks: 64 channels of one tap.
+ * cut into chunks: one line of the channels of one tap.
  *
  *               a block of rows   a block of columns   a step
  *   GATHER      a box             64 features          a chunk
@@ -67,9 +67,9 @@ typedef struct {
 /* Chunks past the end lie past the channels. */
 INLINE Chunk locate_chunk(const Geometry *g, const Tiling *tiling, const Tile *tile, int index) {
     Chunk chunk;
-    chunk.channel = take_digit(&index, tiling->chunks) * 64;
+    chunk.channel = take_digit(&index, tiling->chunks) * LINE_CELLS;
     UNROLL for (int axis = RANK - 1; axis >= 0; axis--) chunk.tap[axis] = take_digit(&index, tile->phase.taps[axis]);
-    if (!GATHER && index) chunk.channel = tiling->chunks.value * 64;
+    if (!GATHER && index) chunk.channel = tiling->chunks.value * LINE_CELLS;
     return chunk;
 }
 

@@ -147,13 +147,40 @@ def test_tf32_is_opt_in_and_rounds_to_nearest():
     np.testing.assert_array_equal(got, 8 * (1 + 2**-10))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_tf32_through_the_copy_engine_is_exact(seed):
+    rng, target, rank = np.random.default_rng(seed), target_for("wgmma"), 1 + seed % 3
+    options = {"channel_multiple": 4, "channels_last": (True, True, seed % 2 == 0)}
+    options |= {"channels": (8, 33, 100)[seed // 2]} | ({"groups": 1} if rank == 3 else {})
+    if seed in (1, 4):
+        options |= {"phases": 3, "epilogue": True}
+    case = random_case(rng, Form.GATHER, rank=rank, most_channels=150, **options)
+    assert wgmma.BACKEND.refusal(case.gemm, target) is not None
+    case.gemm = replace(case.gemm, tf32=True)
+    config = replace(default("wgmma", case, target), splits=3 if seed == 5 else 1)
+    assert_exact(wgmma.BACKEND, case, target, config)
+
+
+@pytest.mark.parametrize("operand", ["image", "filter"])
+def test_the_copy_engine_rounds_either_operand_to_nearest(operand):
+    case, target = one_axis("portable", Form.GATHER, size=9, taps=1), target_for("wgmma")
+    case.gemm = replace(case.gemm, tf32=True)
+    for name, array in case.arrays.items():
+        array[:] = 1 + 3 * 2**-12 * (name == operand)
+    got = computed(wgmma.BACKEND, case, target, default("wgmma", case, target))
+    np.testing.assert_array_equal(got, 8 * (1 + 2**-10))
+
+
 @pytest.mark.parametrize("phases", [1, 4])
 def test_tf32_packs_a_filter_that_it_cannot_copy_in_vectors(phases):
     case = make_case(
         np.random.default_rng(3),
         Form.GATHER,
         FLOAT32,
-        **{"batch": 3, "groups": 2, "channels": 12, "features": 9},
+        batch=3,
+        groups=2,
+        channels=12,
+        features=9,
         axes=[Axis(20, dilation=-1)],
         phases=[Phase((20,), (3 - i,), (1,)) for i in range(phases)],
         channels_last=(False,) * 3,

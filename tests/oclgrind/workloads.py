@@ -94,6 +94,8 @@ def tensor_cores(target):
     run = partial(convolution, target, "implicit_gemm", layout="NHWC", padding=1, allow="tf32")
     for direction in DIRECTIONS:
         yield run(direction, 1, 8, 8, (5,), (2,), dtype)
+    if target.backend == "wgmma":
+        yield run("forward", 1, 4, 5, (5,), (2,), "float32")
 
 
 def packing(target):
