@@ -45,10 +45,10 @@ class _PoisonedWork(GraphWork):
 
     def prepare(self, engine: Engine, blocks: Sequence[Block], buffers: dict[str, Any]) -> None:
         super().prepare(engine, blocks, buffers)
-        schedule = self.executable.schedule
-        outputs = (t for t in schedule.tasks.tensors.values() if t.role is Role.OUTPUT)
-        self._written = [(buffers[tensor.name], tensor.nbytes) for tensor in outputs]
-        self._written += [(block.buffer, schedule.workspace_bytes) for block in blocks]
+        tensors = self.executable.schedule.tasks.tensors.values()
+        self._written = [(buffers[t.name], t.nbytes) for t in tensors if t.role is Role.OUTPUT]
+        for block, (_, size) in zip(blocks, self.needs, strict=True):
+            self._written.append((block.buffer, size))
 
     def enqueue(self, engine: Engine, stream: Stream) -> None:
         pattern: Any = np.uint8(POISON)

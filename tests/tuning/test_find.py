@@ -20,15 +20,15 @@ from graphconv.scheduler.tasks import Node, Program, update
 from graphconv.selection.records import list_records
 from graphconv.solvers.registry import lookup
 from tests.support.convolutions import make_problem
-from tests.support.runtimes import Hold, case, drained, until
+from tests.support.runtimes import Hold, case, drained, open_runtime, until
 
 CASE = case(batch=3, size=9)
 SPOIL = Program("kernel void spoil(global float *y, int at, float by) { y[at] += by; }")
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    opened = graphconv.Runtime()
+@pytest.fixture(scope="module", params=["plain", "staged"])
+def runtime(request):
+    opened = open_runtime(staged=request.param == "staged")
     yield opened
     opened.close()
 
