@@ -50,8 +50,10 @@ _JOB = np.dtype(
     align=True,
 )
 _MOST_LANES = 8
+_GPU_STEP_CLOCKS = 7
+"""A compute unit's least time for a work-item."""
 _GPU_TAP_CLOCKS = 3
-"""A compute unit's time for one work-item's tap, when its lanes move one by one."""
+"""For one work-item's tap, when its lanes move one by one."""
 _GPU_SCATTERED_TAP_CLOCKS = 12
 """The same, when neighbouring work-items are far apart in the columns too."""
 _CPU_STEPS = 256
@@ -162,5 +164,5 @@ def _time_s(job: Columns, steps: int, width: int, in_packets: bool, target: Targ
     taps = job.batch * job.groups * ceil_div(job.channels, width) * windows
     scattered = not in_packets and job.columns.axes[-1] != 1
     tap_clocks = 0 if in_packets else _GPU_SCATTERED_TAP_CLOCKS if scattered else _GPU_TAP_CLOCKS
-    work_s = (steps + taps * tap_clocks) / (units * target.clock_hz)
+    work_s = max(steps * _GPU_STEP_CLOCKS, steps + taps * tap_clocks) / (units * target.clock_hz)
     return max(memory_time_s(moved, target, 0.75), work_s)

@@ -8,6 +8,7 @@ import numpy as np
 from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.elementwise import dimensions_of, emit_elementwise
 from graphconv.kernels.gemm.geometry import struct
+from graphconv.kernels.narrow_transpose import narrow_transpose_node
 from graphconv.kernels.source import program
 from graphconv.kernels.strided import (
     RAW_NAMES,
@@ -68,24 +69,27 @@ def emit_copy(
         and (rows.destination, rows.first) == (1, 0)
         and rows.source > 1
         and not any(d.padded for d in others)
-        and not (gpu_style(target) and min(rows.count, columns.count) < _LEAST_GPU_SIDE)
     ):
         repeats = [d for d in others if d is not columns]
-        tasks.add(_transpose(name, kind, rows, columns, repeats, source, destination, target))
-    else:
-        emit_elementwise(tasks, name, kind, dimensions, source, destination, target)
+        where = (name, kind, (rows, columns), repeats, (source, destination), target)
+        if gpu_style(target) and (narrow := narrow_transpose_node(*where)):
+            tasks.add(narrow)
+            return
+        if not gpu_style(target) or min(rows.count, columns.count) >= _LEAST_GPU_SIDE:
+            tasks.add(_transpose(*where))
+            return
+    emit_elementwise(tasks, name, kind, dimensions, source, destination, target)
 
 
 def _transpose(
     name: str,
     kind: str,
-    rows: Dimension,
-    columns: Dimension,
+    sides: tuple[Dimension, Dimension],
     repeats: list[Dimension],
-    source: Strided,
-    destination: Strided,
+    views: tuple[Strided, Strided],
     target: Target,
 ) -> Node:
+    (rows, columns), (source, destination) = sides, views
     itemsize = source.tensor.dtype.itemsize
     group = group_size(target)
     tile = _CPU_TILE if group == 1 else _GPU_TILE // 2 if itemsize == 8 else _GPU_TILE

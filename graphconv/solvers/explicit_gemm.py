@@ -9,6 +9,8 @@ from graphconv.kernels.divisor import ceil_div, round_up
 from graphconv.kernels.dtypes import accumulator
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.spec import View
+from graphconv.kernels.spread import MAX_CELLS, spread_node
+from graphconv.kernels.strided import gpu_style
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
 from graphconv.scheduler.tasks import DType
@@ -16,7 +18,8 @@ from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
-from graphconv.solvers.repack import channels_last, packed
+from graphconv.solvers.planes import emit_planes, has_planes, suits_planes
+from graphconv.solvers.repack import Packing, channels_last, packed
 from graphconv.solvers.solver import Algorithm, Solver
 from graphconv.solvers.tiles import most_tiles
 
@@ -59,7 +62,39 @@ def _with_columns(
     return product, Columns(*sizes, conv.x, by_channel, taps)
 
 
+def _is_subsampling(conv: Convolution) -> bool:
+    """Whether the columns are some of the image's cells, as they are."""
+    windows = conv.windows
+    return all(w.is_pointwise for w in windows) and any(w.stride > 1 for w in windows)
+
+
+def _planes_variants(conv: Convolution, target: Target) -> list[Variant]:
+    """Without a stride, the solvers for 1x1 filters do the same with no columns."""
+    planes = _is_subsampling(conv) and conv.y.channel != 1 and has_planes(conv.y, conv.positions)
+    return (
+        [{"planes": 1}] if planes and suits_planes(conv, math.prod(conv.positions), target) else []
+    )
+
+
+def _emit_product(builder: Builder, product: Convolution) -> None:
+    (emit_planes if builder.option("planes") else emit_implicit_gemm)(builder, product)
+
+
+def _can_spread(conv: Convolution, target: Target) -> bool:
+    shape = conv.shape("x")
+    return (
+        gpu_style(target)
+        and _is_subsampling(conv)
+        and not conv.epilogue
+        and conv.y.channel != 1
+        and conv.size("x") <= MAX_CELLS
+        and Packing(shape, shape, tuple(range(len(shape)))).found_in(conv.x) is not None
+    )
+
+
 class _ExplicitGemm(Solver):
+    """With `planes`, the product takes the form of planes.py."""
+
     algorithm = Algorithm.GEMM
 
     def needs_workspace(self, conv: Convolution) -> bool:
@@ -86,23 +121,30 @@ class GemmCol2im(_ExplicitGemm):
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         if has_tensor_cores(conv.dtype, target) and _terms(conv) % TENSOR_CORE_CHANNELS:
             return [{"pad": TENSOR_CORE_CHANNELS}, {}]
-        return [{}]
+        return [{}, *_planes_variants(conv, target)]
 
     def slice_images(self, conv: Convolution, target: Target) -> int:
         """Several slices, so that one's product can run beside another's col2im."""
         most = _images_within_slice(conv, accumulator(conv.dtype))
+        if _can_spread(conv, target):
+            return most  # both nodes are bound by memory, so overlap gains nothing
         return min(ceil_div(conv.batch, _OVERLAPPING_SLICES), most)
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         terms = round_up(_terms(conv), builder.option("pad") or 1)
-        product, columns = _with_columns(builder, conv, terms, accumulator(conv.dtype))
+        spreads = terms == _terms(conv) and _can_spread(conv, builder.target)
+        dtype = conv.x.tensor.dtype if spreads else accumulator(conv.dtype)
+        product, columns = _with_columns(builder, conv, terms, dtype)
         w = product.w
         if terms > _terms(conv):
             given = replace(product, channels=_terms(conv)).shape("w")
             w = packed(builder, "w", w, channels_last("w", given, product.shape("w")))
-        emit_implicit_gemm(builder, replace(product, w=w, bias=None, addend=None, relu=False))
-        name = builder.prefix + "col2im"
-        builder.tasks.add(col2im_node(name, columns, builder.target, conv.epilogue))
+        _emit_product(builder, replace(product, w=w, bias=None, addend=None, relu=False))
+        name, target = builder.prefix + "col2im", builder.target
+        if spreads:
+            builder.tasks.add(spread_node(name, product.x.tensor, conv.x, conv.windows, target))
+        else:
+            builder.tasks.add(col2im_node(name, columns, target, conv.epilogue))
 
 
 class GemmIm2col(_ExplicitGemm):
@@ -111,10 +153,17 @@ class GemmIm2col(_ExplicitGemm):
     directions = ("forward", "backward_weights")
     aliases = ("GemmFwdRest", "GemmWrwUniversal")
 
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        return [{}, *_planes_variants(conv, target)]
+
     def slice_images(self, conv: Convolution, target: Target) -> int:
         return _images_within_slice(conv, conv.dtype)
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         product, columns = _with_columns(builder, conv, _terms(conv), conv.dtype)
-        builder.tasks.add(im2col_node(builder.prefix + "im2col", columns, builder.target))
-        emit_implicit_gemm(builder, product)
+        if _is_subsampling(conv):
+            dense = conv.unstrided()
+            builder.copy("im2col", "im2col", dense.shape("x"), dense.x, product.x)
+        else:
+            builder.tasks.add(im2col_node(builder.prefix + "im2col", columns, builder.target))
+        _emit_product(builder, product)

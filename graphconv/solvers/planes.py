@@ -37,6 +37,9 @@ def emit_planes(builder: Builder, conv: Convolution) -> None:
     if conv.direction == "backward_weights":
         builder.gemm("gemm", _weight_gradient(conv))
         return
+    if conv.direction == "backward_data" and conv.w.channel == 1 and not conv.epilogue:
+        builder.gemm("gemm", _data_gradient(conv))
+        return
     source, result, w = conv.x, conv.y, conv.w
     depth, rows = conv.channels, conv.features
     if conv.direction == "backward_data":
@@ -59,6 +62,23 @@ def emit_planes(builder: Builder, conv: Convolution) -> None:
         relu=conv.relu,
     )
     builder.gemm("gemm", gemm)
+
+
+def _data_gradient(conv: Convolution) -> Gemm:
+    """The features are the positions that are summed over, so w needs no transpose either."""
+    x, y, w = conv.x, conv.y, conv.w
+    return Gemm(
+        Form.CORRELATE,
+        batch=1,
+        groups=conv.batch,
+        channels=math.prod(conv.positions),
+        features=conv.channels,
+        axes=(Axis(conv.features),),
+        phases=(Phase((conv.features,), (1,), (0,)),),
+        image=replace(y, group=y.outer, channel=1, axes=(y.channel,)),
+        filter=replace(x, outer=x.channel, group=x.outer, channel=1, axes=(0,)),
+        grid=replace(w, outer=conv.features * w.outer, group=0, axes=(w.outer,)),
+    )
 
 
 def _weight_gradient(conv: Convolution) -> Gemm:

@@ -55,6 +55,8 @@ class StagedBackend(gpu.GpuBackend[Staged]):
     result_vector: ClassVar[int]
     load_cost: ClassVar[int]
     """One load with its addressing, in float32 multiply-adds."""
+    ragged_store_cost: ClassVar[int] = 0
+    """A cell's further cost where the result's planes have an odd size, and so split sectors."""
     block_terms: ClassVar[int]
     """Of a long sum, between two moves into the totals."""
 
@@ -109,7 +111,9 @@ class StagedBackend(gpu.GpuBackend[Staged]):
         # Too few warps cannot cover each other's barriers and loads.
         warps = min(rounds, config.resident) * config.threads / 32
         scatter = min(result.stride, 8) - 1
-        ends = 300 * config.threads + cells * (45 / result.vector + 180 * scatter)
+        is_ragged = gemm.gathers and result.along_second and result.vector == 1
+        store = 45 / result.vector + 180 * scatter + self.ragged_store_cost * is_ragged
+        ends = 300 * config.threads + cells * store
         instructions = rounds * (steps * step * (1 + 8 / warps**2) + ends)
         compute_s = 2 * instructions * target.device.compute_units / target.flops
         latency_s = ceil_div(rounds, config.resident) * steps * 0.35e-6

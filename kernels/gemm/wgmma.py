@@ -176,9 +176,9 @@ def _stored_bytes(gemm: Gemm, config: WgmmaConfig) -> int:
         return itemsize
     if gemm.dtype != FLOAT32:
         return 12
-    # A warp stores eight rows at a time, and each run of neighbours fills a sector of its own.
+    # A warp stores eight rows at a time, and it is slow to fill only part of a sector.
     run = tensor_map.box_shape(gemm)[-2] if gemm.grid.axes[-1] == 1 else 1
-    return max(8, 32 // run)
+    return 8 if run >= 8 else 36 if run > 1 else 64
 
 
 def _type_refusal(gemm: Gemm) -> str | None:

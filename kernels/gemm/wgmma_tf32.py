@@ -79,6 +79,7 @@ class WgmmaTf32(StagedBackend[Tf32Config]):
     config_type = Tf32Config
     result_vector = 2
     load_cost = 27
+    ragged_store_cost = 70
     # The kernel keeps no totals, so a longer sum must be split.
     block_terms = 16384
 

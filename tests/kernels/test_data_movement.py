@@ -67,6 +67,25 @@ def test_transposes_keep_every_bit(target, dtype, shape, zeros):
     assert assert_copies(target, source, lambda a: a, (0, 2, 1), padding=padding) == "transpose"
 
 
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (FLOAT16, (3, 328, 49)),
+        (FLOAT16, (2, 1000, 9)),
+        (FLOAT32, (2, 132, 127)),
+        (FLOAT32, (2, 3000, 3)),
+        (FLOAT64, (1, 70, 50)),
+        (INT8, (2, 1200, 25)),
+    ],
+)
+def test_narrow_transposes_keep_every_bit(dtype, shape, flipped):
+    source = random_bits(np.random.default_rng(0), shape, dtype)
+    source = source.transpose(0, 2, 1).copy() if flipped else source
+    target = serial.target(backend="portable")
+    assert assert_copies(target, source, lambda a: a, (0, 2, 1)) == "narrow_transpose"
+
+
 @pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32])
 def test_copies_between_random_strided_views(target, dtype):
     rng = np.random.default_rng(1)

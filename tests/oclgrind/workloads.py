@@ -110,6 +110,9 @@ def packing(target):
 def rearrangements(target):
     run = partial(convolution, target)
     yield run("implicit_gemm_nhwc", "forward", 1, 9, 11, (5, 7), (1, 2), "float16")
+    yield run("implicit_gemm_nhwc", "forward", 1, 28, 28, (3, 7), (1, 1))
+    yield run("implicit_gemm_nhwc", "forward", 1, 17, 18, (3, 6), (1, 1), "float16")
+    yield run("gemm_col2im", "backward_data", 1, 3, 2, (3, 6), (1, 1), stride=2)
     yield run("gemm_1x1_strided", "backward_data", 2, 3, 5, (5, 4), (1, 1), stride=2)
     for layout in ("NCHW", "NHWC"):
         options = {"stride": 2, "padding": 1, "layout": layout}

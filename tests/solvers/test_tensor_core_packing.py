@@ -52,6 +52,9 @@ def test_padded_and_unfolded_variants_are_exact():
         ("gemm_1x1", "forward", 1),
         ("gemm_1x1", "backward_data", 1),
         ("gemm_1x1_strided", "backward_data", 2),
+        ("gemm_im2col", "forward", 2),
+        ("gemm_im2col", "backward_weights", 2),
+        ("gemm_col2im", "backward_data", 2),
         ("wrw_1x1", "backward_weights", 1),
         ("wrw_1x1", "backward_weights", 2),
     ],
@@ -67,7 +70,26 @@ def test_channels_first_1x1_reaches_wgmma_as_planes(solver, direction, stride):
 
     large = make_problem(direction, 128, 256, 512, (56, 56), (1, 1), "float16", stride=stride)
     on_hopper = build(make_request(large, Target(H100), (), None), choice.solver, config)
-    assert [config.backend for _, config in on_hopper.gemms] == ["wgmma"]
+    assert {config.backend for _, config in on_hopper.gemms} == {"wgmma"}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "stride", "dtype"),
+    [
+        ((9, 16), 2, "float16"),
+        ((7, 6), (1, 3), "float32"),
+        ((13,), 4, "bfloat16"),
+        ((3, 5, 12), (2, 3, 2), "float32"),
+    ],
+)
+def test_a_strided_1x1_gradient_is_spread_over_its_planes(sizes, stride, dtype):
+    taps, options = (1,) * len(sizes), {"stride": stride, "groups": 2}
+    problem = make_problem("backward_data", 5, 22, 6, sizes, taps, dtype, **options)
+    choice = choose(problem, serial.target(backend="portable"), solver="gemm_col2im")
+    assert {node.kernel for node in choice.tasks.nodes.values() if node.kind == "col2im"} == {
+        "spread"
+    }
+    assert_right(problem, choice, integer_operands(problem, np.random.default_rng(6)))
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward_weights"])
