@@ -74,7 +74,11 @@ def _search(
     problem = request.problem
     title = f"{'Tuning' if depth else 'Timing'} {problem.direction} {problem.input_shape}"
 
+    done = 0.0
+
     def report(fraction: float) -> None:
+        nonlocal done
+        done = fraction
         if abandoned.is_set():
             raise CancelledError
         state.check_usable()
@@ -83,7 +87,7 @@ def _search(
     def search(target: Target) -> list[Solution]:
         report(0)
         current = replace(request, target=target)
-        return Search(current, depth).run(Trial(state, current), report)
+        return Search(current, depth).run(Trial(state, current, lambda: report(done)), report)
 
     with late_progress_bar(title) as show:
         return state.with_fallback(search)

@@ -1,7 +1,7 @@
 """Checks and times the candidates for one problem. Everything here blocks."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent import futures
 from functools import cached_property
 from typing import Any
@@ -36,6 +36,7 @@ logger = logging.getLogger("graphconv")
 ROUNDS = 2
 ROUND_MS = 3.0
 """Long enough to hide the host's one wake-up."""
+_HEARTBEAT_S = 0.25
 _MOST_LAUNCHES = 200
 """In one round, since enqueueing takes longer than the shortest kernels do."""
 
@@ -62,8 +63,12 @@ class _PoisonedWork(GraphWork):
 class Trial:
     """The operands are made on the device, when first needed, and stay there."""
 
-    def __init__(self, state: RuntimeState, request: Request) -> None:
+    def __init__(
+        self, state: RuntimeState, request: Request, heartbeat: Callable[[], None] = lambda: None
+    ) -> None:
         self._state = state
+        self._heartbeat = heartbeat
+        """Called while compiles are awaited. It may raise to end the wait."""
         self._request = request
         self._result = request.tensors[request.problem.result[0]]
         self.out: dict[str, Any] = {}
@@ -75,7 +80,9 @@ class Trial:
 
     def compile(self, choices: Sequence[Choice]) -> None:
         programs = {node.program for choice in choices for node in choice.tasks.nodes.values()}
-        futures.wait([self._state.engine.programs.get(program) for program in programs])
+        builds = [self._state.engine.programs.get(program) for program in programs]
+        while futures.wait(builds, _HEARTBEAT_S).not_done:
+            self._heartbeat()
 
     def measure(self, choice: Choice, hopeless_ms: float, passes: int = 1) -> float | None:
         """Solvers that emit the same graph share its timings."""

@@ -98,6 +98,10 @@ def build_from_text(request: Request, solver: Solver, text: str) -> Choice:
         if config.tf32 and has_copy_engine(request.target):
             variants = [*variants, *solver.tf32_variants(conv)]
         if config.variant not in map(frozen_variant, variants):
+            if config.variant in map(frozen_variant, solver.tf32_variants(conv)):
+                raise ValueError(
+                    f"it has no variant {dict(config.variant)} but for tf32=1 on Hopper"
+                )
             raise ValueError(f"the solver has no variant {dict(config.variant)} for this problem")
         if config.tf32 and not _takes_tf32(request, solver):
             raise ValueError("TF32 does not apply to this solver, type and device")

@@ -24,7 +24,7 @@ from graphconv.selection.request import (
     workspace_room,
 )
 from graphconv.selection.solution import Solution
-from graphconv.selection.stored import measured_first, stored_choice
+from graphconv.selection.stored import measured_first, stored_choice, stored_record, wrong_solvers
 from graphconv.solvers.bias_gradient import emit_bias_gradient, gradient_tensors
 from graphconv.solvers.builder import Builder, Tally
 from graphconv.solvers.convolution import convolution_of
@@ -44,13 +44,15 @@ def choose(
     """The stored winner, or else the best estimate, among the graphs that the options permit."""
     request = make_request(problem, target, allow, workspace_limit)
     if solver is None:
-        solvers = request.solvers()
-        forced = forced_choice(request, solvers)
-        return forced or stored_choice(request) or _fastest(request, solvers)
+        forced = forced_choice(request, request.solvers())
+        return forced or stored_choice(request) or _fastest(request)
     named = solver_named(solver)
     if refusal := request.refusal(named, named=True):
         others = ", ".join(other.name for other in request.solvers()) or "none"
         raise SolverError(f"solver {named.name!r} does not apply: {refusal}; these do: {others}")
+    if named.name in wrong_solvers(stored_record(request)):
+        message = f"{named.name} gave a wrong result for this problem when find checked it"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     if isinstance(solver, Solution):
         exact = build_from_text(request, named, solver.config)
         if not exact.fits(request.room):
@@ -78,7 +80,14 @@ def rank_solutions(
     problem: Problem, target: Target, *, allow: Allow = (), workspace_limit: int | None = None
 ) -> list[Solution]:
     request = make_request(problem, target, allow, workspace_limit)
-    return measured_first(request, ranked_choices(request))
+    forced = forced_choice(request, request.solvers())
+    return _forced_first(forced, measured_first(request, ranked_choices(request)))
+
+
+def _forced_first(forced: Choice | None, solutions: list[Solution]) -> list[Solution]:
+    if forced is None:
+        return solutions
+    return [forced.solution, *(found for found in solutions if found.solver != forced.solver.name)]
 
 
 def explain_problem(
@@ -87,7 +96,8 @@ def explain_problem(
     """A line for every solver: its rank, or why it is not used."""
     request = make_request(problem, target, allow, workspace_limit)
     estimated = ranked_choices(request)
-    solutions = measured_first(request, estimated)
+    forced = forced_choice(request, request.solvers())
+    solutions = _forced_first(forced, measured_first(request, estimated))
     width = max(len(solver.name) for solver in SOLVERS)
     lines = [problem.command, f"on {target.device.name}:"]
     for rank, found in enumerate(solutions, 1):
@@ -95,6 +105,7 @@ def explain_problem(
             f"{rank:>3}. {found.solver:<{width}}  "
             f"{'measured' if found.measured else 'about'} {found.time_ms:.4f} ms, "
             f"workspace {found.workspace_bytes} bytes, {found.config}"
+            + (" (forced by GRAPHCONV_CONFIG)" if forced and rank == 1 else "")
         )
     for solver in SOLVERS:
         if all(found.solver != solver.name for found in solutions):
@@ -130,14 +141,23 @@ def emit_choice(
     emit_sliced(builder(tasks, target, choice.config, prefix, tally=tally), choice.solver, conv)
 
 
-def _fastest(request: Request, solvers: Sequence[Solver]) -> Choice:
+def _fastest(request: Request) -> Choice:
+    permitted, wrong = request.solvers(), wrong_solvers(stored_record(request))
+    solvers = [solver for solver in permitted if solver.name not in wrong]
     if best := default_choice(request, solvers):
         return best
-    if not solvers:
+    if solvers:
+        least = min(least_workspace(request, solver) for solver in solvers)
+        remedy = "take implicit_gemm out of GRAPHCONV_DISABLE" if request.disabled else ""
+        raise _too_large(request, "every solver", least, remedy)
+    if permitted:
         raise SolverError(
-            "GRAPHCONV_DISABLE lists every solver that applies; take implicit_gemm out of it"
+            f"{', '.join(solver.name for solver in permitted)} gave a wrong result when find "
+            "checked it, and no other solver is left; take one out of GRAPHCONV_DISABLE"
         )
-    raise _too_large(request, "every solver", min(least_workspace(request, s) for s in solvers))
+    raise SolverError(
+        "GRAPHCONV_DISABLE lists every solver that applies; take implicit_gemm out of it"
+    )
 
 
 def forced_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None:
@@ -163,12 +183,16 @@ def forced_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None:
     return min(valid, key=lambda choice: choice.time_s, default=None)
 
 
-def _too_large(request: Request, what: str, required: int) -> WorkspaceError:
+def _too_large(
+    request: Request, what: str, required: int, remedy: str = "leave solver out"
+) -> WorkspaceError:
     largest = request.target.device.max_allocation_bytes
     if required > largest:
         cause = f"the device's largest allocation is {largest}; use another solver or less data"
     else:
-        cause = f"workspace_limit is {request.workspace_limit}; raise it, or leave solver out"
+        cause = f"workspace_limit is {request.workspace_limit}; raise it" + (
+            remedy and f", or {remedy}"
+        )
     return WorkspaceError(f"{what} needs {required} bytes of workspace, but {cause}", required)
 
 

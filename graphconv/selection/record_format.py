@@ -59,7 +59,7 @@ class Record:
     key: Key
     measurements: tuple[Measurement, ...] = ()
     searched: Mapping[str, Depth] = field(default_factory=dict)
-    """By solver, the deepest search that came to its end."""
+    """By solver, the deepest search that ran out of configurations or of time."""
 
     @property
     def ranking(self) -> list[Measurement]:

@@ -5,9 +5,10 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 from graphconv.errors import ProblemError, SolverError
 from graphconv.kernels.dtypes import FLOAT64
@@ -120,8 +121,9 @@ def solver_named(key: object) -> Solver:
     """The solver of a name, a number, one of MIOpen's names or a `Solution`."""
     if isinstance(key, Solution):
         key = key.solver
-    elif hasattr(key, "__index__"):
-        key = key.__index__()
+    elif isinstance(key, SupportsIndex):
+        with suppress(TypeError):  # every NumPy array has the method
+            key = operator.index(key)
     if isinstance(key, str | int) and (solver := lookup(key)):
         return solver
     names = [solver.name for solver in SOLVERS]

@@ -96,7 +96,8 @@ class Search:
                 self._measure(bench, choice, passes=2)
         if untuned := self._untuned():
             self._tune(bench, untuned, report)
-            self._save(Record(self._record.key, (), {c.solver.name: self._depth for c in untuned}))
+            # The hopeless ones too: against the leader's newest time they may look hopeful.
+            self._save(Record(self._record.key, (), dict.fromkeys(self._times, self._depth)))
         announce(self._record)
         return measured_solutions(self._request, self._record)
 

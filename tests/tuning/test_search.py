@@ -8,7 +8,7 @@ import pytest
 import graphconv
 from graphconv.kernels.target import Target
 from graphconv.selection import search
-from graphconv.selection.choose import choose
+from graphconv.selection.choose import choose, explain_problem, rank_solutions
 from graphconv.selection.record_format import Depth
 from graphconv.selection.records import list_records
 from graphconv.selection.request import make_request
@@ -80,6 +80,12 @@ def test_tuning_ends_with_its_budget(monkeypatch):
     assert not run(Depth.FULL)[0].measured
 
 
+def test_a_repeat_measures_nothing_when_the_leader_has_slowed():
+    run(gemm_im2col=3.1)
+    assert "gemm_im2col" not in run(Depth.QUICK, implicit_gemm_nhwc=1.1)[0].counts
+    assert not run(Depth.QUICK)[0].measured
+
+
 def test_an_interrupted_search_goes_on_where_it_stopped():
     def interrupt(fraction):
         if fraction:
@@ -98,6 +104,15 @@ def test_a_wrong_solver_is_remembered_and_one_that_could_not_run_is_tried_again(
     _, found = run(implicit_gemm=None, implicit_gemm_nhwc=CannotRunError("no memory"))
     assert [solution.solver for solution in found] == ["gemm_im2col"]
     assert run()[0].counts == {"implicit_gemm_nhwc": 1}
+
+
+def test_a_wrong_solver_never_runs_unannounced(monkeypatch):
+    run(implicit_gemm=None)
+    with pytest.warns(RuntimeWarning, match="wrong result"):
+        choose(PROBLEM, GPU, solver="implicit_gemm")
+    monkeypatch.setenv("GRAPHCONV_DISABLE", "implicit_gemm_nhwc,gemm_im2col")
+    with pytest.raises(graphconv.SolverError, match="implicit_gemm gave a wrong result"):
+        choose(PROBLEM, GPU)
 
 
 @pytest.mark.parametrize(
@@ -121,4 +136,6 @@ def test_a_forced_configuration_is_measured_alone_and_not_stored(monkeypatch):
     _, (only,) = run(Depth.FULL)
     assert only.measured
     assert "images=64" in only.config
+    assert rank_solutions(PROBLEM, GPU)[0] == choose(PROBLEM, GPU).solution
+    assert explain_problem(PROBLEM, GPU).splitlines()[2].endswith("(forced by GRAPHCONV_CONFIG)")
     assert list_records() == []
