@@ -70,6 +70,9 @@ class Executable:
             for name, tensor in schedule.tasks.tensors.items()
             if tensor.role is Role.CONSTANT
         }
+        for name, data in self._constant_data.items():
+            if data is None and schedule.tasks.tensors[name].nbytes:
+                raise ValueError(f"the constant {name!r} has no data")
         self.constants: Block | None = None
         if self._constant_data:
             size = sum(len(data or b"") for data in self._constant_data.values())

@@ -76,9 +76,12 @@ def check_tensor(name: str, array: AnyArray, shape: Shape, dtype: DType) -> None
             f"{shape}; check them and the layout"
         )
     if array.dtype != dtype and native(array.dtype) != dtype:
+        is_out = name.startswith("out")  # a cast would be a copy, which the caller never sees
+        remedy = (
+            f"pass a {dtype} array" if is_out else f"cast it with {name}.astype({dtype.name!r})"
+        )
         raise ProblemError(
-            f"{name} is {array.dtype}, but must be {dtype} to go with the rest; "
-            f"cast it with {name}.astype({dtype.name!r})"
+            f"{name} is {array.dtype}, but must be {dtype} to go with the rest; {remedy}"
         )
 
 

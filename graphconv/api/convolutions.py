@@ -144,7 +144,9 @@ async def backward(
     def lower(target: Target) -> Recipe:
         from graphconv.graph import lowering  # the passes are slow to import
 
-        tasks = lowering.lower(backward_flow(data.problem, wanted), target, **selection).tasks
+        passes = lowering.Passes(constants=False)  # nothing here runs a graph's set-up
+        flow = backward_flow(data.problem, wanted)
+        tasks = lowering.lower(flow, target, passes=passes, **selection).tasks
         title = f"backward ({', '.join(wanted)}) {operands['x'][0]} * {operands['w'][0]} {dtype}"
         return Recipe(title, tasks, operands, workspace_limit=selection.get("workspace_limit"))
 

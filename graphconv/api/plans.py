@@ -128,8 +128,10 @@ class Plan(PlanDescription):
         signature = self._recipe.operands
         values = dict(zip(signature, operands, strict=False)) | dict(named)
         if len(operands) + len(named) != len(signature) or values.keys() != signature.keys():
-            got = ", ".join([f"{len(operands)} in order", *named])
-            raise ProblemError(f"this plan takes the operands ({', '.join(signature)}); got {got}")
+            faults = [f"{name} is missing" for name in signature if name not in values]
+            faults += [f"{name} is not one of them" for name in named if name not in signature]
+            got = "; ".join(faults) or "got " + ", ".join([f"{len(operands)} in order", *named])
+            raise ProblemError(f"this plan takes the operands ({', '.join(signature)}); {got}")
         inputs = {name: as_array(name, values[name]) for name in signature}
         given = self._given_outs(out)
         outs = check_arrays(inputs, signature, given, self._results)

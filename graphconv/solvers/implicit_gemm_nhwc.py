@@ -19,6 +19,7 @@ from graphconv.solvers.depth_last import can_put_depth_last, emit_depth_last
 from graphconv.solvers.implicit_gemm import ImplicitGemmSolver, emit_implicit_gemm, merge_variants
 from graphconv.solvers.joining import emit_joined, join_counts
 from graphconv.solvers.repack import Packing, channels_last, packed, unpack, with_staged_result
+from graphconv.solvers.tiles import axis_tiles
 from graphconv.solvers.unfolding import emit_unfolded, line_lengths
 
 _INT8_CHANNELS = 4
@@ -77,6 +78,9 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
         return [*forms, *({**form, "in_place": 1} for form in forms)]
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
+        if conv.direction == "backward_data" and not all(map(axis_tiles, conv.windows)):
+            builder.fill_result(conv)  # every window lies in the padding
+            return
         if builder.option("depth_last"):
             emit_depth_last(builder, conv)
             return

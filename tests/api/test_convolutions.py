@@ -60,6 +60,13 @@ async def test_backward_returns_what_is_needed_from_one_plan(runtime, needs):
         assert_array_equal(result, expected if needed else None)
 
 
+@pytest.mark.parametrize("solver", ["implicit_gemm", "implicit_gemm_nhwc", "gemm_col2im"])
+async def test_backward_where_every_window_lies_in_the_padding(solver):
+    x, w, dy = (np.ones(shape, np.float32) for shape in [(1, 2, 2), (2, 2, 1), (1, 2, 2)])
+    dx, dw, db = await graphconv.backward(x, w, dy, stride=3, padding=1, solver=solver)
+    assert (dx.any(), dw.any(), db.tolist()) == (False, False, [2, 2])
+
+
 async def test_backward_fills_a_tuple_of_outs(runtime):
     c = case()
     dy, out = integers(c.y.shape, 5), (np.full_like(c.x, np.nan), None, np.empty(4, "f4"))

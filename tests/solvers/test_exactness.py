@@ -25,6 +25,7 @@ FAMILIES = [
     *({**PLAIN_2D, "taps": taps, "stride": 1} for taps in [(3, 3), (5, 5), (7, 7), (7, 1), (1, 7)]),
 ]
 """Between them, they must hold problems for every solver."""
+EMULATED_FLOPS = 400_000
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: solver.name)
 
@@ -72,6 +73,19 @@ def test_pitfalls_under_every_solver(problem):
     assert len(solvers) >= 3
     for solver in solvers:
         assert_variants_right(request, solver)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("portable", "float32"), ("mma", "float16"), ("wgmma", "bfloat16")]
+)
+def test_pitfalls_on_the_gpu_back_ends(backend, dtype):
+    target = serial.target(backend=backend)
+    is_native = target.device.is_gpu or backend == "portable"
+    small = [p for p in pitfalls.problems() if is_native or p.flops <= EMULATED_FLOPS]
+    assert len(small) >= 20
+    for problem in (replace(p, dtype=dtype) for p in small if p.dtype.kind != "i"):
+        choice = choose(problem, target, solver="implicit_gemm_nhwc")
+        assert_right(problem, choice, integer_operands(problem, np.random.default_rng(0)))
 
 
 @pytest.mark.parametrize("solver", [s for s in SOLVERS if not s.error_bound], ids=lambda s: s.name)
