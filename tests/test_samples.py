@@ -59,6 +59,10 @@ def test_the_samples_run(page, tmp_path):
     assert run.returncode == 0, run.stderr
 
 
+def test_the_readme_needs_no_running_loop():
+    assert not any(code.co_flags & inspect.CO_COROUTINE for code in samples(ROOT / "README.md"))
+
+
 def test_a_broken_sample_fails_at_its_line(tmp_path):
     page = tmp_path / "page.md"
     first, second = "import asyncio", "  assert await asyncio.sleep(0, False)"
