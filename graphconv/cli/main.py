@@ -16,9 +16,8 @@ from graphconv.cli.devices import list_devices
 from graphconv.cli.status import EXPECTED_ERRORS, Status, diagnose
 from graphconv.cli.terminal import notice
 from graphconv.errors import ProblemError
-from graphconv.problem.arguments import SUB_COMMANDS, quoted
+from graphconv.problem.arguments import HELP_FLAGS, SUB_COMMANDS, quoted
 
-_HELP_FLAGS = {"-h", "-?", "--help"}
 _HELP = {"batch": help_texts.BATCH, "devices": help_texts.DEVICES, "cache": help_texts.CACHE}
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -50,7 +49,7 @@ def _dispatch(words: Sequence[str]) -> Status:
         print(help_texts.OVERVIEW, file=sys.stderr)
         return Status.BAD_ARGUMENTS
     command, *rest = words
-    if command in _HELP_FLAGS:
+    if command in HELP_FLAGS:
         print(help_texts.OVERVIEW)
     elif command == "--version":
         print(f"graphconv {_version()}")
@@ -59,7 +58,7 @@ def _dispatch(words: Sequence[str]) -> Status:
         near = difflib.get_close_matches(command[:60], commands, n=1)
         advice = f"did you mean {near[0]}?" if near else f"use one of {', '.join(commands)}"
         raise ProblemError(f"unknown command {quoted(command)}; {advice}")
-    elif _HELP_FLAGS.intersection(rest):
+    elif HELP_FLAGS.intersection(rest):
         print(_HELP.get(command) or help_texts.conv_help())
     elif command == "devices":
         return list_devices(rest)

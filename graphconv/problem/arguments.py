@@ -17,6 +17,7 @@ SUB_COMMANDS = {
     "convint8": "int8",
 }
 AXES = "dhw"
+HELP_FLAGS = {"-h", "-?", "--help"}
 MAX_LINE_LENGTH = 2**16
 """A line with every flag has about 1,000 characters. shlex is quadratic in a word's length."""
 
@@ -25,6 +26,9 @@ PROGRAM = re.compile(
     r"""(?:MIOpenDriver|graphconv)(?:\.exe)?["']?\s+"""
     r"(?=conv(?:b?fp\d|bf\d|int\d|\b)|conv\w{1,20}\s+-)"
 )
+# A shell's prompt for a continued line, or an e-mail's quoting. "> out.txt" is a redirection.
+PROMPT = re.compile(r"(?:>[>\s]*+|More\?\s*+)(?=-|\\|\d+$|\S++\s++-|$)")
+_CONTINUATION = re.compile(rf"\\\r?\n(?:\s*+{PROMPT.pattern})?")
 # Quoted text, the flags -# and -&, and the <3-2> of a MIOpen solver's name only look like syntax.
 _SHELL_SYNTAX = re.compile(
     r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)-&|\w<[0-9,-]+>"""
@@ -38,9 +42,13 @@ _BY_SPELLING = {
 }
 
 
+def flag_named(spelling: str) -> Flag | None:
+    return _BY_SPELLING.get(spelling)
+
+
 def split_line(line: str) -> list[str]:
     """The words from the sub-command on, up to any comment, pipe or redirection."""
-    line = re.sub(r"\\\r?\n", " ", line)
+    line = _CONTINUATION.sub(" ", line)
     if program := PROGRAM.search(line):
         line = line[program.end() :]
     if len(line) > MAX_LINE_LENGTH:

@@ -1,11 +1,13 @@
 import codecs
 import contextlib
 import sys
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graphconv.cli.batch import _entries
 from graphconv.cli.logs import driver_lines
 from graphconv.errors import Error
 from graphconv.problem.arguments import split_line
@@ -38,6 +40,30 @@ VARIANTS = {
     "operators without spaces": f"t=$({FIRST}|tail -1)\n{SECOND};echo 'done".encode(),
     "substitution and redirection": f"t=$({FIRST})\n{SECOND} 2>&1".encode(),
     "json and markdown": f'{{"cmd": "{FIRST}", "ms": 3}}\nTry `{SECOND}` next.'.encode(),
+    **{
+        f"prompt {prompt}": CLEAN.replace(" -n 2 -c", f" {mark}\n{prompt} -n 2 {mark}\n{prompt} -c")
+        .encode() for mark, prompt in (("\\", ">"), ("`", ">>"), ("^", "More?"), ("", "> >"))
+    },
+    "prompt before a value": CLEAN.replace("-c 4", "-c \\\n> 4").encode(),
+    "continued redirection": f"{FIRST} \\\n> out.txt\n{SECOND} \\\n> > out.txt".encode(),
+    "wrapped before flags": CLEAN.replace(" -", "\n-").encode(),
+    "wrapped before values": CLEAN.replace(" 2", "\n2").replace(" 1", "\n1").encode(),
+    "wrapped after the program": CLEAN.replace(" convfp16", "\nconvfp16").encode(),
+    "blank after a backslash": CLEAN.replace(" -c", " \\\n\n -c").encode(),
+    "blank after a dangling backslash": f"{FIRST} \\\n\nIt fails.\n{SECOND}".encode(),
+    "neighbours with flags": f"{FIRST}\n-n is the batch\n{SECOND}\nhead -n 5\n-k 3".encode(),
+    "continued comment": f"{FIRST}\n{COMMENT} \\\n -c 5\n{SECOND}".encode(),
+    "mentions": (
+        "I ran `MIOpenDriver conv` and it crashed.\nThe MIOpenDriver conv command fails.\n"
+        f"Try graphconv convfp16, or (MIOpenDriver conv) or MIOpenDriver conv.\n{CLEAN}"
+    ).encode(),
+    "help": f"MIOpenDriver conv --help\n{FIRST} | sort -h\n{SECOND} -?\n{SECOND}".encode(),
+    "json newlines": rf'{{"log":"{FIRST}\n","a":"b"}} {{"log":"x\n{SECOND}\r\nok\n"}}'.encode(),
+    "json continuation": rf'"{FIRST}\n{SECOND}"'.replace(" -c", r" \\\n  -c").encode(),
+    "json list": f'["{FIRST}", "{SECOND}"]'.encode(),
+    "python list": str([FIRST, SECOND]).encode(),
+    "nested quotes": rf'["sh -c \"{FIRST}\" x", "it`s `{SECOND}` now"]'.encode(),
+    "quoted program": CLEAN.replace("graphconv", r'"C:\my bin\graphconv.exe"').encode(),
 }  # fmt: skip
 
 
@@ -58,23 +84,76 @@ def test_a_command_has_the_number_of_its_first_line(encoding):
     assert [number for number, _ in driver_lines(log.encode(encoding))] == [3, 6]
 
 
-def test_the_work_grows_in_proportion_to_the_log():
-    def calls(repeats):
-        count = 0
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("./bin/MIOpenDriver conv", "conv"),
+        ("MIOpenDriver conv > out", "conv"),
+        ("MIOpenDriver conv n 2 -c 4", "conv n 2 -c 4"),
+        ("MIOpenDriver conv $FLAGS", "conv $FLAGS"),
+        ("MIOpenDriver conv -H 5\n6 -W 56", "conv -H 5 6 -W 56"),
+        (r'sh -c "MIOpenDriver conv -C C:\new -k 8"', "conv -C C:new -k 8"),
+        ("It's MIOpenDriver conv -d 'a' -k 8", "conv -d a -k 8"),
+    ],
+)
+def test_a_bare_or_damaged_command_is_neither_skipped_nor_cut_short(log, words):
+    assert [split_line(line) for _, line in driver_lines(log.encode())] == [words.split()]
 
-        def tally(*_):
-            nonlocal count
-            count += 1
 
-        log = f"noise\n{CLEAN}".encode() * repeats
-        sys.setprofile(tally)
-        try:
-            assert len(list(driver_lines(log))) == 2 * repeats
-        finally:
-            sys.setprofile(None)
-        return count
+def test_a_line_pasted_into_python_may_keep_its_prompts():
+    assert split_line("$ MIOpenDriver conv \\\n> -n 2 \\\r\n> -c 4 \\\n> out") == COMMANDS[0]
 
-    assert calls(25_000) <= 101 * calls(250)
+
+def work(function, argument):
+    """The lines of Python that a call runs, and the bytes that they allocate: copies count."""
+    lines = allocated = held = 0
+
+    def tally(*_):
+        nonlocal lines, allocated, held
+        now, peak = tracemalloc.get_traced_memory()
+        lines, allocated, held = lines + 1, allocated + max(peak - held, 0), now
+        tracemalloc.reset_peak()
+        return tally
+
+    tracer = sys.gettrace()
+    tracemalloc.start()
+    sys.settrace(tally)
+    try:
+        function(argument)
+    finally:
+        sys.settrace(tracer)
+        tracemalloc.stop()
+    return lines, allocated
+
+
+def grows_in_proportion(function, piece):
+    logs = [(FIRST + "".join(map(piece.format, range(count)))).encode() for count in (200, 2000)]
+    function(logs[0])  # fills caches
+    small, large = (work(function, log) for log in logs)
+    return all(more <= 12 * less for less, more in zip(small, large, strict=True))
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        f"\nnoise {{}}\n{CLEAN}",
+        "\nMIOpenDriver conv -n {:04}",
+        ' "MIOpenDriver conv -n {:04}\\n",',
+        " \\\n> -n {:04}",
+        "\n-n {:04}",
+    ],
+    ids=["repeats", "distinct", "one line", "continued", "wrapped"],
+)
+def test_the_work_grows_in_proportion_to_the_log(piece):
+    assert grows_in_proportion(_entries, piece)
+
+
+def test_the_measure_of_work_sees_quadratic_copying():
+    def line_by_line(log):
+        while log:
+            log = log.partition(b"\n")[2]
+
+    assert not grows_in_proportion(line_by_line, "\nnoise {:04}")
 
 
 PIECES = st.sampled_from(
