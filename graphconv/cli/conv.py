@@ -13,6 +13,8 @@ from graphconv.problem.arguments import parse_words
 async def run_conv(words: Sequence[str]) -> Status:
     settings = parse_words(words)
     line = Line(settings, notice)
+    if line.skip_message:
+        notice(line.skip_message)
 
     def say(text: str) -> None:
         if not settings.json:

@@ -28,6 +28,9 @@ _DUMP_NAMES = {
     "db": "bwd_db",
 }
 _NPY_MAGIC = b"\x93NUMPY"
+_FEW_CELLS = 8
+_FLOAT16_TERMS = 2**14
+"""A sum of this many values below 1 is well within float16."""
 
 
 class Operands:
@@ -65,24 +68,45 @@ class Operands:
         values = rng.random(shape, FLOAT64 if dtype == FLOAT64 else FLOAT32)
         if name in ("w", "bias"):
             values -= 0.5
+            if self._may_cancel():
+                np.abs(values, out=values)
         values *= self._range(name)
         return values.astype(dtype, copy=False)
+
+    def _sizes(self, name: str) -> tuple[int, int]:
+        """The channels of x or dy, and the pixels of each over the whole batch."""
+        layout = self.problem.layout[0 if name == "x" else 2]
+        batch, channels, *sizes = channels_first(self.shapes[name], layout)
+        return channels, batch * math.prod(sizes)
+
+    def _may_cancel(self) -> bool:
+        """Errors count against the largest cell, and all of a few signed sums can be near zero."""
+        channels, pixels = map(min, self._sizes("x"), self._sizes("dy"))  # padding adds no sums
+        return channels * pixels < _FEW_CELLS
 
     def _range(self, name: str) -> float:
         # Products of MIOpen's ranges would be subnormal in float16.
         size = 1.0 if self.problem.dtype == FLOAT16 else 0.01
-        (channels,) = self.shapes["bias"]
+        (c, _), (k, pixels) = self._sizes("x"), self._sizes("dy")
+        weights = math.prod(self.shapes["w"])
         if name == "bias":  # about the sums' size, so that neither hides a fault in the other
-            return size * size * math.sqrt(math.prod(self.shapes["w"]) / channels)
-        if name == "dy" and self.problem.dtype == FLOAT16:  # dw and db must not overflow
-            return 2**14 / max(math.prod(self.shapes["dy"]) / channels, 2**14)
-        return size
+            return size * size * math.sqrt(weights / k)
+        if self.problem.dtype != FLOAT16:
+            return size
+        # dy shrinks so that dw and db do not overflow. w grows to keep dx normal, and x shrinks
+        # to leave y as it was.
+        dy = _FLOAT16_TERMS / max(pixels, _FLOAT16_TERMS)
+        w = 1 / math.sqrt(dy)
+        if self._may_cancel():  # then w has one sign, so y and dx grow with their terms
+            w *= _FLOAT16_TERMS / max(weights / min(c, k), _FLOAT16_TERMS)
+        return {"x": math.sqrt(dy), "w": w, "dy": dy}[name]
 
 
-def dump(name: str, array: Array, dtype: DType, suffix: str = "") -> None:
+def dump(name: str, array: Array, dtype: DType, suffix: str = "", tag: str = "") -> None:
     """Write raw elements of `dtype` to the working directory, under MIOpenDriver's name."""
+    file = ".".join(filter(None, (f"dump_{_DUMP_NAMES[name]}{suffix}", tag, "bin")))
     with np.errstate(over="ignore"):
-        array.astype(_in_files(dtype), copy=False).tofile(f"dump_{_DUMP_NAMES[name]}{suffix}.bin")
+        array.astype(_in_files(dtype), copy=False).tofile(file)
 
 
 def _in_files(dtype: DType) -> DType:
@@ -124,9 +148,13 @@ def _read_npy(label: str, path: Path, shape: tuple[int, ...], dtype: DType) -> A
 
 
 def _converted(label: str, stored: Array, dtype: DType) -> Array:
-    """A copy, since a dump may overwrite the file. Floats may round; integers must fit."""
+    """A copy, since a dump may overwrite the file. Floats may round, but every value must fit."""
     with np.errstate(invalid="ignore", over="ignore"):
         array = stored.astype(dtype, order="C")
     if dtype in (INT8, INT32) and not np.array_equal(array, stored):
         raise ProblemError(f"{label} must hold whole numbers that fit {dtype}")
+    with np.errstate(invalid="ignore"):
+        overflows = np.isfinite(stored) & ~np.isfinite(array)
+    if overflows.any():
+        raise ProblemError(f"{label} holds {stored[overflows][0]}, which does not fit {dtype}")
     return array

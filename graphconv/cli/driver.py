@@ -55,10 +55,14 @@ class Line:
         for message in self._notices():
             warn(message)
 
+    @property
+    def skip_message(self) -> str:
+        """Names the directions that were asked for and will not run, if any."""
+        skipped = " and ".join(requested_directions(self.settings)[len(self.problems) :])
+        return skipped and f"int8 runs forward only; skipping {skipped}"
+
     def _notices(self) -> Iterator[str]:
         settings = self.settings
-        if skipped := requested_directions(settings)[len(self.problems) :]:
-            yield f"int8 runs forward only; skipping {' and '.join(skipped)}"
         for name in _WITHOUT_EFFECT:
             if getattr(settings, name) != FLAGS[name].default:
                 yield f"{FLAGS[name].label} has no effect here"
@@ -88,7 +92,7 @@ class Driver:
     """Real logs reach one problem by many lines."""
 
     async def run(self, line: Line, tag: str = "") -> Outcome:
-        """`tag` keeps this line's graph files apart from other lines'."""
+        """`tag` keeps this line's graph files and dumps apart from other lines'."""
         settings = line.settings
         jobs = await self._jobs(line)
         if settings.printconv:
@@ -106,10 +110,10 @@ class Driver:
             if settings.dry_run:
                 results.append(self._plan_only(job, graph_file))
             else:
-                results.append(await self._run(line, job, graph_file))
+                results.append(await self._run(line, job, graph_file, tag))
         if settings.dump_output and not settings.dry_run:
-            _dump_operands(line)
-        return self._outcome(results)
+            _dump_operands(line, tag)
+        return self._outcome(results, line.skip_message)
 
     async def _jobs(self, line: Line) -> list[Job]:
         state, limit = await self.runtime._ready(), line.settings.workspace_limit
@@ -133,7 +137,7 @@ class Driver:
         self.say(driver_output.planned_line(result))
         return result
 
-    async def _run(self, line: Line, job: Job, graph_file: Path | None) -> Result:
+    async def _run(self, line: Line, job: Job, graph_file: Path | None, tag: str) -> Result:
         settings = line.settings
         start = time.perf_counter()
         if isinstance(job, ConvolutionJob) and not line.strategy.measures:
@@ -150,8 +154,10 @@ class Driver:
         if settings.time or settings.wall:
             self.say(driver_output.time_lines(job.direction, job.problem, plan.solver, timing))
         if settings.dump_output:
-            data.dump(job.result[0], result, result.dtype, "_gpu")
-        verdict = self._verify(settings, job, plan, operands, result) if settings.verify else None
+            data.dump(job.result[0], result, result.dtype, "_gpu", tag)
+        verdict = None
+        if settings.verify:
+            verdict = self._verify(settings, job, plan, operands, result, tag)
         solver = plan.solver or BiasGradientJob.solver
         return Result(
             job.command, job.direction, solver, plan.workspace_bytes, job.flops, timing, verdict
@@ -186,24 +192,27 @@ class Driver:
         plan: Plan,
         operands: list[data.Array],
         result: data.Array,
+        tag: str,
     ) -> Verdict:
         name, subject = job.result[0], f"{job.direction} {job.command}"
         compute = partial(job.reference, *operands)
         expected = cached_reference(settings.verification_cache, subject, operands, compute)
         if settings.dump_output:
-            data.dump(name, expected, result.dtype, "_cpu")
+            data.dump(name, expected, result.dtype, "_cpu", tag)
         verdict = verify(name, result, expected, job.limit(plan))
         self.say(f"{driver_output.VERIFICATION_TITLES[job.direction]} {verdict.text}")
         return verdict
 
-    def _outcome(self, results: list[Result]) -> Outcome:
+    def _outcome(self, results: list[Result], skip_message: str) -> Outcome:
         failed = [result for result in results if result.failed]
         if not failed:
-            return Outcome(Status.PASSED, "", tuple(results))
+            return Outcome(Status.PASSED, skip_message, tuple(results))
         bits = sum(driver_output.FAILURE_BITS[result.direction] for result in failed)
         self.say(f"Failure bits: {bits:#x}")
         reasons = (f"{r.direction} by {r.solver} {r.verdict.text}" for r in failed if r.verdict)
-        return Outcome(Status.FAILED, "; ".join(reasons), tuple(results))
+        return Outcome(
+            Status.FAILED, "; ".join(filter(None, [*reasons, skip_message])), tuple(results)
+        )
 
 
 def check_output_files(settings: Settings) -> None:
@@ -225,9 +234,9 @@ def _graph_file(name: str, *tags: str) -> Path | None:
     return path.parent / (".".join([path.stem, *filter(None, tags)]) + path.suffix)
 
 
-def _dump_operands(line: Line) -> None:
+def _dump_operands(line: Line, tag: str) -> None:
     names = ["x", "w"]
     names += ["bias"] * bool(line.settings.bias)
     names += ["dy"] * (line.operands.problem.dtype != INT8)
     for name in names:
-        data.dump(name, line.operands[name], line.operands[name].dtype)
+        data.dump(name, line.operands[name], line.operands[name].dtype, tag=tag)

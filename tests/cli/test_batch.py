@@ -79,6 +79,23 @@ def test_a_log_cannot_read_or_write_files(cli):
     assert {path.name for path in Path().iterdir()} <= {"log", "cache"}
 
 
+def test_each_int8_line_says_what_it_skips(cli):
+    Path("log").write_text("\n".join(f"graphconv convint8 -n {n} -F {n}" for n in (2, 3, 1)))
+    status, out, err = cli("batch log --dry-run --json")
+    skip = "int8 runs forward only; skipping backward_data"
+    assert (status, [line["message"] for line in json.loads(out)]) == (0, [skip, skip, ""])
+    assert err.splitlines() == [f"graphconv: line {number}: {skip}" for number in (1, 2)]
+
+
+def test_each_line_has_dumps_of_its_own(cli):
+    Path("log").write_text(f"graphconv conv {SHAPE}\ngraphconv conv {SHAPE} -n 4")
+    assert cli("batch log -S 1000 -F 1 -i 1 -o 1").status == 0
+    assert len(list(Path().glob("dump_*.bin"))) == 10
+    for name in ("in", "dout", "fwd_out_gpu", "fwd_out_cpu"):
+        first, second = (Path(f"dump_{name}.line{n}.bin").stat().st_size for n in (1, 2))
+        assert second == 2 * first
+
+
 def test_an_interrupted_batch_still_reports_what_ran(cli, monkeypatch):
     run = Driver.run
 

@@ -24,11 +24,43 @@ def test_generated_ranges_and_seeds():
     assert (operands("convint8")["x"].min(), operands("convint8")["x"].max()) == (-128, 127)
 
 
-def test_float16_gradients_neither_overflow_nor_vanish():
-    made = operands("convfp16 -n 4 -c 1 -k 1 -H 600 -W 600 -y 1 -x 1")
-    x, w, dy = (made[name].astype(np.float64) for name in ("x", "w", "dy"))
-    assert max((x * dy).sum(), dy.sum()) < 65504 / 2
-    assert np.abs(dy * w).max() > np.finfo(np.float16).smallest_normal
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "-n 4 -c 1 -k 1 -H 600 -W 600",
+        "-n 8 -c 1 -k 1 -H 1024 -W 1024",
+        "-n 1 -c 1000000 -k 1 -H 1 -W 1",
+        "-n 1 -c 1 -k 1000000 -H 1 -W 1",
+    ],
+)
+def test_float16_results_neither_overflow_nor_vanish(shape):
+    made = operands(f"convfp16 {shape} -y 1 -x 1 -I NHWC -O NHWC")
+    x, dy = (made[name].astype("f8").reshape(-1, made.shapes[name][-1]) for name in ("x", "dy"))
+    w = made["w"].astype("f8")[:, :, 0, 0]
+    for result in (x @ w.T, dy @ w, dy.T @ x, dy.sum(0)):
+        assert 8 * np.finfo(np.float16).smallest_normal < np.abs(result).max() < 65504 / 2
+
+
+@pytest.mark.parametrize("shape", ["-c 1024 -k 1", "-c 1 -k 1024", "-c 1024 -k 1 -p 2 -q 2"])
+def test_a_result_of_few_sums_cannot_cancel(cli, shape):
+    line = f"conv -n 1 -H 1 -W 1 -y 1 -x 1 {shape} -b 1"
+    made = operands(line)
+    assert min(made["w"].min(), made["bias"].min()) >= 0
+    assert made["w"].max() <= 0.005
+    assert cli(f"{line} -F 3 -S 0 -i 1").status == 0
+
+
+@pytest.mark.parametrize(
+    ("sub_command", "fits", "overflows"),
+    [("convfp16", 65519, 65520), ("convbfp16", 3e38, -3.4e38), ("conv", 3e38, 1e39)],
+)
+def test_a_file_s_finite_values_must_stay_finite(cli, sub_command, fits, overflows):
+    np.save("fits.npy", np.resize([fits, np.inf, np.nan, 1e-60], X))
+    assert np.isfinite(operands(f"{sub_command} {SHAPE} -d fits.npy")["x"].flat[0])
+    np.save("x.npy", np.resize([1, overflows], X))
+    status, _, err = cli(f"{sub_command} {SHAPE} -d x.npy")
+    assert status == 2
+    assert f"x.npy holds {overflows}, which does not fit" in err
 
 
 def test_files_go_in_and_dumps_come_out(cli):
