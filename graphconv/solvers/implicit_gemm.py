@@ -63,8 +63,8 @@ def emit_implicit_gemm(builder: Builder, conv: Convolution) -> None:
     for index, first in enumerate(firsts):
         if index == _MOST_SEARCHED_LAUNCHES:
             builder = builder.like_last_gemm()
-        name = "gemm" if len(tiles) <= per_launch else f"gemm_tile{first}"
-        builder.gemm(name, tiles_gemm(conv, tiles[first : first + per_launch], index))
+        name, part = ("gemm", None) if len(firsts) == 1 else (f"gemm_tile{first}", index)
+        builder.gemm(name, tiles_gemm(conv, tiles[first : first + per_launch], part))
 
 
 class ImplicitGemmSolver(Solver):

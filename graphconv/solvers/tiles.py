@@ -75,9 +75,10 @@ def empty_tiles(conv: Convolution) -> list[Tile]:
     return [tile for tile in itertools.product(*axes) if not all(axis.taps for axis in tile)]
 
 
-def tiles_gemm(conv: Convolution, tiles: Sequence[Tile], index: int) -> Gemm:
-    """One launch for `tiles`. Launches with different `index` must write disjoint cells."""
+def tiles_gemm(conv: Convolution, tiles: Sequence[Tile], index: int | None) -> Gemm:
+    """One launch for `tiles`. Several need an `index` each, and must write disjoint cells."""
     x, w, windows = conv.x, conv.w, conv.windows
+    part = x.part if index is None else (*x.part, ("tile", index))
 
     def phase(tile: Tile) -> Phase:
         first_cells, cells, first_taps, taps, origin = zip(*tile, strict=True)
@@ -98,7 +99,7 @@ def tiles_gemm(conv: Convolution, tiles: Sequence[Tile], index: int) -> Gemm:
         phases=tuple(map(phase, tiles)),
         image=conv.y,
         filter=View(w.tensor, w.channel, w.group, w.outer, tap_strides, w.offset, w.part),
-        grid=replace(x, axes=cell_strides, part=(*x.part, ("tile", index))),
+        grid=replace(x, axes=cell_strides, part=part),
         bias=conv.bias,
         addend=conv.addend,
         relu=conv.relu,
