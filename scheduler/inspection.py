@@ -13,13 +13,15 @@ from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.tasks import Role, Tensor
+from graphconv.scheduler.tasks import Node, Role, Tensor
 from graphconv.scheduler.work import Work, copy_buffer
 
 POISON = 0xFF
 """NaN in every float type."""
 GUARD = 0xA5
 """Not NaN, since a stray store of a value computed from poison could have the same bits."""
+_CELLWISE_KINDS = ("add", "cast")
+"""Nodes whose every cell comes from the same cell of each operand."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class DebugReport:
     tensors: Mapping[str, HostArray] = field(repr=False)
     """Every tensor of the graph by name, on the host. Cells that no node wrote are zero."""
     first_nonfinite: str | None
-    """The first node to write a NaN or an infinity although none was in what it read."""
+    """The first node to write a NaN although it read no NaN, or likewise an infinity."""
 
 
 class _IsolatedWork(Work):
@@ -117,20 +119,18 @@ class DebugWork(_IsolatedWork):
             name: self._read(stream, tensor)
             for name, tensor in executable.schedule.tasks.tensors.items()
         }
-        nonfinite = {name: _count_nonfinite(array) for name, array in tensors.items()}
         culprit = None
         for launch in executable.launches:
             node = launch.step.node
-            clean = not any(nonfinite[use.tensor.name] for use in node.accesses if use.reads)
+            operands = [tensors[use.tensor.name] for use in node.accesses if use.reads]
             queue = stream.begin("node", node.name, 0)
             executable.launch(launch, queue, self._own, None, needs_event=False)
             queue.finish()
             for tensor in {use.tensor for use in node.accesses if use.writes}:
-                tensors[tensor.name] = self._read(stream, tensor)
-                count = _count_nonfinite(tensors[tensor.name])
-                if culprit is None and clean and count > nonfinite[tensor.name]:
+                before, after = tensors[tensor.name], self._read(stream, tensor)
+                tensors[tensor.name] = after
+                if culprit is None and _is_at_fault(node, operands, before, after):
                     culprit = node.name
-                nonfinite[tensor.name] = count
         self.report = DebugReport(tensors, culprit)
 
     def _read(self, stream: Stream, tensor: Tensor) -> HostArray:
@@ -147,8 +147,25 @@ def _fill(stream: Stream, buffer: cl.Buffer, byte: int, offset: int, size: int) 
     stream.advance(0, event)
 
 
-def _count_nonfinite(array: HostArray) -> int:
+def _is_at_fault(
+    node: Node, operands: Sequence[HostArray], before: HostArray, after: HostArray
+) -> bool:
+    """NaN and infinity count apart: an infinity that was read does not excuse inf - inf."""
+    is_cellwise = node.kind in _CELLWISE_KINDS and all(a.shape == after.shape for a in operands)
+    for test in (np.isnan, np.isinf):
+        made = _cells(test, after) & ~_cells(test, before)
+        if not made.any():
+            continue
+        for operand in operands:
+            read = _cells(test, operand)
+            made &= ~(read if is_cellwise else read.any())
+        if made.any():
+            return True
+    return False
+
+
+def _cells(test: np.ufunc, array: HostArray) -> HostArray:
     if array.dtype.kind in "iub" or array.dtype.names:
-        return 0
+        return np.zeros(array.shape, bool)
     with np.errstate(invalid="ignore"):
-        return array.size - int(np.count_nonzero(np.isfinite(array)))
+        return np.asarray(test(array))
