@@ -31,6 +31,10 @@ function inspect(page) {
     lastVisibleAtFirst: lastVisible(),
   };
 
+  const critical = plan.querySelector(".node.critical");
+  critical?.dispatchEvent(new MouseEvent("click"));
+  seen.selectedCriticalOutline = critical && getComputedStyle(critical.querySelector("rect")).stroke;
+
   last.dispatchEvent(new MouseEvent("click"));
   seen.clicked = plan.querySelector(".inspector h3").textContent;
   seen.inspector = plan.querySelector(".inspector").textContent;

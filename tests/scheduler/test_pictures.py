@@ -125,6 +125,7 @@ def test_a_profile_shows_lanes_and_the_critical_path(seen):
     page = seen["profile"]
     assert page["lanes"] == ["upload", "queue 0", "queue 1", "download"]
     assert page["criticalSpans"] == ["n1.0", "join", "first", HOSTILE_SHOWN]
+    assert page["selectedCriticalOutline"] == "rgb(207, 34, 46)"
 
 
 def test_names_stay_text_in_the_browser(seen):
