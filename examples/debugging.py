@@ -3,8 +3,8 @@
 python examples/debugging.py [FOLDER]
 """
 
+import argparse
 import asyncio
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -37,4 +37,6 @@ async def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1] if len(sys.argv) > 1 else "dumps")))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", nargs="?", type=Path, default="dumps", help="where to dump")
+    asyncio.run(main(parser.parse_args().folder))

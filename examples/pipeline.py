@@ -2,8 +2,8 @@
 
     python examples/pipeline.py PHOTOS EDGES --timeout 60
 
-Bounded streams keep memory flat however many pictures there are. A timeout or Ctrl-C cancels
-every stage, and leaves only whole files behind.
+The edges of a.jpg go to a.jpg.png. Bounded streams keep memory flat however many pictures there
+are. A timeout or Ctrl-C cancels every stage, and leaves only whole files behind.
 """
 
 import argparse
@@ -36,7 +36,12 @@ def write_picture(path: Path, pixels: np.ndarray) -> None:
 async def decode(paths: list[Path], decoded: ObjectSendStream[Picture]) -> None:
     async with decoded:
         for path in paths:
-            await decoded.send((path.stem, await anyio.to_thread.run_sync(read_picture, path)))
+            try:
+                pixels = await anyio.to_thread.run_sync(read_picture, path)
+            except (OSError, ValueError, Image.DecompressionBombError) as error:
+                print(f"Skipped {path.name}: {error}", file=sys.stderr)
+            else:
+                await decoded.send((path.name, pixels))
 
 
 async def convolve(decoded: ObjectReceiveStream[Picture], edges: ObjectSendStream[Picture]) -> None:
@@ -46,16 +51,19 @@ async def convolve(decoded: ObjectReceiveStream[Picture], edges: ObjectSendStrea
             await edges.send((name, y[0, 0]))
 
 
-async def write(edges: ObjectReceiveStream[Picture], folder: Path) -> None:
+async def write(edges: ObjectReceiveStream[Picture], folder: Path, written: list[str]) -> None:
     async with edges:
         async for name, pixels in edges:
             # Cancellation waits for a thread that has started, so no file is cut short.
             await anyio.to_thread.run_sync(write_picture, folder / f"{name}.png", pixels)
+            written.append(name)
 
 
 async def main(source: Path, target: Path, timeout: float) -> int:
-    formats = Image.registered_extensions()
-    paths = sorted(path for path in source.iterdir() if path.suffix.lower() in formats)
+    # Some formats, such as PDF, are registered only for writing.
+    formats = {ext for ext, name in Image.registered_extensions().items() if name in Image.OPEN}
+    paths = sorted(p for p in source.iterdir() if p.suffix.lower() in formats and p.is_file())
+    written: list[str] = []
     target.mkdir(parents=True, exist_ok=True)
     async with graphconv.Runtime():
         with anyio.move_on_after(timeout) as deadline:
@@ -66,11 +74,11 @@ async def main(source: Path, target: Path, timeout: float) -> int:
                 with decoded, to_write:  # a stream ends when its last clone is closed
                     for _ in range(CONVOLVERS):
                         stages.start_soon(convolve, decoded.clone(), to_write.clone())
-                stages.start_soon(write, edges, target)
+                stages.start_soon(write, edges, target, written)
     if deadline.cancelled_caught:
         print(f"Timed out after {timeout:g} s.")
         return 1
-    print(f"Wrote {len(paths)} pictures to {target}.")
+    print(f"Wrote {len(written)} pictures to {target}.")
     return 0
 
 
@@ -80,4 +88,6 @@ if __name__ == "__main__":
     parser.add_argument("target", type=Path, help="the folder to write to")
     parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS")
     arguments = parser.parse_args()
+    if not arguments.source.is_dir():
+        parser.error(f"{arguments.source} is not a folder")
     sys.exit(anyio.run(main, arguments.source, arguments.target, arguments.timeout))

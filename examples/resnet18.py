@@ -7,9 +7,9 @@ default photograph is scikit-learn's china.jpg, by danielbuechele (CC BY 2.0):
 https://www.flickr.com/photos/danielbuechele/6061409035/
 """
 
+import argparse
 import asyncio
 import json
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -91,4 +91,9 @@ async def main(path: str | None = None) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:2]))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("photograph", nargs="?", help="by default, scikit-learn's china.jpg")
+    photograph = parser.parse_args().photograph
+    if photograph and not Path(photograph).is_file():
+        parser.error(f"{photograph} is not a file")
+    asyncio.run(main(photograph))

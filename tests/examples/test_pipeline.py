@@ -21,7 +21,7 @@ def photos(tmp_path):
 
 def assert_edges(written, photos):
     for path in written:
-        x = np.pad(np.asarray(Image.open(photos / path.name), int), 1)
+        x = np.pad(np.asarray(Image.open(photos / path.stem), int), 1)
         edges = 4 * x[1:-1, 1:-1] - x[:-2, 1:-1] - x[2:, 1:-1] - x[1:-1, :-2] - x[1:-1, 2:]
         np.testing.assert_array_equal(Image.open(path), edges.clip(0, 255))
 
@@ -31,6 +31,22 @@ def test_every_picture_is_written(photos, tmp_path):
     assert (run.returncode, run.stderr) == (0, "")
     written = list((tmp_path / "edges").iterdir())
     assert len(written) == PICTURES
+    assert_edges(written, photos)
+
+
+def test_namesakes_are_kept_apart_and_other_files_are_passed_over(tmp_path):
+    photos = tmp_path / "photos"
+    (photos / "folder.png").mkdir(parents=True)
+    for index, name in enumerate(("a.png", "a.jpg", "a.jpg.png")):
+        Image.new("L", (4 + index, 4), 9).save(photos / name)
+    for name in ("notes.pdf", "broken.png"):
+        (photos / name).write_text("not a picture")
+    run = run_example("pipeline", photos, tmp_path / "edges")
+    assert run.returncode == 0
+    assert run.stdout.startswith("Wrote 3 pictures")
+    assert [line.split(":")[0] for line in run.stderr.splitlines()] == ["Skipped broken.png"]
+    written = sorted((tmp_path / "edges").iterdir())
+    assert [path.name for path in written] == ["a.jpg.png", "a.jpg.png.png", "a.png.png"]
     assert_edges(written, photos)
 
 
