@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graphconv import sync
 from graphconv.torch.tensors import as_array, as_tensor, is_channels_last, layout_of
+from graphconv.torch.tracing import refuse_tracers
 
 Geometry: TypeAlias = dict[str, Any]
 """The options of graphconv's functions, but for the layout."""
@@ -22,13 +23,17 @@ def convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> T
 def _gradients(x: Tensor, w: Tensor, dy: Tensor, geometry: Geometry, needs: Needs) -> Gradients:
     if not any(needs):
         return None, None, None
+    refuse_tracers(dy)  # a backward pass can be traced on its own
     found: Gradients = _Gradients.apply(x, w, dy, geometry, needs)  # type: ignore[no-untyped-call]
     return found
 
 
 def _output_layout(x: Tensor, w: Tensor) -> str:
-    """PyTorch's rule. It has no channels-last format in 1D."""
-    return "NHWC" if x.dim() > 3 and (is_channels_last(x) or is_channels_last(w)) else "NCHW"
+    """PyTorch's rule. It runs 1D as 2D on a contiguous x, and float64 in 3D in one format."""
+    if x.dtype == torch.float64 and x.dim() == 5:
+        return "NCHW"
+    deciding = (w.unsqueeze(2),) if x.dim() == 3 else (x, w)
+    return "NHWC" if any(map(is_channels_last, deciding)) else "NCHW"
 
 
 class _Convolution(torch.autograd.Function):

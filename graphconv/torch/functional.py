@@ -8,8 +8,10 @@ import torch.fx
 from torch import Tensor
 
 from graphconv.errors import ProblemError
-from graphconv.problem.options import is_sequence, shown
-from graphconv.torch.autograd import convolve
+from graphconv.problem.options import Shape, is_sequence, shown
+from graphconv.problem.problem import Problem
+from graphconv.torch.autograd import Geometry, convolve
+from graphconv.torch.tracing import refuse_tracers
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -68,9 +70,19 @@ def _apply(
     rank: int, x: Tensor, w: Tensor, bias: Tensor | None, sizes: dict[str, Any], groups: int
 ) -> Tensor:
     if torch.compiler.is_compiling():  # it would try to trace the runtime
-        untraced = torch.compiler.disable(_apply)  # type: ignore[no-untyped-call]
+        untraced = torch.compiler.disable(_run)  # type: ignore[no-untyped-call]
         y: Tensor = untraced(rank, x, w, bias, sizes, groups)
         return y
+    return _run(rank, x, w, bias, sizes, groups)
+
+
+torch.fx.wrap("_apply")  # one node in a symbolic trace
+
+
+def _run(
+    rank: int, x: Tensor, w: Tensor, bias: Tensor | None, sizes: dict[str, Any], groups: int
+) -> Tensor:
+    refuse_tracers(x, w, bias)
     x, w = _operand("input", x, rank + 1, rank + 2), _operand("weight", w, rank + 2)
     bias = None if bias is None else _operand("bias", bias, 1)
     for name, tensor in (("weight", w), ("bias", bias)):
@@ -80,12 +92,35 @@ def _apply(
             )
     geometry = {name: _per_axis(name, value, rank) for name, value in sizes.items()}
     geometry |= {"groups": groups, "transposed": "output_padding" in sizes}
-    if x.dim() == rank + 1:
-        return convolve(x.unsqueeze(0), w, bias, geometry).squeeze(0)
-    return convolve(x, w, bias, geometry)
+    try:
+        if x.dim() == rank + 1:
+            return convolve(x.unsqueeze(0), w, bias, geometry).squeeze(0)
+        return convolve(x, w, bias, geometry)
+    except ProblemError as error:
+        raise _in_pytorchs_shapes(tuple(x.shape), tuple(w.shape), geometry) or error from None
 
 
-torch.fx.wrap("_apply")  # one node in a symbolic trace
+def _in_pytorchs_shapes(x: Shape, w: Shape, geometry: Geometry) -> ProblemError | None:
+    """What is wrong with the shapes, if anything. graphconv saw them in their memory's order."""
+    batched, groups = x if len(x) == len(w) else (1, *x), geometry["groups"]
+    if isinstance(groups, int) and groups > 0:
+        taken = w[0] if geometry["transposed"] else w[1] * groups
+        if batched[1] != taken:
+            form = "C, K/groups" if geometry["transposed"] else "K, C/groups"
+            return ProblemError(
+                f"input of shape {x} has {batched[1]} channels, but weight of shape {w} with "
+                f"groups={groups} takes {taken}; give weight as ({form}, ...) for C input channels"
+            )
+        if w[0] % groups:
+            return ProblemError(
+                f"groups is {groups}, which does not divide the {w[0]} filters of weight of shape "
+                f"{w}; use a divisor of both channel counts"
+            )
+    try:
+        Problem("forward", batched, w, **geometry)
+    except ProblemError as error:
+        return error
+    return None
 
 
 def _operand(name: str, tensor: object, *dimensions: int) -> Tensor:

@@ -1,9 +1,11 @@
 """PyTorch's convolution modules on graphconv's kernels. Pickled models name these classes."""
 
+import re
+import warnings
 from functools import cache
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
@@ -64,6 +66,7 @@ def convert(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise ProblemError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    _check_scripts(model)
     for module in model.modules():
         if not isinstance(module, tuple(_TWINS)) or isinstance(module, _Ordinary | _Transposed):
             continue
@@ -76,6 +79,27 @@ def convert(model: Model) -> Model:
             final: type = module.cls_to_become
             module.cls_to_become = _twin(final)
     return model
+
+
+def _check_scripts(model: nn.Module) -> None:
+    """TorchScript runs its compiled graph, whatever the class of a module."""
+    script = getattr(jit, "ScriptModule", ())  # PyTorch has deprecated it
+    if isinstance(model, script):
+        raise ProblemError(
+            "model is a TorchScript module, whose compiled convolutions cannot be replaced; "
+            "convert the torch.nn.Module that it was scripted or traced from"
+        )
+    for name, module in model.named_modules():
+        if isinstance(module, script) and re.search(
+            r"aten::_?conv", str(getattr(module, "inlined_graph", ""))
+        ):
+            warnings.warn(
+                f"{name!r} is a TorchScript module, so its convolutions stay on PyTorch; "
+                "use the torch.nn.Module that it was scripted or traced from",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return
 
 
 @cache

@@ -11,9 +11,17 @@ from graphconv.kernels.dtypes import BFLOAT16
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """By its strides, which tell the format even of one channel or one pixel."""
-    _, channel, *cells = tensor.stride()
-    return 0 < channel <= cells[-1] and channel < cells[0]
+    """As PyTorch reads strides: channels, cells and images must each step over the one before."""
+    shape, strides = tensor.shape, tensor.stride()
+    if not strides[1] or 0 in shape:
+        return False
+    span = 0
+    for axis in (1, *range(len(shape) - 1, 1, -1)):
+        if strides[axis] < span:
+            return False
+        span = strides[axis] * shape[axis]
+    # An image of one element with equal strides fits both formats, and counts as contiguous.
+    return strides[1] < span <= strides[0]
 
 
 def layout_of(tensor: Tensor, preferred: str) -> str:

@@ -1,5 +1,6 @@
 """graphconv.torch's functions against PyTorch's own."""
 
+import itertools
 import subprocess
 import sys
 from unittest import mock
@@ -104,6 +105,55 @@ def test_memory_formats_follow_pytorch_and_gradients_follow_their_tensors(w_shap
     w = integers(w_shape, memory_format=formats["w"])
     (y, dx, dw), (expected, *_) = both_ways("conv2d", (x, w))
     assert (y.stride(), dx.stride(), dw.stride()) == (expected.stride(), x.stride(), w.stride())
+
+
+def in_every_order(shape, dtype):
+    values = integers(shape, dtype).detach()
+    for order in itertools.permutations(range(len(shape))):
+        yield torch.empty_permuted(shape, order, dtype=dtype).copy_(values)
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "w", "dtype"),
+    [
+        ("conv2d", (2, 4, 5, 5), (4, 4, 3, 3), torch.float32),
+        ("conv2d", (4, 5, 5), (4, 4, 3, 3), torch.float32),
+        ("conv2d", (2, 1, 6, 1), (4, 1, 3, 1), torch.float32),
+        ("conv2d", (1, 4, 5, 5), (4, 4, 1, 1), torch.float32),
+        ("conv_transpose2d", (2, 1, 1, 1), (1, 4, 2, 2), torch.float32),
+        ("conv1d", (2, 4, 7), (2, 4, 2), torch.float64),
+        ("conv_transpose1d", (2, 4, 7), (4, 2, 2), torch.float32),
+        ("conv_transpose1d", (2, 4, 7), (4, 2, 2), torch.float64),
+        ("conv3d", (2, 2, 3, 3, 3), (2, 2, 2, 2, 2), torch.float64),
+    ],
+    ids=str,
+)
+def test_results_have_pytorchs_strides_for_every_order_of_axes(name, x, w, dtype):
+    def steps(y):  # the stride of an axis of one cell means nothing
+        return [stride for stride, size in zip(y.stride(), y.shape, strict=True) if size > 1]
+
+    inputs, weights = list(in_every_order(x, dtype)), list(in_every_order(w, dtype))
+    inputs += [tensor.repeat_interleave(2, -1)[..., ::2] for tensor in inputs[:1]]
+    for pair in [(x, weights[0]) for x in inputs] + [(inputs[0], w) for w in weights]:
+        y, expected = (getattr(module, name)(*pair) for module in (graphconv.torch, functional))
+        assert steps(y) == steps(expected), [tensor.stride() for tensor in pair]
+        assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_errors_give_the_shapes_that_the_caller_passed(memory_format):
+    x, w = (integers(s, memory_format=memory_format) for s in ((2, 6, 5, 7), (4, 2, 3, 3)))
+    conv2d, transposed = graphconv.torch.conv2d, graphconv.torch.conv_transpose2d
+    for call, message in (
+        (lambda: conv2d(x, w), r"\(2, 6, 5, 7\) has 6 channels.*\(4, 2, 3, 3\).*takes 2"),
+        (lambda: conv2d(x[0], w), r"shape \(6, 5, 7\) has 6 channels"),
+        (lambda: transposed(x, w), r"\(2, 6, 5, 7\) has 6 channels.*takes 4"),
+        (lambda: conv2d(x, w, groups=3), r"4 filters of weight of shape \(4, 2, 3, 3\)"),
+        (lambda: conv2d(x[:, :2, :0], w), r"\(2, 2, 0, 7\)"),
+    ):
+        with pytest.raises(graphconv.ProblemError, match=message) as refusal:
+            call()
+        assert "NHWC" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
