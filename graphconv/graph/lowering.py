@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
-from graphconv.errors import WorkspaceError
+from graphconv.errors import SolverError, WorkspaceError
 from graphconv.graph.dataflow import BiasGradient, Convolve, Dataflow
 from graphconv.graph.emit import emit_tasks
 from graphconv.graph.layouts import move_channels_last
@@ -19,8 +20,10 @@ from graphconv.graph.passes import (
 from graphconv.graph.task_passes import drop_unused_nodes, hoist_constants, share_transpose_nodes
 from graphconv.graph.templates import Templates
 from graphconv.kernels.target import Target
+from graphconv.problem.problem import Problem
 from graphconv.scheduler.schedule import minimum_workspace
 from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.selection.candidates import build_from_text
 from graphconv.selection.choose import choose
 from graphconv.selection.request import (
     Allow,
@@ -32,6 +35,7 @@ from graphconv.selection.request import (
     solver_named,
     workspace_room,
 )
+from graphconv.selection.solution import Solution
 
 
 @dataclass(frozen=True)
@@ -94,20 +98,33 @@ def _with_selection(
 ) -> Dataflow:
     """`solver` serves the convolutions that it applies to and that name none themselves."""
     named = None if solver is None else solver_named(solver)
+    applies = cache(lambda problem: _applies(solver, problem, target, allow))
     operations, served, refused = [], False, []
     for operation in flow.operations:
         if isinstance(operation, Convolve) and (named or allow):
             operation = replace(operation, allow=operation.allow | allow)
             if named and operation.solver is None:
-                request = make_request(operation.problem, target, allow, None)
-                if request.refusal(named, named=True):
-                    refused.append(operation.problem)
-                else:
+                if applies(operation.problem):
                     operation, served = replace(operation, solver=solver), True
+                else:
+                    refused.append(operation.problem)
         operations.append(operation)
     if refused and not served:
         choose(refused[0], target, solver=solver, allow=allow)  # raises, with the reason
     return flow.with_operations(operations)
+
+
+def _applies(solver: SolverChoice, problem: Problem, target: Target, allow: frozenset[str]) -> bool:
+    """A `Solution` applies only where its configuration is valid too."""
+    request, named = make_request(problem, target, allow, None), solver_named(solver)
+    if request.refusal(named, named=True):
+        return False
+    if isinstance(solver, Solution):
+        try:
+            build_from_text(request, named, solver.config)
+        except SolverError:
+            return False
+    return True
 
 
 def _forms(flow: Dataflow, passes: Passes, templates: Templates) -> Iterator[tuple[Dataflow, bool]]:
