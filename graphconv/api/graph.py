@@ -206,7 +206,8 @@ class Graph:
         name, kinds = draft.fresh_name(name, function), checks.output_kinds(outputs)
         names = [name] if len(kinds) == 1 else [f"{name}.{i}" for i in range(len(kinds))]
         written = tuple(GraphTensor(n, *kind) for n, kind in zip(names, kinds, strict=True))
-        launch = (*checks.launch_sizes(global_size, local_size), checks.scalar_values(scalars))
+        sizes = checks.launch_sizes(global_size, local_size, written)
+        launch = (*sizes, checks.scalar_values(scalars))
         return draft.add(ops.UserKernel(name, read, written, program, function, *launch))
 
     def _own(self, **tensors: object) -> dict[str, GraphTensor]:

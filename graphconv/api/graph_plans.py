@@ -10,7 +10,8 @@ from graphconv.api.kernel_signatures import check_signature, signature_of
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
-from graphconv.graph.dataflow import TWIN_SUFFIX, Dataflow, UserKernel
+from graphconv.graph.dataflow import TWIN_SUFFIX, VALUE_SUFFIX, Dataflow, GraphTensor, UserKernel
+from graphconv.graph.headers import with_header_digests
 from graphconv.graph.lowering import Passes, lower
 from graphconv.graph.passes import drop_unused
 from graphconv.graph.task_passes import with_constants
@@ -41,9 +42,14 @@ class GraphPlan(Plan):
             if name.endswith(TWIN_SUFFIX) and array.ndim > 2
         } | dict(report.tensors)
         flow = drop_unused(self._recipe.flow)
+
+        def label(value: GraphTensor) -> str:
+            is_taken = flow.outputs.get(value.name, value) is not value
+            return value.name + VALUE_SUFFIX if is_taken else value.name
+
         for name, value in flow.outputs.items():
-            tensors.setdefault(value.name, tensors[name])
-        if missing := [value.name for value in flow.writers() if value.name not in tensors]:
+            tensors.setdefault(label(value), tensors[name])
+        if missing := [name for name in map(label, flow.writers()) if name not in tensors]:
             unfused = await (await self._as_written()).debug(*operands, **named)
             tensors |= {name: unfused.tensors[name] for name in missing if name in unfused.tensors}
         return replace(report, tensors=tensors)
@@ -52,7 +58,7 @@ class GraphPlan(Plan):
         """A plan that keeps the values that this one fuses away or computes beforehand."""
         state = self._state
         selection = {**self._recipe.selection, "workspace_limit": None, "passes": _AS_WRITTEN}
-        recipe = await graph_recipe(state, self._recipe.flow, selection)
+        recipe = await _lowered(state, self._recipe.flow, selection)
         executable = await wait(state.planner.submit(state.engine.compile, recipe.tasks))
         return Plan(state, recipe, executable)
 
@@ -61,6 +67,12 @@ async def graph_recipe(state: RuntimeState, flow: Dataflow, selection: Mapping[s
     """`selection` holds the keywords of `lower`."""
     if not flow.outputs:
         raise ProblemError("the graph has no outputs; name one with graph.output(name, tensor)")
+    if any(isinstance(op, UserKernel) for op in flow.operations):
+        flow = await wait(state.planner.submit(with_header_digests, flow))
+    return await _lowered(state, flow, selection)
+
+
+async def _lowered(state: RuntimeState, flow: Dataflow, selection: Mapping[str, Any]) -> Recipe:
     engine = state.engine
 
     def begin(target: Target) -> tuple[list[Plan], TaskGraph]:

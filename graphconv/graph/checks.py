@@ -131,7 +131,9 @@ def pool_windows(
     return tuple(windows), options.in_layout(result, layout)
 
 
-def launch_sizes(global_size: Any, local_size: Any) -> tuple[Shape, Shape | None]:
+def launch_sizes(
+    global_size: Any, local_size: Any, outputs: Sequence[GraphTensor]
+) -> tuple[Shape, Shape | None]:
     def sizes(name: str, value: Any, least: int) -> Shape:
         given = value if is_sequence(value) else [value]
         if not 1 <= len(given) <= 3:
@@ -139,6 +141,11 @@ def launch_sizes(global_size: Any, local_size: Any) -> tuple[Shape, Shape | None
         return tuple(options.integer(name, size, least, value) for size in given)
 
     whole = sizes("global_size", global_size, 0)
+    if 0 in whole and (unwritten := [tensor.shape for tensor in outputs if tensor.size]):
+        raise ProblemError(
+            f"global_size is {whole}, so nothing would write the output of shape {unwritten[0]}; "
+            "give sizes from 1, or only empty outputs"
+        )
     if local_size is None:
         return whole, None
     group = sizes("local_size", local_size, 1)

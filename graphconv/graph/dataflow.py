@@ -15,6 +15,8 @@ from graphconv.selection.request import SolverChoice
 
 TWIN_SUFFIX = ".nhwc"
 """Ends the name of a value's channels-last form."""
+VALUE_SUFFIX = ".value"
+"""Ends the name of a value whose own name an output has taken."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphconv.errors import ProblemError
 from graphconv.graph import dataflow as ops
-from graphconv.graph.dataflow import Dataflow, GraphTensor, Operation
+from graphconv.graph.dataflow import VALUE_SUFFIX, Dataflow, GraphTensor, Operation
 from graphconv.graph.task_passes import USER_KIND
 from graphconv.graph.templates import Templates, instantiate
 from graphconv.kernels import cellwise
@@ -64,7 +64,7 @@ def emit_tasks(
         tensors[value] = tasks.tensor(value.name, value.shape, value.dtype, Role.INPUT)
     for value in (*flow.constants, *writers):
         if value not in tensors:
-            name = f"{value.name}.value" if value.name in flow.outputs else value.name
+            name = value.name + VALUE_SUFFIX if value.name in flow.outputs else value.name
             role = Role.TEMPORARY if value in writers else Role.CONSTANT
             data = flow.constants.get(value)
             tensors[value] = tasks.tensor(name, value.shape, value.dtype, role, data)

@@ -62,6 +62,7 @@ MISTAKES = {
     "outputs is empty": lambda c: c.kernel(outputs=[]),
     r"outputs\[0\] is \(4,\)": lambda c: c.kernel(outputs=((4,), "float32")),
     "does not divide global_size": lambda c: c.kernel(local_size=(3,)),
+    "nothing would write the output": lambda c: c.kernel(global_size=(4, 0)),
     "one to three sizes": lambda c: c.kernel(global_size=(1, 1, 1, 1)),
 }
 

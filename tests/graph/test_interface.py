@@ -224,3 +224,34 @@ async def test_backward_is_one_graph_within_the_limit(runtime, shared_workspace,
         problem = graphconv.Problem(f"backward_{direction}", x.shape, w.shape, stride=2)
         np.testing.assert_array_equal(got, reference(problem, *operands))
     np.testing.assert_array_equal(db, reference_bias_gradient(dy, "NCHW"))
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+async def test_a_debug_report_keeps_a_result_whose_name_an_output_takes(runtime, is_output):
+    x, w, _, _ = block_case()
+    graph = graphconv.Graph()
+    y = graph.forward(graph.input("x", SHAPE), graph.constant(w), padding=1, name="y")
+    graph.output("y", graph.relu(y))
+    if is_output:
+        graph.output("z", y)
+    tensors = (await (await graphconv.plan(graph, runtime=runtime)).debug(x=x)).tensors
+    expected = convolved(x, w, padding=1)
+    np.testing.assert_array_equal(tensors["y.value"], expected)
+    np.testing.assert_array_equal(tensors["y"], np.maximum(expected, 0))
+
+
+async def test_a_solution_serves_only_the_gradients_that_it_is_valid_for(runtime):
+    x, w, dy = integers((2, 16, 8, 8)), integers((16, 16, 3, 3), 1), integers((2, 16, 4, 4), 2)
+    geometry = {"stride": 2, "padding": 1}
+    data, weights = (
+        graphconv.Problem(f"backward_{kind}", x.shape, w.shape, **geometry)
+        for kind in ("data", "weights")
+    )
+    solutions = graphconv.solutions(data, runtime=runtime)
+    merged = next(found for found in solutions if "merge=1" in found.config)
+    options = {"solver": merged, "runtime": runtime, **geometry}
+    dx, dw, _ = await graphconv.backward(x, w, dy, **options)
+    np.testing.assert_array_equal(dx, reference(data, dy, w))
+    np.testing.assert_array_equal(dw, reference(weights, x, dy))
+    with pytest.raises(graphconv.SolverError, match="no variant"):
+        await graphconv.backward(x, w, dy, needs=(False, True, False), **options)
