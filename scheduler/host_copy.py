@@ -1,6 +1,5 @@
 """Copies between host arrays, on several threads when one could not keep up with the link."""
 
-import mmap
 from concurrent.futures import wait
 from typing import Any, TypeAlias
 
@@ -16,15 +15,21 @@ _PIECE_BYTES = 2 << 20
 _MOST_THREADS = 8
 
 
-def is_revocable(array: HostArray) -> bool:
-    """Whether `array` lies in a mapping or a foreign buffer, such as shared memory.
+class LastingMemory:
+    """An array's base whose memory stays in place for as long as it is referenced."""
 
-    Closing one unmaps it under the array, so nothing may read it once a cancelled call has raised.
+
+def is_revocable(array: HostArray) -> bool:
+    """Whether the owner of `array`'s memory may free or move it, although `array` is alive.
+
+    A mapping can be closed, and a tensor moved to shared memory, so any unknown owner counts.
+    Nothing may read such an array once a cancelled call has raised.
     """
-    owner: object = array
-    while (base := getattr(owner, "base", None)) is not None:
-        owner = base
-    return isinstance(owner, (mmap.mmap, memoryview))
+    while (base := array.base) is not None:
+        if not isinstance(base, np.ndarray):
+            return not isinstance(base, (LastingMemory, bytes))
+        array = base
+    return not array.flags.owndata
 
 
 class HostCopier:

@@ -10,13 +10,13 @@ from pyopencl.array import Array
 
 from graphconv.scheduler.blocks import Block
 from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.host_copy import HostArray, LastingMemory
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.process import is_forked
 from graphconv.scheduler.tasks import Tensor
 
 
-class _HostLoan:
+class _HostLoan(LastingMemory):
     """The base of a result and of all its views."""
 
     def __init__(self, pool: Pool, block: Block, size: int) -> None:

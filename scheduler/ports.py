@@ -30,6 +30,7 @@ class Port:
     """What the host must copy."""
     revocable = False
     """Whether the caller can free the array's memory although the run still refers to it."""
+    is_read_in_place = False
     buffer: Any = None
     lent: Block | None = None
     """The block that went to the caller as a result."""
@@ -65,11 +66,19 @@ class Port:
 class BorrowedInput(Port):
     """The kernels read the caller's host array in place."""
 
+    is_read_in_place = True
+
     def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
         array = self.array
         if array.dtype.kind not in "fiu":  # bfloat16 has no buffer protocol
             array = array.reshape(-1).view(np.uint8)
         self.buffer = cl.Buffer(engine.context, _BORROWED, 0, array)
+
+
+class RevocableInput(BorrowedInput):
+    """Borrowed from an owner that may free it, so a call that is given up waits for the kernels."""
+
+    revocable = True
 
 
 class StagedInput(Port):

@@ -69,13 +69,14 @@ class Run:
         self._lock = threading.Lock()
         """Orders cancellation against the steps that touch the caller's arrays."""
         self._cancelled = False
-        self._copying = False
-        """Whether a host copy is under way that must end before a cancelled call raises."""
+        self._must_wait = False
+        """Whether a use of the caller's host memory must end before a cancelled call raises."""
 
     async def result(self) -> Outcome:
-        listeners = self._engine.listeners
+        # No call may come before `discard`: a signal handler could raise there.
+        listeners, key = self._engine.listeners, id(self)
         try:
-            listeners.add(id(self))
+            listeners.add(key)
             uninterrupted(self._submit)
             if self._future is None:
                 return self._outcome
@@ -88,7 +89,7 @@ class Run:
                     await wait_uninterrupted(self._future)
             raise
         finally:
-            listeners.discard(id(self))
+            listeners.discard(key)
 
     def _make_claim(self) -> Claim:
         work, engine = self._work, self._engine
@@ -127,13 +128,13 @@ class Run:
         return size <= INLINE_BYTES
 
     def _cancel(self) -> bool:
-        """Stop what has not begun. True if the caller must wait for a copy."""
+        """Stop what has not begun. True if the caller must wait for the run to end."""
         if self._future is None or self._future.done():
             return False
         self._engine.pool.withdraw(self._claim)
         with self._lock:
             self._cancelled = True
-            return self._copying
+            return self._must_wait
 
     def _start(self, inline: bool = False) -> None:
         ended = False
@@ -142,11 +143,12 @@ class Run:
                 raise DeviceError("the process is exiting")
             self._engine.check_health()
             with self._lock:
-                self._copying = not self._cancelled and any(p.revocable for p in self._ports)
+                self._must_wait = not self._cancelled and any(p.revocable for p in self._ports)
             if not self._cancelled:
                 self._prepare()
             with self._lock:
-                self._copying = False
+                if self._must_wait:
+                    self._must_wait = any(p.revocable and p.is_read_in_place for p in self._ports)
                 last = None if self._cancelled else self._enqueue()
             ended = inline and last is not None and self._poll(last)
         except BaseException as error:
@@ -247,7 +249,7 @@ class Run:
         with self._lock:
             if self._cancelled:
                 return _NO_OUTCOME
-            self._copying = True
+            self._must_wait = True
         results = [port.deliver(self._engine) for port in self._outputs]
         return Outcome(results, stream.timings() if self._profiled else [])
 

@@ -36,6 +36,11 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a blocking call tried to wait through an event loop")
 
 
+def is_blocking() -> bool:
+    """Whether the current call is driven by `run_blocking`."""
+    return _blocking.get()
+
+
 async def checkpoint() -> None:
     """Let other tasks run, and raise if this one is cancelled."""
     if _blocking.get():
@@ -59,13 +64,17 @@ async def wait(future: Future[T], *, in_turn: bool = False) -> T:
 async def wait_uninterrupted(future: Future[Any]) -> None:
     """Return only once `future` is done. For a caller that is already raising."""
     while not uninterrupted(future.done):
-        # `asyncio.timeout` and `Task.cancel` pass through a shield.
-        with suppress(asyncio.CancelledError, KeyboardInterrupt):
+        try:
             if _blocking.get():
                 block_until_done(future)
             else:
                 with anyio.CancelScope(shield=True):
                     await _until_done(future)
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            pass  # `asyncio.timeout` and `Task.cancel` pass through a shield
+        except BaseException:  # a signal handler's, or the coroutine is being closed
+            block_until_done(future)
+            raise
 
 
 def block_until_done(future: Future[Any]) -> None:

@@ -20,11 +20,12 @@ from graphconv.scheduler.ports import (
     DeviceResult,
     HostOutput,
     Port,
+    RevocableInput,
     StagedInput,
     StridedOperand,
 )
 from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
-from graphconv.scheduler.waiting import wait
+from graphconv.scheduler.waiting import is_blocking, wait
 
 _RAW_TYPES = {4: np.int32, 2: np.float16, 1: np.int8}
 """By size. A copy between equal types moves the bits without looking at them."""
@@ -36,10 +37,14 @@ async def input_port(state: RuntimeState, tensor: Tensor, array: AnyArray, borro
         return Port(tensor)
     if isinstance(array, Array):
         return await _device_port(state, tensor, array, is_output=False)
-    if borrow and state.engine.driver.shares_host_memory and not is_revocable(array):
+    if borrow and state.engine.driver.shares_host_memory:
         flags = array.flags
         if flags.c_contiguous and array.dtype.isnative and flags.aligned:
-            return BorrowedInput(tensor, array)
+            if not is_revocable(array):
+                return BorrowedInput(tensor, array)
+            # An awaited call copies instead, since cancelling it must not wait for kernels.
+            if is_blocking():
+                return RevocableInput(tensor, array)
     return StagedInput(state.engine, tensor, array)
 
 
