@@ -45,6 +45,7 @@ class Workers:
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._stopping = False
+        self._refusal: Callable[[], Exception] | None = None
         self.pending = 0
         with _all_lock:
             _all.add(self)
@@ -56,8 +57,12 @@ class Workers:
 
     def submit(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
-        self.post(partial(_fulfil, future, partial(function, *args, **kwargs)))
+        self.post(partial(self._fulfil, future, partial(function, *args, **kwargs)))
         return future
+
+    def refuse(self, error: Callable[[], Exception]) -> None:
+        """From now on, submitted functions that have not started fail with `error()`."""
+        self._refusal = error
 
     def stop(self) -> list[threading.Thread]:
         """From now on, let threads end as soon as they have no job. Returns those to join."""
@@ -100,16 +105,17 @@ class Workers:
                     self._threads.remove(threading.current_thread())
                     return
 
-
-def _fulfil(future: Future[T], function: Callable[[], T]) -> None:
-    try:
-        if _joining:
-            raise DeviceError("the process is exiting")
-        result = function()
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
+    def _fulfil(self, future: Future[T], function: Callable[[], T]) -> None:
+        try:
+            if _joining:
+                raise DeviceError("the process is exiting")
+            if self._refusal is not None:
+                raise self._refusal()
+            result = function()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
 
 
 @atexit.register

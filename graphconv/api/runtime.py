@@ -51,8 +51,8 @@ class Runtime:
     Device or Context. `queues` is the most that one plan spreads over. `memory_limit` bounds, in
     bytes, what runs in flight and the pool hold together. `backend` forces a family of kernels.
 
-    Inside `with` or `async with`, calls use this runtime, and it is closed at the end. Any number
-    of tasks, threads and event loops may share one.
+    Inside `with` or `async with`, calls use this runtime, and it is closed when the last such
+    block ends. Any number of tasks, threads and event loops may share one.
     """
 
     def __init__(
@@ -77,6 +77,8 @@ class Runtime:
         self._opening: Future[RuntimeState] | None = None
         self._state: RuntimeState | None = None
         self._closing: Future[list[threading.Thread]] | None = None
+        self._blocks = 0
+        """The `with` blocks that are open, in any task or thread."""
 
     @property
     def context(self) -> cl.Context:
@@ -91,7 +93,7 @@ class Runtime:
         if self._state is None:
             return RuntimeStats(0, 0, 0, 0, 0)
         engine = self._state.engine
-        return RuntimeStats(*engine.pool.counts(), engine.programs.built)
+        return RuntimeStats(*uninterrupted(engine.pool.counts), engine.programs.built)
 
     async def to_device(self, array: Any) -> Array:
         """A C-contiguous copy of `array` on the device."""
@@ -122,12 +124,12 @@ class Runtime:
 
     async def __aenter__(self) -> Self:
         await self._ready()
-        entered.set((*entered.get(), self))
+        uninterrupted(self._enter_block)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        entered.set(tuple(runtime for runtime in entered.get() if runtime is not self))
-        await self.aclose()
+        if uninterrupted(self._leave_block):
+            await self.aclose()
 
     def __repr__(self) -> str:
         name = "not open yet" if self._state is None else self._state.engine.info.name
@@ -141,6 +143,23 @@ class Runtime:
     def _is_spent(self) -> bool:
         broken = self._state is not None and self._state.engine.fault is not None
         return broken or self._closing is not None
+
+    def _enter_block(self) -> None:
+        with self._lock:
+            self._blocks += 1
+        entered.set((*entered.get(), self))
+
+    def _leave_block(self) -> bool:
+        """True if it was the last."""
+        stack = entered.get()
+        if self in stack:
+            innermost = max(index for index, runtime in enumerate(stack) if runtime is self)
+            entered.set(stack[:innermost] + stack[innermost + 1 :])
+        if is_forked():  # a thread of the parent's may hold the lock
+            return False
+        with self._lock:
+            self._blocks = max(self._blocks - 1, 0)
+            return not self._blocks
 
     def _opened(self) -> RuntimeState:
         return self._state or run_blocking(self._ready())
@@ -172,7 +191,8 @@ class Runtime:
             raise DeviceError(f"opening the device failed: {error}") from error
         state = RuntimeState(engine, self._backend)
         with self._lock:
-            state.closed = self._closing is not None
+            if self._closing is not None:
+                state.close()
             self._state = state
         return state
 
@@ -181,7 +201,7 @@ class Runtime:
             if self._closing is None:
                 self._closing = Future()
                 if self._state is not None:
-                    self._state.closed = True
+                    self._state.close()
                 self._opener.post(self._shut_down)
             return self._closing
 

@@ -38,12 +38,20 @@ class RuntimeState:
             raise closed_error()
         self.engine.check_health()
 
+    def close(self) -> None:
+        """Refuse new calls, and the plans and builds that have not started."""
+        self.closed = True
+        self.planner.refuse(closed_error)
+        self.engine.programs.workers.refuse(closed_error)
+
     def with_fallback(self, build: Callable[[Target], T]) -> T:
         """`build(target)`, and again without wgmma if the driver refuses to be retargeted."""
         target = self.target
         try:
             return build(target)
         except RetargetError as error:
+            if self.closed:  # the build may have been refused, and not by the driver
+                raise closed_error() from error
             if _RETARGETED_BACKEND in target.excluded:
                 raise
             if target is self.target:

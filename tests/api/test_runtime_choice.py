@@ -46,7 +46,8 @@ def test_an_unknown_device_gets_the_list_of_real_ones(device, monkeypatch, spec)
 
 def test_pyopencl_ctx_is_honoured(device, monkeypatch):
     monkeypatch.delenv("GRAPHCONV_DEVICE", raising=False)
-    monkeypatch.setenv("PYOPENCL_CTX", f"{device.platform.name}:{device.name}")
+    platform = cl.get_platforms().index(device.platform)  # two drivers can have one name
+    monkeypatch.setenv("PYOPENCL_CTX", f"{platform}:{device.name}")
     assert Runtime().device.name == device.name
     monkeypatch.setenv("PYOPENCL_CTX", "no such platform")
     with pytest.raises(DeviceError, match="PYOPENCL_CTX="), Runtime():
@@ -111,3 +112,25 @@ async def test_tasks_drive_different_runtimes_at_once(monkeypatch):
 
     monkeypatch.setenv("GRAPHCONV_BACKEND", "portable")
     assert await asyncio.gather(convolve(), convolve(backend="cpu")) == ["portable", "cpu"]
+
+
+async def test_only_the_last_block_to_end_closes_a_runtime():
+    built_in = current_runtime()
+
+    def in_a_thread():
+        with runtime:
+            pass
+
+    async with Runtime() as runtime:
+        with Runtime() as other:
+            with runtime:
+                async with runtime:
+                    pass
+                assert current_runtime() is runtime
+            assert current_runtime() is other
+        await asyncio.get_running_loop().run_in_executor(None, in_a_thread)
+        assert current_runtime() is runtime
+        await graphconv.to_device(case().x)
+    assert current_runtime() is built_in
+    with pytest.raises(DeviceError, match="closed"):
+        await runtime.to_device(case().x)
