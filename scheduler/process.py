@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,10 @@ _POCL_THREAD_SETTINGS = (
     "POCL_MAX_PTHREAD_COUNT",
     "POCL_PTHREAD_MIN_THREADS",
 )
+_DRIVER_LIBRARY = re.compile(
+    rb"/lib(?:pocl|nvidia-opencl|amdocl(?:64)?|igdrcl|intelocl|MesaOpenCL|RusticlOpenCL)\.so"
+)
+"""The loader, which importing pyopencl maps, maps these only when asked for the platforms."""
 
 _starting_driver = threading.Lock()
 _driver_loaded = False
@@ -37,7 +42,7 @@ def refuse_if_forked() -> None:
         raise DeviceError(
             "OpenCL cannot be used in a process that was forked after its parent had used it. "
             'Start workers with multiprocessing.get_context("spawn"), '
-            "or fork before the first graphconv call."
+            "or fork before the first graphconv or pyopencl call."
         )
 
 
@@ -95,7 +100,16 @@ def keep_for_ever(objects: object) -> None:
 
 def _note_fork() -> None:
     global _forked
-    _forked = _driver_loaded
+    _forked = _forked or _driver_loaded or _is_driver_mapped()
+
+
+def _is_driver_mapped() -> bool:
+    """Whether other code has loaded a driver. Only Linux tells."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            return _DRIVER_LIBRARY.search(maps.read()) is not None
+    except OSError:
+        return False
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,13 +2,16 @@
 
 import asyncio
 import os
+import sys
 import threading
+from unittest import mock
 
 import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from tests.support.runtimes import case, holding_kernels, open_runtime, run_script, until
+from graphconv.api import planning
+from tests.support.runtimes import case, holding, holding_kernels, open_runtime, run_script, until
 
 
 async def test_aclose_waits_for_runs_in_flight_and_then_refuses_calls():
@@ -183,3 +186,41 @@ def test_use_after_fork_raises_and_names_the_remedy():
     """)
     assert (finished.returncode, finished.stderr) == (0, "")
     assert finished.stdout.split() == ["early", *["True"] * 6, "0", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's libraries")
+def test_use_after_fork_raises_if_only_pyopencl_loaded_the_driver():
+    finished = run_script("""
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        for step in (int, lambda: cl.get_platforms()[0].get_devices()):
+            step()
+            if not os.fork():
+                try:
+                    graphconv.Runtime()
+                    print("allowed")
+                except graphconv.DeviceError as error:
+                    print("spawn" in str(error))
+                sys.exit()
+            os.wait()
+    """)
+    assert (finished.stdout, finished.stderr) == ("allowed\nTrue\n", "")
+
+
+async def test_closing_drops_the_plans_and_builds_that_have_not_started():
+    runtime = open_runtime()
+    state, cases = runtime._state, [case(size=size) for size in range(5, 25)]
+    with holding(planning, "choose") as hold:
+        calls = [graphconv.forward(c.x, c.w, padding=1, runtime=runtime) for c in cases]
+        outcomes = asyncio.gather(*calls, return_exceptions=True)
+        await until(lambda: state.planner.pending == len(cases))
+        closing = asyncio.create_task(runtime.aclose())
+        await until(lambda: state.closed)
+        with mock.patch.object(planning, "choose") as late:
+            hold.release()
+            await closing
+    assert not late.called
+    assert runtime.stats().programs_built == 0
+    for outcome in await outcomes:
+        assert isinstance(outcome, graphconv.DeviceError)
+        assert "closed" in str(outcome)
