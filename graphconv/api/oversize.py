@@ -9,7 +9,7 @@ import numpy as np
 
 from graphconv.api.arrays import byte_range
 from graphconv.api.planning import bias_gradient_plan, problem_plan
-from graphconv.api.plans import Arrays
+from graphconv.api.plans import Arrays, Signature
 from graphconv.api.state import RuntimeState
 from graphconv.errors import DeviceError
 from graphconv.kernels.divisor import ceil_div
@@ -34,6 +34,22 @@ def can_slice(state: RuntimeState, problem: Problem, arrays: Arrays) -> bool:
     if any(a.nbytes > max(largest, _span(a)) for a in arrays.values()):
         return False
     return _image_bytes(problem) <= largest
+
+
+def check_results_fit(state: RuntimeState, results: Signature, outs: Arrays) -> None:
+    """Refuse a call whose results alone exceed `memory_limit`, before anything is compiled."""
+    engine = state.engine
+    sizes = [
+        math.prod(shape) * dtype.itemsize
+        for name, (shape, dtype) in results.items()
+        if isinstance(outs.get(name), np.ndarray | None)  # a device `out` may be written in place
+    ]
+    # Above the largest allocation a higher limit would not help, and planning says so.
+    if sum(sizes) > engine.pool.limit and max(sizes) <= engine.info.max_allocation_bytes:
+        raise DeviceError(
+            f"this call needs {sum(sizes):,} bytes for its result alone, but memory_limit is "
+            f"{engine.pool.limit:,}: raise memory_limit, or pass a smaller batch"
+        )
 
 
 async def convolve_in_slices(
@@ -64,6 +80,7 @@ async def convolve_in_slices(
                 sliced[key] = await _widened(state, array, working)
         input_shape = (rows.stop - start, *problem.input_shape[1:])
         part = replace(problem, input_shape=input_shape, dtype=working)
+        check_results_fit(state, {name: part.result[1:]}, {})
         plan = await problem_plan(state, part, selection)
         await plan._run(sliced, {name: parts[index if sums else rows]})
     if not sums:

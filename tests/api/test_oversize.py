@@ -54,3 +54,11 @@ async def test_what_cannot_be_sliced_is_refused(small):
     ):
         with pytest.raises(graphconv.DeviceError, match=r"largest allocation .* 16,384"):
             await call
+
+
+async def test_a_slice_whose_result_cannot_fit_is_refused_before_compiling(small):
+    c = case(batch=53)
+    small._state.engine.pool.limit = c.y[0].nbytes - 1
+    with pytest.raises(graphconv.DeviceError, match="1,024 bytes for its result alone"):
+        await graphconv.forward(c.x, c.w, padding=1, runtime=small)
+    assert small.stats().programs_built == 0
