@@ -69,7 +69,7 @@ class Programs:
         self._cache.clear()
 
     def _load(self, program: Program) -> cl.Program | None:
-        if not self._stores_binaries:
+        if not self._is_stored(program):
             return None
         key = self._key(program)
         if not (binary := KERNEL_STORE.get(key)):
@@ -86,12 +86,16 @@ class Programs:
         logger.debug("built a program in %.2f s", time.perf_counter() - started)
         with self._count_lock:
             self.built += 1
-        if self._stores_binaries:
+        if self._is_stored(program):
             try:
                 KERNEL_STORE.put(self._key(program), binary_of(built, self._device))
             except BuildError as error:
                 logger.info("cannot keep a program on disk: %s", error)
         return built
+
+    def _is_stored(self, program: Program) -> bool:
+        """A program that is loaded from a binary need not describe its kernels' parameters."""
+        return self._stores_binaries and "-cl-kernel-arg-info" not in program.options
 
     def _key(self, program: Program) -> str:
         device = self._device

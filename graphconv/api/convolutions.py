@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
 from graphconv.api.keywords import check_keywords
-from graphconv.api.oversize import can_slice, convolve_in_slices
+from graphconv.api.oversize import can_slice, check_results_fit, convolve_in_slices
 from graphconv.api.planning import (
     PlanOptions,
     bias_gradient_plan,
@@ -108,6 +108,7 @@ async def backward_bias(
     results = {"db": (checks.channels_first(shape, order)[1:2], dtype)}
     outs = check_arrays(inputs, operands, {} if out is None else {"db": out}, results)
     state = await _enter(runtime, inputs, outs)
+    check_results_fit(state, results, outs)
     plan = await bias_gradient_plan(state, shape, dtype, order)
     db = (await plan._run(inputs, outs))["db"]
     return db if out is None else out
@@ -139,6 +140,7 @@ async def backward(
     for problem in problems:
         log_problem(problem)
     state = await _enter(options.get("runtime"), inputs, outs)
+    check_results_fit(state, {name: results[name] for name in wanted}, outs)
     selection = selection_of(options)
 
     def lower(target: Target) -> Recipe:
@@ -219,6 +221,7 @@ async def _convolve(checked: _Checked, inputs: Arrays, options: Options) -> Any:
                 state, checked.problem, inputs, outs.get(name), selection
             )
             return whole if out is None else out
+        check_results_fit(state, results, outs)
         if len(shortcuts) >= MAX_PROBLEMS:
             shortcuts.clear()
         plan = shortcuts[key] = await problem_plan(state, checked.problem, selection)

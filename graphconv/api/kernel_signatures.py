@@ -100,7 +100,7 @@ def _can_view(stored: DType, element: DType) -> bool:
 def _parameters(built: cl.Program, function: str) -> list[_Parameter]:
     """Empty if the driver cannot say."""
     if not isinstance(vars(built).get("_source"), str):
-        return []  # OpenCL promises nothing for a program that was loaded from a binary
+        return []  # a driver need not tell
     info = cl.kernel_arg_info
     try:
         kernel = make_kernel(built, function)

@@ -62,3 +62,25 @@ async def test_a_slice_whose_result_cannot_fit_is_refused_before_compiling(small
     with pytest.raises(graphconv.DeviceError, match="1,024 bytes for its result alone"):
         await graphconv.forward(c.x, c.w, padding=1, runtime=small)
     assert small.stats().programs_built == 0
+
+
+async def test_a_result_above_the_limit_is_refused_before_compiling():
+    c = case()
+    async with open_runtime(memory_limit=8) as runtime:
+        for call in (
+            graphconv.forward(c.x, c.w, padding=1),
+            graphconv.backward(c.x, c.w, c.y, padding=1),
+            graphconv.backward_bias(c.y),
+        ):
+            with pytest.raises(graphconv.DeviceError, match="result alone, but memory_limit"):
+                await call
+        assert runtime.stats().programs_built == 0
+
+
+async def test_a_device_out_does_not_count_as_a_result():
+    c = case()
+    async with open_runtime() as roomy:
+        x, w, out = [await roomy.to_device(array) for array in (c.x, c.w, c.y * 0)]
+        async with graphconv.Runtime(roomy.context, memory_limit=0):
+            await graphconv.forward(x, w, padding=1, out=out, workspace_limit=0)
+        assert_array_equal(out.get(), c.y)

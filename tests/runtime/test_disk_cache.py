@@ -74,15 +74,17 @@ def test_a_stored_binary_saves_the_build_and_a_refused_one_is_replaced(caplog):
     with open_runtime() as runtime:
         driver = replace(driver_of(runtime.device), stores_binaries=True)
 
-        def builds():
+        def builds(program=ARITHMETIC):
             programs = Programs(runtime.context, runtime.device, driver)
-            assert cl.Kernel(programs.get(ARITHMETIC).result(), "step_by").num_args == 4
+            assert cl.Kernel(programs.get(program).result(), "step_by").num_args == 4
             return programs.built
 
         assert [builds(), builds()] == [1, 0]
         (entry,) = KERNEL_STORE.entries()
         KERNEL_STORE.put(entry.key, b"not a binary of this driver")
         assert [builds(), builds()] == [1, 0]
+        described = replace(ARITHMETIC, options=("-cl-kernel-arg-info",))
+        assert [builds(described), builds(described)] == [1, 1]
     assert [record.levelname for record in caplog.records] == ["WARNING"]
 
 
