@@ -63,7 +63,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add("--solver", help="a solver to use in place of the immediate choice")
     add("--backend", help="a GEMM back end to force")
     add("--device", help="gpu, cpu, an index or part of a name")
-    add("--rounds", type=int, help="timings to take the best of (5 on a CPU, 2 on a GPU)")
+    add("--rounds", type=int, default=2, help="timings in one turn, to take the best of")
+    add("--turns", type=int, help="times that each side gets the device (4 on a CPU, 1 on a GPU)")
     add("--repeats", type=int, help="back-to-back runs in one timing on a GPU (about 8 ms of them)")
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
     return parser.parse_args(words)
@@ -74,7 +75,8 @@ class Bench:
         self.runtime = runtime
         self.arguments = arguments
         self.is_gpu = bool(runtime.device.type & cl.device_type.GPU)
-        self.rounds = arguments.rounds or (2 if self.is_gpu else 5)
+        self.rounds = arguments.rounds
+        self.turns = arguments.turns or (1 if self.is_gpu else 4)
         self.queue = cl.CommandQueue(runtime.context, runtime.device)
         if self.is_gpu and not torch.cuda.is_available():
             sys.exit(f"PyTorch cannot use {runtime.device.name}; try --device cpu")
@@ -132,9 +134,15 @@ class Bench:
         row.rms = found.rms
         if not found.within(limit):
             row.failure = f"{found} against a limit of {limit:g}; {problem.command}"
-        row.peer_ms = peer.time_ms(
-            problem, tensors, tf32=tf32, rounds=self.rounds, repeats=row.repeats
-        )
+        time_peer = partial(peer.time_ms, problem, tensors, tf32=tf32, rounds=self.rounds)
+        row.peer_ms = time_peer(repeats=row.repeats)
+        # The sides take turns, so that a passing load does not fall on one alone.
+        for _ in range(self.turns - 1):
+            again = dataclasses.replace(row)
+            await self.time_ours(again, problem, plan, operands)
+            for name in ("ours_ms", "wall_ms", "device_ms"):
+                setattr(row, name, min(getattr(row, name), getattr(again, name)))
+            row.peer_ms = min(row.peer_ms, time_peer(repeats=row.repeats))
 
     async def time_ours(
         self, row: report.Row, problem: graphconv.Problem, plan: Any, operands: Operands

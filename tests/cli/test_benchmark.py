@@ -20,7 +20,7 @@ def benchmark_json(monkeypatch, tmp_path):
     (tmp_path / "net.txt").write_text(LAYERS)
 
     async def run(*words):
-        options = ["--batch", "2", "--rounds", "1", "--solver", "implicit_gemm"]
+        options = ["--batch", "2", "--turns", "2", "--solver", "implicit_gemm"]
         output = tmp_path / "figures.json"
         status = await script.main(
             [str(tmp_path / "net.txt"), *options, "--json", str(output), *words]
