@@ -30,7 +30,7 @@ class WinogradWrw(WinogradSolver):
         self.sides = tuple(side if count > 1 else 1 for count in taps)
         self.aliases = _miopen_names(taps, side)
         self.most_stride = 2 if taps == (3, 3) else 1
-        if filtering(max(taps), side).points > _ACCURATE_POINTS:
+        if max(taps) + side - 1 > _ACCURATE_POINTS:
             self.named_only, self.error_bound = True, 1e-4
 
     def refusal(self, conv: Convolution, target: Target) -> str | None:
