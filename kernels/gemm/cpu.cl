@@ -152,9 +152,7 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
                                  phase->right_offset + item.group * product.right.group_stride,
                                  product.right.size, product.size, product.right.padded};
     const int block_depth = product.block_depth, band_rows = product.band_rows;
-    long packed_offset[MAX_LANES];
-    for (int k = 0; k < block_depth; k++)
-        packed_offset[k] = product.left.along_depth ? k : k * WIDTH;
+    int run_ends[MAX_LANES / LEAST_MEAN_RUN];
 
     Table rows, columns, depth, next_depth;
     Pieces pieces;
@@ -164,7 +162,8 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
     Block block;
     block.strips = memory;
     block.strip_stride = product.strip_stride;
-    block.packed_offset = packed_offset;
+    block.run_ends = run_ends;
+    block.packed_step = product.left.along_depth ? 1 : WIDTH;
     block.rows = &rows;
     block.columns = &columns;
     block.depth = &depth;
@@ -185,6 +184,7 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
         if (depth.count)
             pack_right(memory, scratch, product.line_stride, &block, &right_source, &product.right,
                        &pieces);
+        if (product.left.in_place) find_runs(run_ends, &depth);
         if (product.left.along_depth) cut(&pieces, &depth, 0, product.left.step);
 
         for (int band = 0; band < item.rows; band += band_rows) {

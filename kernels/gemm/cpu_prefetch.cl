@@ -14,7 +14,7 @@
 #endif
 
 #define CACHE_LINE 64
-#define PREFETCH_STEPS 4 /* of the depth, for each line fetched */
+#define PREFETCH_STEPS (16 / TILE_VECTORS) /* of the depth, for each line fetched */
 
 typedef struct {
     long next, count;

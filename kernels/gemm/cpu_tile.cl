@@ -2,7 +2,6 @@
 
 #include "gemm/cpu_prefetch.cl"
 
-#define TILE_BYTES (TILE_ROWS * TILE_VECTORS * (int)sizeof(vector_t))
 #define EACH_ROW UNROLLED for (int m = 0; m < TILE_ROWS; m++)
 #define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++) if (v < vectors)
 #define EACH_SUM EACH_ROW EACH_VECTOR
@@ -16,7 +15,8 @@ typedef struct {
     global const result_t *bias, *addend;
     local const vector_t *strips; /* the right operand: one vector of columns for each depth */
     const Table *rows, *columns, *depth;
-    const long *packed_offset; /* of each depth in a packed row: a table takes one register */
+    const int *run_ends; /* of the depths that are neighbours in the left operand; 0 if too short */
+    int packed_step;     /* between the depths of a packed row: 1 or WIDTH */
     int strip_stride, vectors;
     int first_row, first_column; /* of the tables, for the bias */
     bool has_bias, bias_by_row, has_addend, relu, atomic;
@@ -32,6 +32,24 @@ typedef struct {
     int depth; /* zero if the tile sees only padding */
     bool is_packed;
 } TileRows;
+
+#define LEAST_MEAN_RUN 16
+
+/* Fills `ends` for Block.run_ends. Runs hold whole passes of the unrolled loop, and leave the rest. */
+OUTLINED void find_runs(int *ends, const Table *depth) {
+    const long *offset = depth->offset[0];
+    const int count = depth->count & -PREFETCH_STEPS;
+    int runs = 0;
+    ROLLED for (int k = 1; k < count; k++) {
+        if (offset[k] == offset[k - 1] + 1) continue;
+        if (k % PREFETCH_STEPS || (runs + 2) * LEAST_MEAN_RUN > count) {
+            ends[0] = 0;
+            return;
+        }
+        ends[runs++] = k;
+    }
+    ends[runs] = count;
+}
 
 /* Adds the bias and the addend to one vector of sums and stores it, lane by lane if need be. */
 INLINE void store_vector(const Block *block, int row, int j, int lanes, local vector_t *sums) {
@@ -91,32 +109,29 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
 }
 
 /* A macro, because the left operand may be in either address space. */
-#define STEP(left, k) \
+#define STEP(left, from, k) \
     { \
         vector_t right[TILE_VECTORS]; \
-        EACH_VECTOR right[v] = strips[v * strip_stride + (k)]; \
+        EACH_VECTOR right[v] = (from)[v * strip_stride + (k)]; \
         EACH_SUM tile[m][v] = MULTIPLY_ADD(INPUT, (vector_t)left(k), right[v], tile[m][v]); \
     }
-#define ACCUMULATE(left) \
-    long k = 0; \
-    if (vectors == TILE_VECTORS) { \
-        const size_t *next = queue->address + queue->next; \
-        ROLLED for (; k < (depth & -PREFETCH_STEPS); k += PREFETCH_STEPS) { \
-            PREFETCH(*next++); \
-            UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, k + i) \
-        } \
-        queue->next = min(queue->next + depth / PREFETCH_STEPS, queue->count); \
-    } \
-    ROLLED for (; k < depth; k++) STEP(left, k)
-#define PACKED(k) rows->packed[m][offset[k]]
+/* `left` counts from `first`. Any other counter costs the loop a register that it does not have. */
+#define UNROLLED_STEPS(left, first, count) \
+    ROLLED for (long k = 0; k != (count); k += PREFETCH_STEPS) { \
+        PREFETCH((next + (first) / PREFETCH_STEPS)[k / PREFETCH_STEPS]); \
+        UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, strips + (first), k + i) \
+    }
+#define OTHER_STEPS(left) ROLLED for (long k = unrolled; k < depth; k++) STEP(left, strips, k)
+/* A load from the table in every step costs about 8%, so the usual cases do without. */
+#define PACKED(k) rows->packed[m][(k) * block->packed_step]
+#define PACKED_ALONG(k) rows->packed[m][k]
+#define PACKED_ACROSS(k) rows->packed[m][(k) * WIDTH]
 #define IN_PLACE(k) LOAD(INPUT, rows->in_place[m] + offset[k])
+#define IN_RUN(k) LOAD(INPUT, run[m] + (k))
 
 /* `vectors` is a constant, so that the tile lives in registers. True if it was stored from them. */
 INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int vectors,
                           local vector_t *sums, Queue *queue) {
-    if (block->resumes) {
-        UNROLLED for (int i = 0; i < TILE_BYTES; i += CACHE_LINE) PREFETCH((size_t)sums + i);
-    }
     if (block->finishes && rows->count == TILE_ROWS) {
         EACH_SUM PREFETCH(block->result + block->columns->offset[1][(j + v) * WIDTH] +
                           block->rows->offset[1][rows->first + m]);
@@ -126,13 +141,25 @@ INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int v
     local const vector_t *strips = block->strips + j * strip_stride;
     vector_t tile[TILE_ROWS][TILE_VECTORS];
     EACH_SUM tile[m][v] = 0;
+    const long unrolled = vectors == TILE_VECTORS ? depth & -PREFETCH_STEPS : 0;
+    const size_t *next = queue->address + queue->next;
     if (!READS_IN_PLACE || rows->is_packed) {
-        const long *offset = block->packed_offset;
-        ACCUMULATE(PACKED)
+        if (block->packed_step == 1) UNROLLED_STEPS(PACKED_ALONG, 0, unrolled)
+        else UNROLLED_STEPS(PACKED_ACROSS, 0, unrolled)
+        OTHER_STEPS(PACKED)
     } else {
         const long *offset = block->depth->offset[0];
-        ACCUMULATE(IN_PLACE)
+        const int *end = block->run_ends;
+        if (!*end) UNROLLED_STEPS(IN_PLACE, 0, unrolled)
+        else ROLLED for (ulong first = 0; first < unrolled; first = *end++) {
+            global const input_t *run[TILE_ROWS];
+            EACH_ROW run[m] = rows->in_place[m] + offset[first];
+            const long count = *end - first;
+            UNROLLED_STEPS(IN_RUN, first, count)
+        }
+        OTHER_STEPS(IN_PLACE)
     }
+    queue->next = min(queue->next + unrolled / PREFETCH_STEPS, queue->count);
     if (block->resumes) EACH_SUM tile[m][v] += sums[v * TILE_ROWS + m];
 
     bool whole = vectors == TILE_VECTORS && block->finishes && rows->count == TILE_ROWS;
