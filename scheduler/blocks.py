@@ -9,6 +9,7 @@ import numpy.typing as npt
 import pyopencl as cl
 
 from graphconv.scheduler.driver import Driver
+from graphconv.scheduler.process import keep_in_children
 from graphconv.scheduler.sub_buffers import SubBuffers
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
@@ -99,6 +100,7 @@ class Allocator:
         self._map_queue = cl.CommandQueue(context, device)
 
     def allocate(self, block: Block) -> None:
+        keep_in_children(block)
         kind, flags = block.kind, cl.mem_flags
         shared = self._driver.shares_host_memory
         if kind is Kind.PINNED and not self._driver.simulated:

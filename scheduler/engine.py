@@ -13,6 +13,7 @@ from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import HostCopier
 from graphconv.scheduler.lanes import Lanes
 from graphconv.scheduler.pool import Pool
+from graphconv.scheduler.process import keep_in_children
 from graphconv.scheduler.programs import Programs
 from graphconv.scheduler.schedule import Schedule, make_schedule
 from graphconv.scheduler.tasks import TaskGraph
@@ -29,6 +30,7 @@ class Engine:
     def __init__(
         self, context: cl.Context, device: cl.Device, queues: int | None, memory_limit: int | None
     ) -> None:
+        keep_in_children(self)
         self.context = context
         self.device = device
         self.info = describe(device)

@@ -16,6 +16,7 @@ from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.compiler import BuildError
 from graphconv.scheduler.driver import Driver
 from graphconv.scheduler.pool import Pool
+from graphconv.scheduler.process import keep_in_children
 from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.schedule import Schedule, Step
 from graphconv.scheduler.slots import slots_of
@@ -46,6 +47,7 @@ class Executable:
     def __init__(
         self, schedule: Schedule, programs: Programs, pool: Pool, driver: Driver, limit: int | None
     ) -> None:
+        keep_in_children(self)
         self.schedule = schedule
         self._slots = slots_of(schedule.buffers) if driver.copies_sub_buffers else []
         if limit is not None and sum(slot.size for slot in self._slots) > limit:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -25,6 +26,7 @@ _DRIVER_LIBRARY = re.compile(
 _starting_driver = threading.Lock()
 _driver_loaded = False
 _forked = False
+_owners: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def usable_cores() -> int:
@@ -98,8 +100,17 @@ def keep_for_ever(objects: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
+def keep_in_children(owner: object) -> None:
+    """A forked child never destroys `owner`, and so never releases its OpenCL objects.
+
+    The child shares the parent's connection to a GPU, so it would free what the parent still uses.
+    """
+    _owners.add(owner)
+
+
 def _note_fork() -> None:
     global _forked
+    keep_for_ever(list(_owners))
     _forked = _forked or _driver_loaded or _is_driver_mapped()
 
 

@@ -77,7 +77,8 @@ def test_random_cases_are_exact(form, dtype, unit):
 @FORMS
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_stays_in_its_group(form, value):
-    case, target = layer(form, batch=24), avx2_target()  # long enough for the sums to fold twice
+    # Long enough for the sums to fold twice, with few enough terms for a GPU's local memory.
+    case, target = layer(form, batch=24, taps=2), avx2_target()
     case.arrays = {name: abs(array) + 1 for name, array in case.arrays.items()}
     case.arrays["image"][40 * 11 + 13] = value
     assert 0 < (~np.isfinite(expected(case))).mean() < 0.2

@@ -13,6 +13,12 @@ def runtime(request):
     opened.close()
 
 
+@pytest.fixture(autouse=True)
+def no_stored_binaries(tmp_path, monkeypatch):
+    """Tests hold, count and spoil builds, which another test's stored binary would skip."""
+    monkeypatch.setenv("GRAPHCONV_CACHE_DIR", str(tmp_path / "binaries"))
+
+
 @pytest.fixture(params=["asyncio", "trio"])
 def loop_name(request):
     return request.param

@@ -184,8 +184,28 @@ def test_use_after_fork_raises_and_names_the_remedy():
             sys.exit()
         print(os.wait()[1], (plan(c.x, c.w) == c.y).all())
     """)
-    assert (finished.returncode, finished.stderr) == (0, "")
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stdout + finished.stderr
     assert finished.stdout.split() == ["early", *["True"] * 6, "0", "True"]
+
+
+def test_a_forked_child_releases_nothing_of_its_parent_s():
+    finished = run_script("""
+        import gc, os, warnings, weakref
+        warnings.simplefilter("ignore", DeprecationWarning)
+        c, runtime = case(), graphconv.Runtime()
+        plan = graphconv.sync.plan(c.problem, runtime=runtime)
+        y = plan(graphconv.sync.to_device(c.x, runtime=runtime), c.w)
+        owners = runtime._state.engine, plan._executable, y.base_data.graphconv_loan._block
+        alive = [weakref.ref(owner) for owner in owners]
+        is_child = not os.fork()
+        if not is_child:
+            os.wait()
+        runtime.close()
+        del owners, runtime, plan, y
+        gc.collect()
+        print(sum(owner() is not None for owner in alive), flush=True)
+    """)
+    assert (finished.stdout.split(), finished.stderr) == (["3", "0"], "")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's libraries")
