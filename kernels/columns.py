@@ -52,10 +52,8 @@ _JOB = np.dtype(
 _MOST_LANES = 8
 _GPU_STEP_CLOCKS = 7
 """A compute unit's least time for a work-item."""
-_GPU_TAP_CLOCKS = 3
-"""For one work-item's tap, when its lanes move one by one."""
-_GPU_SCATTERED_TAP_CLOCKS = 12
-"""The same, when neighbouring work-items are far apart in the columns too."""
+_GPU_TAP_CLOCKS = {"im2col": (3, 12), "col2im": (2, 4)}
+"""For a tap whose lanes move one by one; and if neighbouring work-items are far apart too."""
 _CPU_STEPS = 256
 _CPU_STEP_S = 50e-9
 _CPU_LANE_S = 1.5e-9
@@ -140,7 +138,7 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
         STEPS=steps,
         WIDE=is_wide(count, target),
     )
-    time_s = _time_s(job, count, width, in_packets(job.columns), target)
+    time_s = _time_s(kind, job, count, width, in_packets(job.columns), target)
     size = (ceil_div(count, group * steps) * group,)
     return Node(name, kind, code, kind, (*arguments, fields), size, (group,), time_s)
 
@@ -152,7 +150,9 @@ def _window_fields(pixels: int, window: Window) -> tuple[Any, ...]:
     return (divisor(pixels), *window, *map(divisor, (common, period, reach)), inverse)
 
 
-def _time_s(job: Columns, steps: int, width: int, in_packets: bool, target: Target) -> float:
+def _time_s(
+    kind: str, job: Columns, steps: int, width: int, in_packets: bool, target: Target
+) -> float:
     columns, units = job.columns.tensor, target.device.compute_units
     windows = math.prod(w.positions * w.taps for w in job.windows)
     cells = min(math.prod(w.size for w in job.windows), windows) * job.batch * job.groups
@@ -163,6 +163,6 @@ def _time_s(job: Columns, steps: int, width: int, in_packets: bool, target: Targ
         return memory_time_s(moved, target) + work_s / units
     taps = job.batch * job.groups * ceil_div(job.channels, width) * windows
     scattered = not in_packets and job.columns.axes[-1] != 1
-    tap_clocks = 0 if in_packets else _GPU_SCATTERED_TAP_CLOCKS if scattered else _GPU_TAP_CLOCKS
+    tap_clocks = 0 if in_packets else _GPU_TAP_CLOCKS[kind][scattered]
     work_s = max(steps * _GPU_STEP_CLOCKS, steps + taps * tap_clocks) / (units * target.clock_hz)
     return max(memory_time_s(moved, target, 0.75), work_s)
