@@ -54,8 +54,10 @@ def filter_tiles(conv: Convolution) -> Tiles:
     return Tiles(conv.w, conv.features, conv.groups, conv.channels, (*map(TileAxis, conv.taps),))
 
 
-def new_points(builder: Builder, label: str, tiles: Tiles, points: int) -> Points:
-    shape = points_shape(tiles, points, builder.target)
+def new_points(
+    builder: Builder, label: str, tiles: Tiles, points: int, padded: bool = False
+) -> Points:
+    shape = points_shape(tiles, points, padded)
     tensor = builder.temporary(f"{label}_points", shape, accumulator(tiles.image.tensor.dtype))
     return points_in(tensor, tiles, builder.target)
 
@@ -183,7 +185,8 @@ class Winograd(WinogradSolver):
 def _shared_points(builder: Builder, key: Hashable, label: str, tiles: Tiles, count: int) -> Points:
     """The first slice, which is the largest, makes the temporary."""
     if key not in builder.copies:
-        builder.copies[key] = View(new_points(builder, label, tiles, count).tensor, 0, 0, 0, ())
+        points = new_points(builder, label, tiles, count, padded=not builder.target.device.is_gpu)
+        builder.copies[key] = View(points.tensor, 0, 0, 0, ())
     return points_in(builder.copies[key].tensor, tiles, builder.target)
 
 

@@ -36,7 +36,7 @@ class Steps(NamedTuple):
     memory_bytes: float
 
 
-CYCLES = Steps(0.395, 4.5, 27, 80, 4.2, 3, 1.1, 6, 1.7, 0.2, 80, 1200, 0.044)
+CYCLES = Steps(0.365, 4.5, 27, 80, 4.2, 3, 1.1, 6, 1.7, 0.2, 80, 1200, 0.044)
 """Of the base clock that OpenCL reports. Fitted to timings of varied layers on a Zen 3 core."""
 
 

@@ -9,8 +9,8 @@
 
 #include "winograd/planes.cl"
 
-/* A GPU keeps a tile in registers, which needs constant indices. A CPU could not hold one anyway. */
-#if GROUP > 1
+/* A GPU keeps a tile in registers, which needs constant indices. A CPU can hold only a filter. */
+#if GROUP > 1 || SOURCE_ROWS * SOURCE_COLUMNS <= 9 || RESULT_ROWS * RESULT_COLUMNS <= 9
 #define EACH_LINE(i, count) UNROLL for (int i = 0; i < count; i++)
 #else
 #define EACH_LINE(i, count) ROLLED for (int i = 0; i < count; i++)
@@ -60,6 +60,15 @@ INLINE void transform_tile(const Job *job, const Step *step, global const input_
     }
 }
 
+#define POINTS (TO_POINTS ? RESULT_ROWS * RESULT_COLUMNS : SOURCE_ROWS * SOURCE_COLUMNS)
+
+/* A CPU's own prefetcher cannot follow as many streams as there are points. */
+INLINE void prefetch_points(const Job *job, const Step *step, size_t points) {
+    const size_t first = step->points * sizeof(sum_t);
+    if (first % 64 >= sizeof(lanes_t)) return;
+    EACH(i, POINTS) PREFETCH(points + first + i * job->point_stride * sizeof(sum_t) + 128);
+}
+
 GROUP_KERNEL winograd_transform(global const input_t *restrict source, global result_t *restrict result,
                                 global const result_t *restrict bias,
                                 global const result_t *restrict addend, const Job job) {
@@ -68,6 +77,7 @@ GROUP_KERNEL winograd_transform(global const input_t *restrict source, global re
     ROLLED for (int i = 0; i < steps && first + i < job.count; i++) {
         const Step step = step_at(&job, first + i);
         if (GROUP > 1 || (step.lanes == WIDTH && job.image.channel == 1)) {
+            if (GROUP == 1) prefetch_points(&job, &step, TO_POINTS ? (size_t)result : (size_t)source);
             transform_tile(&job, &step, source, result, bias, addend, false, 0);
         } else {
             lanes_t tile[TO_POINTS ? SOURCE_ROWS * SOURCE_COLUMNS : RESULT_ROWS * RESULT_COLUMNS];

@@ -39,6 +39,8 @@ _JOB = np.dtype(
 )
 _GPU_GROUP = 128
 _CPU_STEPS = 256
+_LINE_CELLS = 16
+_LEAST_PADDED = 512
 
 
 class TileAxis(NamedTuple):
@@ -81,18 +83,19 @@ class Points(NamedTuple):
     channel: int
 
 
-def points_shape(tiles: Tiles, points: int, target: Target) -> tuple[int, int, int]:
-    """Matrices, and the two sides of each in the order of memory."""
-    sides = (tiles.count, tiles.channels)
-    first, second = sides[::-1] if tiles.tiles_inner(target) else sides
-    return points * tiles.groups, first, second
+def points_shape(tiles: Tiles, points: int, padded: bool) -> tuple[int, int]:
+    """Matrices, and the room for each."""
+    room = tiles.count * tiles.channels
+    if padded and room >= _LEAST_PADDED:
+        # A step visits every matrix. An odd number of lines apart, they share no cache set.
+        room = (ceil_div(room, _LINE_CELLS) | 1) * _LINE_CELLS
+    return points * tiles.groups, room
 
 
 def points_in(tensor: Tensor, tiles: Tiles, target: Target) -> Points:
     """`tensor` has the `points_shape` of these tiles, or of more of them."""
-    _, first, second = tensor.shape
-    strides = (1, second) if tiles.tiles_inner(target) else (second, 1)
-    return Points(tensor, first * second, *strides)
+    strides = (1, tiles.count) if tiles.tiles_inner(target) else (tiles.channels, 1)
+    return Points(tensor, tensor.shape[1], *strides)
 
 
 def transform_node(
