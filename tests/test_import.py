@@ -16,7 +16,7 @@ def test_import_opens_no_device_starts_no_thread_and_loads_nothing_slow():
         pyopencl.get_platforms = pyopencl._cl.get_platforms = refuse
         import graphconv, graphconv.sync
 
-        later = ("graph.lowering", "kernels.gemm.wgmma", "scheduler.dumps")
+        later = ("graph.lowering", "kernels.gemm.wgmma", "scheduler.dumps", "solvers.registry")
         slow = {"networkx", "rich", "torch", "trio", *(f"graphconv.{name}" for name in later)}
         print(threading.active_count(), sorted(slow & {*sys.modules}))
         graphconv.devices()

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import TYPE_CHECKING, Literal, Unpack
 
 import numpy as np
 
@@ -19,9 +19,10 @@ from graphconv.problem.problem import Problem
 from graphconv.scheduler.waiting import checkpoint, wait
 from graphconv.scheduler.workers import Workers
 from graphconv.selection.record_format import Depth
-from graphconv.selection.request import Request, make_request
-from graphconv.selection.search import Search
 from graphconv.selection.solution import Solution
+
+if TYPE_CHECKING:
+    from graphconv.selection.request import Request
 
 _searchers: dict[int, Workers] = {}
 """One thread for each device: searches that ran side by side would time one another."""
@@ -44,6 +45,9 @@ async def find(
     log_problem(problem)
     state = await current_runtime(options.get("runtime"))._ready()
     await checkpoint()
+    from graphconv.selection.request import make_request  # both were loaded with the device
+    from graphconv.selection.search import Search
+
     request = make_request(
         problem, state.target, options.get("allow"), options.get("workspace_limit")
     )
@@ -67,9 +71,10 @@ def _depth(tune: object) -> Depth:
 
 
 def _search(
-    state: RuntimeState, request: Request, depth: Depth, abandoned: threading.Event
+    state: RuntimeState, request: "Request", depth: Depth, abandoned: threading.Event
 ) -> list[Solution]:
     from graphconv.api.trial import Trial  # slow to import, and few programs measure
+    from graphconv.selection.search import Search
 
     problem = request.problem
     title = f"{'Tuning' if depth else 'Timing'} {problem.direction} {problem.input_shape}"

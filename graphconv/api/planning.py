@@ -23,7 +23,6 @@ from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType
 from graphconv.scheduler.waiting import checkpoint, wait
-from graphconv.selection.choose import choose, choose_bias_gradient
 from graphconv.selection.records import generation
 from graphconv.selection.solution import Solution
 
@@ -100,6 +99,8 @@ def selection_key(selection: dict[str, Any]) -> Hashable:
 
 async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:
     def lower(target: Target) -> Recipe:
+        from graphconv.selection.choose import choose  # loaded with the device
+
         choice = choose(problem, target, **selection)
         shapes = f"{problem.input_shape} * {problem.weight_shape} {problem.dtype}"
         title = f"{problem.direction} {shapes}, by {choice.solution.solver}"
@@ -112,6 +113,8 @@ async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[st
 
 async def bias_gradient_plan(state: RuntimeState, shape: Shape, dtype: DType, layout: str) -> Plan:
     def lower(target: Target) -> Recipe:
+        from graphconv.selection.choose import choose_bias_gradient  # loaded with the device
+
         tasks = choose_bias_gradient(shape, dtype, layout, target)
         return Recipe(f"backward_bias {shape} {dtype}", tasks, {"dy": (shape, dtype)}, "db")
 

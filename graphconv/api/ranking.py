@@ -8,17 +8,20 @@ from graphconv.api.planning import RankingOptions, check_problem, selection_of
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.waiting import run_blocking
-from graphconv.selection.choose import explain_problem, rank_solutions
 from graphconv.selection.solution import Solution
 
 
 def solutions(problem: Problem, **options: Unpack[RankingOptions]) -> list[Solution]:
     """The solutions that apply to `problem`, best first."""
+    from graphconv.selection.choose import rank_solutions  # slow to import
+
     return rank_solutions(problem, _target("solutions", problem, options), **selection_of(options))
 
 
 def explain(problem: Problem, **options: Unpack[RankingOptions]) -> str:
     """A line for every solver: its rank for `problem`, or why it does not apply."""
+    from graphconv.selection.choose import explain_problem  # slow to import
+
     return explain_problem(problem, _target("explain", problem, options), **selection_of(options))
 
 

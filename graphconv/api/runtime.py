@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
@@ -189,6 +190,8 @@ class Runtime:
             engine = Engine(context, device, self._queues, self._memory_limit)
         except cl.Error as error:
             raise DeviceError(f"opening the device failed: {error}") from error
+        # The solvers load here, which holds up neither `import graphconv` nor an event loop.
+        import_module("graphconv.selection.search")
         state = RuntimeState(engine, self._backend)
         with self._lock:
             if self._closing is not None:

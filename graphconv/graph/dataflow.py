@@ -11,7 +11,7 @@ from graphconv.kernels.window import Window
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType, Program
-from graphconv.selection.request import SolverChoice
+from graphconv.selection.solution import SolverChoice
 
 TWIN_SUFFIX = ".nhwc"
 """Ends the name of a value's channels-last form."""

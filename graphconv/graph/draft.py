@@ -9,7 +9,7 @@ from graphconv.graph.dataflow import Convolve, Dataflow, GraphTensor, Operation
 from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType
-from graphconv.selection.request import Allow, SolverChoice, checked_allow, solver_named
+from graphconv.selection.solution import Allow, SolverChoice
 
 
 class Draft:
@@ -99,6 +99,8 @@ class Draft:
         solver: SolverChoice = None,
         allow: Allow = (),
     ) -> GraphTensor:
+        from graphconv.selection.request import checked_allow, solver_named  # slow to import
+
         for role, (shape, dtype) in problem.operands.items():
             checks.check_shape(problem.direction, role, operands[role], shape)
             checks.check_dtype(problem.direction, role, operands[role], dtype)

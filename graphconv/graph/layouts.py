@@ -22,8 +22,7 @@ from graphconv.kernels.strided import memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.problem.options import Shape, in_layout
 from graphconv.problem.problem import Problem
-from graphconv.selection.request import SolverChoice
-from graphconv.selection.solution import Solution
+from graphconv.selection.solution import Solution, SolverChoice
 
 Estimate: TypeAlias = Callable[[Problem, SolverChoice, frozenset[str]], float]
 """A problem's time, given the solver and the opt-ins."""

@@ -26,8 +26,6 @@ from graphconv.scheduler.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build_from_text
 from graphconv.selection.choose import choose
 from graphconv.selection.request import (
-    Allow,
-    SolverChoice,
     check_dtype,
     checked_allow,
     checked_limit,
@@ -35,7 +33,7 @@ from graphconv.selection.request import (
     solver_named,
     workspace_room,
 )
-from graphconv.selection.solution import Solution
+from graphconv.selection.solution import Allow, Solution, SolverChoice
 
 
 @dataclass(frozen=True)

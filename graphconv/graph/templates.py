@@ -11,7 +11,7 @@ from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
 from graphconv.selection.candidates import Choice
 from graphconv.selection.choose import choose, emit_choice
-from graphconv.selection.request import SolverChoice
+from graphconv.selection.solution import SolverChoice
 from graphconv.solvers.builder import Builder
 
 

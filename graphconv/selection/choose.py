@@ -14,16 +14,14 @@ from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import TaskGraph, Tensor
 from graphconv.selection.candidates import Choice, build_from_text, default_choice, least_workspace
 from graphconv.selection.request import (
-    Allow,
     Request,
-    SolverChoice,
     check_dtype,
     checked_limit,
     make_request,
     solver_named,
     workspace_room,
 )
-from graphconv.selection.solution import Solution
+from graphconv.selection.solution import Allow, Solution, SolverChoice
 from graphconv.selection.stored import measured_first, stored_choice, stored_record, wrong_solvers
 from graphconv.solvers.bias_gradient import emit_bias_gradient, gradient_tensors
 from graphconv.solvers.builder import Builder, Tally

@@ -8,10 +8,12 @@ from enum import IntEnum
 from functools import cache
 from importlib.resources import files
 from importlib.resources.abc import Traversable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphconv.errors import Error
-from graphconv.selection.request import Request
+
+if TYPE_CHECKING:
+    from graphconv.selection.request import Request
 
 FORMAT = "graphconv tuning records"
 VERSION = 1
@@ -81,7 +83,7 @@ class Record:
         return Record(self.key, tuple(both.values()), dict(depths))
 
 
-def key_of(request: Request) -> Key:
+def key_of(request: "Request") -> Key:
     target, device = request.target, request.target.device
     return Key(
         device=device.name,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 from graphconv.errors import ProblemError, SolverError
 from graphconv.kernels.dtypes import FLOAT64
@@ -16,13 +16,10 @@ from graphconv.kernels.target import Target
 from graphconv.problem.options import one_of, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.tasks import DType, Role, Tensor
-from graphconv.selection.solution import Solution
+from graphconv.selection.solution import Allow, Solution
 from graphconv.solvers.convolution import Convolution, convolution_of
 from graphconv.solvers.registry import SOLVERS, lookup
 from graphconv.solvers.solver import Solver
-
-Allow: TypeAlias = str | Iterable[str] | None
-SolverChoice: TypeAlias = str | int | Solution | None
 
 OPT_INS = ("winograd", "tf32", "atomics")
 

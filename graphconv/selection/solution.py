@@ -1,6 +1,8 @@
 """One way to run a problem."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 
 @dataclass(frozen=True)
@@ -17,3 +19,7 @@ class Solution:
     time_ms: float
     measured: bool = False
     """Whether `time_ms` was timed on the device, and not estimated."""
+
+
+Allow: TypeAlias = str | Iterable[str] | None
+SolverChoice: TypeAlias = str | int | Solution | None

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.api import planning
+from graphconv.selection import choose
 from tests.support.runtimes import case, holding, holding_kernels, open_runtime, run_script, until
 
 
@@ -230,13 +230,13 @@ def test_use_after_fork_raises_if_only_pyopencl_loaded_the_driver():
 async def test_closing_drops_the_plans_and_builds_that_have_not_started():
     runtime = open_runtime()
     state, cases = runtime._state, [case(size=size) for size in range(5, 25)]
-    with holding(planning, "choose") as hold:
+    with holding(choose, "choose") as hold:
         calls = [graphconv.forward(c.x, c.w, padding=1, runtime=runtime) for c in cases]
         outcomes = asyncio.gather(*calls, return_exceptions=True)
         await until(lambda: state.planner.pending == len(cases))
         closing = asyncio.create_task(runtime.aclose())
         await until(lambda: state.closed)
-        with mock.patch.object(planning, "choose") as late:
+        with mock.patch.object(choose, "choose") as late:
             hold.release()
             await closing
     assert not late.called
