@@ -22,6 +22,9 @@ from graphconv.problem.reference import reference
 
 SECTIONS = ("stream", "ticker", "warm", "cold")
 CONCURRENCY = 8
+GPU_STREAMS = ((128, 56, 64, "float16"), (32, 28, 512, "float32"))
+"""One that the copies bound, and one whose kernel takes about as long as they do."""
+CPU_STREAMS = ((16, 56, 64, "float32"),)
 
 FIRST_CALL = """
 import time
@@ -69,9 +72,20 @@ async def streamed_ms(call: Callable[[], Awaitable[object]], count: int, tasks: 
     return min(times[1:])
 
 
-async def stream(runtime: graphconv.Runtime, is_gpu: bool, trace: str | None) -> None:
-    problem, x, w = layer(128, 56, 64, "float16") if is_gpu else layer(16, 56, 64, "float32")
-    count = 64 if is_gpu else 16
+def overlap(profile: graphconv.Profile) -> float:
+    """The device's time in kernels and copies, over the time in which it did any."""
+    spans = [span for run in profile._runs() for span in (*run.nodes, *run.copies)]
+    busy_ms = end_ms = 0.0
+    for span in sorted(spans, key=lambda span: span.start_ms):
+        busy_ms += max(span.end_ms - max(span.start_ms, end_ms), 0)
+        end_ms = max(end_ms, span.end_ms)
+    return sum(span.duration_ms for span in spans) / busy_ms
+
+
+async def stream(
+    runtime: graphconv.Runtime, sizes: tuple[int, int, int, str], count: int, trace: str | None
+) -> None:
+    problem, x, w = layer(*sizes)
     plan = await graphconv.plan(problem)
     x_there, w_there = await runtime.to_device(x), await runtime.to_device(w)
     y_there = await plan(x_there, w_there)
@@ -81,18 +95,19 @@ async def stream(runtime: graphconv.Runtime, is_gpu: bool, trace: str | None) ->
         "compute": await time_plan(plan, x_there, w_there, repeats=count),
         "download": await timed(lambda: runtime.to_host(y_there)),
     }
-    together = await timed(lambda: plan(x, w))
-    one_by_one = await streamed_ms(lambda: plan(x, w), count, tasks=1)
-    with graphconv.profile() as profile:
-        results = await asyncio.gather(*(plan(x, w) for _ in range(CONCURRENCY)))
-    for y in results:
+    together = await timed(lambda: plan(x, w_there))
+    one_by_one = await streamed_ms(lambda: plan(x, w_there), count, tasks=1)
+    with graphconv.profile() as profile:  # results are dropped, as a stream's are
+        await streamed_ms(lambda: plan(x, w_there), 2 * CONCURRENCY, CONCURRENCY)
+    for y in await asyncio.gather(*(plan(x, w_there) for _ in range(CONCURRENCY))):
         check(x, w, y)
-    print(f"stream: batches of {x.nbytes / 1e6:.0f} MB in and out, {CONCURRENCY} tasks")
+    print(f"stream: {x.shape} {x.dtype}, {x.nbytes / 1e6:.0f} MB in and out, {CONCURRENCY} tasks")
     for name, ms in alone.items():
         rate = "" if name == "compute" else f" ({x.nbytes / ms / 1e6:.1f} GB/s)"
         print(f"  {name} alone: {ms:.2f} ms{rate}")
     print(f"  one call at a time: {one_by_one:.2f} ms")
     print(f"  together: {together:.2f} ms, {together / max(alone.values()):.2f} times the longest")
+    print(f"  commands under way on the busy device: {overlap(profile):.2f} on average")
     if trace:
         profile.dump(trace)
 
@@ -168,7 +183,8 @@ async def measure(sections: list[str], trace: str | None) -> None:
         if "ticker" in sections:  # first, while nothing is compiled
             await ticker(runtime, is_gpu)
         if "stream" in sections:
-            await stream(runtime, is_gpu, trace)
+            for sizes in GPU_STREAMS if is_gpu else CPU_STREAMS:
+                await stream(runtime, sizes, 64 if is_gpu else 16, trace)
         if "warm" in sections:
             await warm(runtime)
 
@@ -176,7 +192,7 @@ async def measure(sections: list[str], trace: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--trace", metavar="FILE", help="write the stream's Chrome trace")
+    parser.add_argument("--trace", metavar="FILE", help="write the last stream's Chrome trace")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(empty_caches(folder))  # so that the ticker sees a real compile

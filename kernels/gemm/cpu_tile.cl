@@ -122,7 +122,7 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
         UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, strips + (first), k + i) \
     }
 #define OTHER_STEPS(left) ROLLED for (long k = unrolled; k < depth; k++) STEP(left, strips, k)
-/* A load from the table in every step costs about 8%, so the usual cases do without. */
+/* A load from the table in every step costs about 7%, so the usual cases do without. */
 #define PACKED(k) rows->packed[m][(k) * block->packed_step]
 #define PACKED_ALONG(k) rows->packed[m][k]
 #define PACKED_ACROSS(k) rows->packed[m][(k) * WIDTH]
