@@ -21,6 +21,7 @@ def simulate(*arguments, backend="cpu", **variables):
     checks = ["--data-races", "--uniform-writes", "--max-errors", "3", "--build-options", BUILD]
     sizes = ["--local-mem-size", str(local_bytes(backend)), "--num-threads", "1"]
     python = [sys.executable, "-W", "ignore:Non-empty compiler output"]
+    python += ["-W", "ignore:Overwriting existing generated code"]  # older pyopencl, with no cache
     choices = ("GRAPHCONV_DEVICE", "GRAPHCONV_BACKEND", "PYOPENCL_CTX")
     inherited = {name: value for name, value in os.environ.items() if name not in choices}
     run = subprocess.run(

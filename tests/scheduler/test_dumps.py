@@ -57,7 +57,7 @@ def test_the_json_dump_keeps_all_of_version_1(tmp_path):
 
 def test_the_json_dump_loads_with_networkx(tmp_path):
     schedule = every_feature()
-    graph = nx.node_link_graph(dumped_json(schedule, tmp_path), edges="edges")
+    graph = nx.node_link_graph(dumped_json(schedule, tmp_path))
     assert type(graph) is nx.DiGraph
     assert list(graph.nodes(data="queue")) == list(schedule.graph.nodes(data="queue"))
     assert list(graph.edges) == list(schedule.graph.edges)
