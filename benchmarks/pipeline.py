@@ -91,19 +91,20 @@ async def stream(
     y_there = await plan(x_there, w_there)
     timed = partial(streamed_ms, count=count, tasks=CONCURRENCY)
     alone = {
-        "upload": await timed(lambda: runtime.to_device(x)),
+        "upload": await timed(lambda: asyncio.gather(*map(runtime.to_device, (x, w)))),
         "compute": await time_plan(plan, x_there, w_there, repeats=count),
         "download": await timed(lambda: runtime.to_host(y_there)),
     }
-    together = await timed(lambda: plan(x, w_there))
-    one_by_one = await streamed_ms(lambda: plan(x, w_there), count, tasks=1)
+    together = await timed(lambda: plan(x, w))
+    one_by_one = await streamed_ms(lambda: plan(x, w), count, tasks=1)
     with graphconv.profile() as profile:  # results are dropped, as a stream's are
-        await streamed_ms(lambda: plan(x, w_there), 2 * CONCURRENCY, CONCURRENCY)
-    for y in await asyncio.gather(*(plan(x, w_there) for _ in range(CONCURRENCY))):
+        await streamed_ms(lambda: plan(x, w), 2 * CONCURRENCY, CONCURRENCY)
+    for y in await asyncio.gather(*(plan(x, w) for _ in range(CONCURRENCY))):
         check(x, w, y)
     print(f"stream: {x.shape} {x.dtype}, {x.nbytes / 1e6:.0f} MB in and out, {CONCURRENCY} tasks")
+    moved = {"upload": x.nbytes + w.nbytes, "download": y_there.nbytes}
     for name, ms in alone.items():
-        rate = "" if name == "compute" else f" ({x.nbytes / ms / 1e6:.1f} GB/s)"
+        rate = f" ({moved[name] / ms / 1e6:.1f} GB/s)" if name in moved else ""
         print(f"  {name} alone: {ms:.2f} ms{rate}")
     print(f"  one call at a time: {one_by_one:.2f} ms")
     print(f"  together: {together:.2f} ms, {together / max(alone.values()):.2f} times the longest")
