@@ -126,23 +126,24 @@ class Bench:
         self, row: report.Row, problem: graphconv.Problem, plan: Any, operands: Operands, tf32: bool
     ) -> None:
         row.solver, row.workspace_bytes = plan.solver, plan.workspace_bytes
-        result = await self.time_ours(row, problem, plan, operands)
-        tensors = operands.for_peer(problem)
-        found = peer.deviation(problem, tensors, operands.to_peer(result, problem.layout[0]))
+        tensors, checked, turns = operands.for_peer(problem), None, []
         bound = solver_named(plan.solver).error_bound
         limit = error_limit(problem.dtype, tf32=tf32, solver_bound=bound)
-        row.rms = found.rms
-        if not found.within(limit):
-            row.failure = f"{found} against a limit of {limit:g}; {problem.command}"
-        time_peer = partial(peer.time_ms, problem, tensors, tf32=tf32, rounds=self.rounds)
-        row.peer_ms = time_peer(repeats=row.repeats)
         # The sides take turns, so that a passing load does not fall on one alone.
-        for _ in range(self.turns - 1):
-            again = dataclasses.replace(row)
-            await self.time_ours(again, problem, plan, operands)
-            for name in ("ours_ms", "wall_ms", "device_ms"):
-                setattr(row, name, min(getattr(row, name), getattr(again, name)))
-            row.peer_ms = min(row.peer_ms, time_peer(repeats=row.repeats))
+        for _ in range(self.turns):
+            turns.append(turn := dataclasses.replace(row))
+            result = await self.time_ours(turn, problem, plan, operands)
+            result = operands.to_peer(result, problem.layout[0])
+            if checked is None or not torch.equal(result, checked):
+                found, checked = peer.deviation(problem, tensors, result), result.clone()
+                row.rms = found.rms
+                if not found.within(limit):
+                    row.failure = f"{found} against a limit of {limit:g}; {problem.command}"
+            turn.peer_ms = peer.time_ms(
+                problem, tensors, tf32=tf32, rounds=self.rounds, repeats=turn.repeats
+            )
+        for name in ("ours_ms", "peer_ms", "wall_ms", "device_ms", "repeats"):
+            setattr(row, name, min(getattr(turn, name) for turn in turns))
 
     async def time_ours(
         self, row: report.Row, problem: graphconv.Problem, plan: Any, operands: Operands
