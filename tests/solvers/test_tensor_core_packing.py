@@ -70,7 +70,7 @@ def test_channels_first_1x1_reaches_wgmma_as_planes(solver, direction, stride):
 
     large = make_problem(direction, 128, 256, 512, (56, 56), (1, 1), "float16", stride=stride)
     on_hopper = build(make_request(large, Target(H100), (), None), choice.solver, config)
-    assert {config.backend for _, config in on_hopper.gemms} == {"wgmma"}
+    assert [config.backend for _, config in on_hopper.gemms] == ["wgmma"]
 
 
 @pytest.mark.parametrize(
