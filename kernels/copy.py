@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphconv.kernels.divisor import ceil_div
 from graphconv.kernels.elementwise import dimensions_of, emit_elementwise
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.narrow_transpose import narrow_transpose_node
@@ -108,11 +107,7 @@ def _transpose(
         edge_s = edge_cells * _CPU_EDGE_CELL_S / target.device.compute_units
         time_s = memory_time_s(moved, target, 0.65) + edge_s
 
-    def tiles(dimension: Dimension) -> Dimension:
-        count = ceil_div(dimension.count, tile)
-        return Dimension(count, dimension.source * tile, dimension.destination * tile, 0, 0, count)
-
-    walk = [tiles(columns), tiles(rows), *repeats]
+    walk = [columns.tiled(tile), rows.tiled(tile), *repeats]
     count = math.prod(d.count for d in walk)
     job = struct(
         _JOB,

@@ -216,10 +216,8 @@ def _lanes(dimensions: list[Dimension], widest: int, source: int, destination: i
         return lane.source == 1 and aligned(width, source, *others)
 
     def packed(fast: Dimension, lane: Dimension, width: int, stores: bool) -> _Lanes:
-        packets = ceil_div(lane.count, width)
-        step = Dimension._make((packets, *(stride * width for stride in lane[1:4]), 0, packets))
         rest = [d for d in dimensions if d is not lane and d is not fast]
-        return _Lanes([fast, step, *rest], lane, width, loads(width, lane), stores)
+        return _Lanes([fast, lane.tiled(width), *rest], lane, width, loads(width, lane), stores)
 
     widths = (widest, widest // 2)
     for width in widths:

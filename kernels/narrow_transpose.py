@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.divisor import DIVISOR, divisor
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.source import program
 from graphconv.kernels.strided import (
@@ -67,11 +67,7 @@ def narrow_transpose_node(
         return None
 
     length = blocks * _BLOCK_PACKETS * width
-    tiles = ceil_div(long.count, length)
-    walk = [
-        Dimension(tiles, long.source * length, long.destination * length, 0, 0, tiles),
-        *repeats,
-    ]
+    walk = [long.tiled(length), *repeats]
     count = math.prod(d.count for d in walk)
     fields = walk_fields(walk, source.offset, destination.offset)
     job = struct(_JOB, fields, pitch, divisor(short.count), long.count, length)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphconv.kernels.divisor import DIVISOR, divisor
+from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
 from graphconv.kernels.target import Target
 from graphconv.scheduler.tasks import DType, Part, Tensor
 
@@ -61,6 +61,11 @@ class Dimension(NamedTuple):
     @property
     def padded(self) -> bool:
         return self.length != self.count
+
+    def tiled(self, length: int) -> "Dimension":
+        """Counts runs of `length` values. The last may be short."""
+        tiles = ceil_div(self.count, length)
+        return Dimension._make((tiles, *(stride * length for stride in self[1:4]), 0, tiles))
 
 
 UNIT = Dimension(1, 0, 0, 0, 0, 1)

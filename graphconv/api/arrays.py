@@ -49,7 +49,7 @@ def as_out(name: str, value: Any, shape: Shape, dtype: DType) -> AnyArray:
             f"{name} is a {type(value).__name__}; pass a NumPy or pyopencl array to fill, or None"
         )
     array = as_array(name, value)
-    check_tensor(name, array, shape, dtype)
+    check_tensor(name, array, shape, dtype, is_out=True)
     if not array.size:
         return array
     if isinstance(array, np.ndarray):
@@ -69,14 +69,16 @@ def as_out(name: str, value: Any, shape: Shape, dtype: DType) -> AnyArray:
     return array
 
 
-def check_tensor(name: str, array: AnyArray, shape: Shape, dtype: DType) -> None:
+def check_tensor(
+    name: str, array: AnyArray, shape: Shape, dtype: DType, *, is_out: bool = False
+) -> None:
     if array.shape != shape:
         raise ProblemError(
             f"{name} has shape {array.shape}, but the other shapes and the options call for "
             f"{shape}; check them and the layout"
         )
     if array.dtype != dtype and native(array.dtype) != dtype:
-        is_out = name.startswith("out")  # a cast would be a copy, which the caller never sees
+        # A cast of an `out` would be a copy, which the caller never sees.
         remedy = (
             f"pass a {dtype} array" if is_out else f"cast it with {name}.astype({dtype.name!r})"
         )

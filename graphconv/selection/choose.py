@@ -42,13 +42,17 @@ def choose(
     """The stored winner, or else the best estimate, among the graphs that the options permit."""
     request = make_request(problem, target, allow, workspace_limit)
     if solver is None:
-        forced = forced_choice(request, request.solvers())
-        return forced or stored_choice(request) or _fastest(request)
+        solvers = request.solvers()
+        if forced := forced_choice(request, solvers):
+            return forced
+        record = stored_record(request)
+        return stored_choice(request, record) or _fastest(request, solvers, wrong_solvers(record))
     named = solver_named(solver)
     if refusal := request.refusal(named, named=True):
         others = ", ".join(other.name for other in request.solvers()) or "none"
         raise SolverError(f"solver {named.name!r} does not apply: {refusal}; these do: {others}")
-    if named.name in wrong_solvers(stored_record(request)):
+    record = stored_record(request)
+    if named.name in wrong_solvers(record):
         message = f"{named.name} gave a wrong result for this problem when find checked it"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     if isinstance(solver, Solution):
@@ -56,7 +60,7 @@ def choose(
         if not exact.fits(request.room):
             raise _too_large(request, f"this solution of {named.name}", exact.workspace_bytes)
         return exact
-    known = forced_choice(request, [named]) or stored_choice(request, named)
+    known = forced_choice(request, [named]) or stored_choice(request, record, named)
     if choice := known or default_choice(request, [named]):
         return choice
     raise _too_large(request, f"solver {named.name!r}", least_workspace(request, named))
@@ -139,8 +143,7 @@ def emit_choice(
     emit_sliced(builder(tasks, target, choice.config, prefix, tally=tally), choice.solver, conv)
 
 
-def _fastest(request: Request) -> Choice:
-    permitted, wrong = request.solvers(), wrong_solvers(stored_record(request))
+def _fastest(request: Request, permitted: Sequence[Solver], wrong: set[str]) -> Choice:
     solvers = [solver for solver in permitted if solver.name not in wrong]
     if best := default_choice(request, solvers):
         return best

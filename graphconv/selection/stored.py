@@ -18,9 +18,9 @@ def stored_record(request: Request) -> Record:
     return load_record(key_of(request))
 
 
-def stored_choice(request: Request, named: Solver | None = None) -> Choice | None:
+def stored_choice(request: Request, record: Record, named: Solver | None = None) -> Choice | None:
     """The fastest that was measured, of all solvers or of the one `named`."""
-    found = measured_choices(request, stored_record(request), named)
+    found = measured_choices(request, record, named)
     return next((choice for choice, _ in found), None)
 
 

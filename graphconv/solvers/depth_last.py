@@ -15,7 +15,14 @@ from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
-from graphconv.solvers.repack import Packing, channels_last, packed, unpack, with_staged_result
+from graphconv.solvers.repack import (
+    Packing,
+    channels_last,
+    has_channels_last,
+    packed,
+    unpack,
+    with_staged_result,
+)
 
 
 def can_put_depth_last(conv: Convolution) -> bool:
@@ -27,7 +34,7 @@ def can_put_depth_last(conv: Convolution) -> bool:
 
 
 def emit_depth_last(builder: Builder, conv: Convolution) -> None:
-    if conv.direction != "backward_data" and not _channels_last(conv, "x").found_in(conv.x):
+    if conv.direction != "backward_data" and not has_channels_last(conv, "x"):
         conv = conv.unstrided()  # so that only the cells that are read are copied
     depth = {"forward": "channels", "backward_data": "features"}.get(conv.direction, "batch")
     padding: dict[str, Any] = {depth: round_up(getattr(conv, depth), TF32_CHANNELS)}
@@ -53,10 +60,6 @@ def emit_depth_last(builder: Builder, conv: Convolution) -> None:
     else:
         emit_implicit_gemm(builder, inner)
     unpack(builder, conv.labels[conv.result_role], inner.result, conv.result, result)
-
-
-def _channels_last(conv: Convolution, role: str) -> Packing:
-    return channels_last(role, conv.shape(role), conv.shape(role))
 
 
 def _batch_last(view: View) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
-from graphconv.solvers.planes import emit_planes, has_planes, suits_planes
+from graphconv.solvers.planes import emit_planes, planes_variants
 from graphconv.solvers.repack import Packing, channels_last, packed
 from graphconv.solvers.solver import Algorithm, Solver
 from graphconv.solvers.tiles import most_tiles
@@ -68,14 +68,6 @@ def _is_subsampling(conv: Convolution) -> bool:
     return all(w.is_pointwise for w in windows) and any(w.stride > 1 for w in windows)
 
 
-def _planes_variants(conv: Convolution, target: Target) -> list[Variant]:
-    """Without a stride, the solvers for 1x1 filters do the same with no columns."""
-    planes = _is_subsampling(conv) and conv.y.channel != 1 and has_planes(conv.y, conv.positions)
-    return (
-        [{"planes": 1}] if planes and suits_planes(conv, math.prod(conv.positions), target) else []
-    )
-
-
 def _emit_product(builder: Builder, product: Convolution) -> None:
     (emit_planes if builder.option("planes") else emit_implicit_gemm)(builder, product)
 
@@ -96,6 +88,12 @@ class _ExplicitGemm(Solver):
     """With `planes`, the product takes the form of planes.py."""
 
     algorithm = Algorithm.GEMM
+
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        """Without a stride, the solvers for 1x1 filters take planes with no columns."""
+        if _is_subsampling(conv) and conv.y.channel != 1:
+            return planes_variants(conv, target, conv.y)
+        return [{}]
 
     def needs_workspace(self, conv: Convolution) -> bool:
         return True
@@ -121,7 +119,7 @@ class GemmCol2im(_ExplicitGemm):
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         if has_tensor_cores(conv.dtype, target) and _terms(conv) % TENSOR_CORE_CHANNELS:
             return [{"pad": TENSOR_CORE_CHANNELS}, {}]
-        return [{}, *_planes_variants(conv, target)]
+        return super().variants(conv, target)
 
     def slice_images(self, conv: Convolution, target: Target) -> int:
         """Several slices, so that one's product can run beside another's col2im."""
@@ -152,9 +150,6 @@ class GemmIm2col(_ExplicitGemm):
     number = 1006
     directions = ("forward", "backward_weights")
     aliases = ("GemmFwdRest", "GemmWrwUniversal")
-
-    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
-        return [{}, *_planes_variants(conv, target)]
 
     def slice_images(self, conv: Convolution, target: Target) -> int:
         return _images_within_slice(conv, conv.dtype)

@@ -18,7 +18,14 @@ from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.depth_last import can_put_depth_last, emit_depth_last
 from graphconv.solvers.implicit_gemm import ImplicitGemmSolver, emit_implicit_gemm, merge_variants
 from graphconv.solvers.joining import emit_joined, join_counts
-from graphconv.solvers.repack import Packing, channels_last, packed, unpack, with_staged_result
+from graphconv.solvers.repack import (
+    Packing,
+    channels_last,
+    has_channels_last,
+    packed,
+    unpack,
+    with_staged_result,
+)
 from graphconv.solvers.tiles import axis_tiles
 from graphconv.solvers.unfolding import emit_unfolded, line_lengths
 
@@ -44,7 +51,7 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
     )
 
     def needs_workspace(self, conv: Convolution) -> bool:
-        return not all(_has_channels_last(conv, role) for role in "xwy")
+        return not all(has_channels_last(conv, role) for role in "xwy")
 
     def is_redundant(self, conv: Convolution, target: Target) -> bool:
         repacks = conv.dtype == INT8 or has_tensor_cores(conv.dtype, target)
@@ -73,7 +80,7 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
             return [{"depth_last": 1}]
         forms = [{"unfold": line} for line in line_lengths(conv)]
         forms += [{"depth_last": 1, **merge} for merge in merge_variants(conv)]
-        if _has_channels_last(conv, conv.result_role):
+        if has_channels_last(conv, conv.result_role):
             return forms
         return [*forms, *({**form, "in_place": 1} for form in forms)]
 
@@ -115,11 +122,6 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
                 builder, replace(inner, channels=channels, features=features, bias=bias)
             )
         unpack(builder, conv.labels[conv.result_role], inner.result, conv.result, result)
-
-
-def _has_channels_last(conv: Convolution, role: str) -> bool:
-    view, shape = conv.view(role), conv.shape(role)
-    return channels_last(role, shape, shape).found_in(view) is not None
 
 
 def _emit_unfolded(builder: Builder, conv: Convolution, y_packing: Packing) -> None:

@@ -12,6 +12,7 @@ from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
 from graphconv.kernels.strided import dense_strides
 from graphconv.kernels.target import Target
 from graphconv.solvers.builder import Builder
+from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.repack import channels_last, packed
 
@@ -30,6 +31,14 @@ def suits_planes(conv: Convolution, pixels: int, target: Target) -> bool:
         and conv.groups == 1
         and conv.bias is None
     )
+
+
+def planes_variants(conv: Convolution, target: Target, *views: View) -> list[Variant]:
+    """The plain product, and this form if it suits. The GEMM takes `views` as they lie."""
+    planes = all(has_planes(view, conv.positions) for view in views)
+    if planes and suits_planes(conv, math.prod(conv.positions), target):
+        return [{}, {"planes": 1}]
+    return [{}]
 
 
 def emit_planes(builder: Builder, conv: Convolution) -> None:

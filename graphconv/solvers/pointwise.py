@@ -18,7 +18,7 @@ from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
-from graphconv.solvers.planes import emit_planes, has_planes, suits_planes
+from graphconv.solvers.planes import emit_planes, has_planes, planes_variants, suits_planes
 from graphconv.solvers.solver import Algorithm, Solver
 
 
@@ -30,14 +30,6 @@ def _refusal(conv: Convolution) -> str | None:
 
 def _is_strided(conv: Convolution) -> bool:
     return any(window.stride > 1 for window in conv.windows)
-
-
-def _variants(conv: Convolution, target: Target, *views: View) -> list[Variant]:
-    """`views` are those that the GEMM takes as they lie."""
-    planes = all(has_planes(view, conv.positions) for view in views)
-    if planes and suits_planes(conv, math.prod(conv.positions), target):
-        return [{}, {"planes": 1}]
-    return [{}]
 
 
 def _emit_product(builder: Builder, conv: Convolution) -> None:
@@ -67,7 +59,7 @@ class Gemm1x1(_InPlace):
         return _refusal(conv) or ("the stride is above 1" if _is_strided(conv) else None)
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
-        return _variants(conv, target, conv.x, conv.y)
+        return planes_variants(conv, target, conv.x, conv.y)
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         _emit_product(builder, conv)
@@ -127,7 +119,7 @@ class Wrw1x1(_InPlace):
         return _refusal(conv)
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
-        return _variants(conv, target, *self._read_in_place(conv))
+        return planes_variants(conv, target, *self._read_in_place(conv))
 
     def tf32_variants(self, conv: Convolution) -> Sequence[Variant]:
         planes = all(has_planes(view, conv.positions) for view in self._read_in_place(conv))

@@ -47,6 +47,11 @@ def channels_last(role: str, shape: Shape, padded: Shape) -> Packing:
     return Packing(shape, padded, (1, 0, *axes, 2) if role == "w" else (0, *axes, 1, 2))
 
 
+def has_channels_last(conv: Convolution, role: str) -> bool:
+    view, shape = conv.view(role), conv.shape(role)
+    return channels_last(role, shape, shape).found_in(view) is not None
+
+
 def _key(view: View, packing: Packing) -> Hashable:
     return view.tensor.name, view.offset, view.outer, view.group, view.channel, view.axes, packing
 
