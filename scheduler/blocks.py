@@ -26,6 +26,8 @@ class Kind(Enum):
     """Ordinary host memory. It has a buffer too where the device shares it."""
     PINNED = auto()
     """Host memory that a discrete device copies to and from at full speed."""
+    LOCKED = auto()
+    """As fast, but ordinary memory that the driver keeps in place: a forked child can read it."""
     CONSTANTS = auto()
     """Belongs to one executable, and is shared by its runs."""
 
@@ -115,7 +117,7 @@ class Allocator:
             # NumPy asks for huge pages, and raises where PoCL would abort.
             block.host = _aligned_bytes(block.size)
             block.address = block.host.ctypes.data
-            if shared:
+            if shared or kind is Kind.LOCKED:
                 block.buffer = cl.Buffer(self._context, flags.USE_HOST_PTR, hostbuf=block.host)
         block.allocated = True
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
+from graphconv.scheduler.process import fork_copies_locked_pages
+
 
 @dataclass(frozen=True)
 class Driver:
@@ -19,6 +21,8 @@ class Driver:
     """Each sub-buffer has memory of its own, and the driver copies between those that overlap."""
     counts_buffer_uses: bool = False
     """A buffer's reference count includes the commands that still have to use it."""
+    locks_host_memory: bool = False
+    """Copies into ordinary memory run at full speed while a buffer wraps it, and survive a fork."""
     simulated: bool = False
     """It checks every access itself, and only one thread may run its commands."""
     hop_s: float = 0.0
@@ -38,7 +42,11 @@ def driver_of(device: cl.Device) -> Driver:
         )
     if "NVIDIA" in platform:
         return Driver(
-            concurrent_writes=True, costly_events=True, copies_sub_buffers=True, hop_s=23e-6
+            concurrent_writes=True,
+            costly_events=True,
+            copies_sub_buffers=True,
+            locks_host_memory=fork_copies_locked_pages(),
+            hop_s=23e-6,
         )
     if "Oclgrind" in platform:
         return Driver(stores_binaries=False, simulated=True)

@@ -8,12 +8,19 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.scheduler.blocks import Block
+from graphconv.scheduler.blocks import Block, Kind
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.host_copy import HostArray, LastingMemory
 from graphconv.scheduler.pool import Pool
 from graphconv.scheduler.process import is_forked
 from graphconv.scheduler.tasks import Tensor
+
+LEAST_LOCKED_BYTES = 1 << 20
+MOST_LOCKED_BYTES = 1 << 30
+"""That callers may hold as results. The system can neither swap nor move locked memory."""
+
+_locked_loans: dict[int, int] = {}
+"""Sizes, by the id of the loan. A finalizer can change a dict without a lock."""
 
 
 class _HostLoan(LastingMemory):
@@ -28,9 +35,12 @@ class _HostLoan(LastingMemory):
             "typestr": "|u1",
             "data": (block.address, False),
         }
+        if block.kind is Kind.LOCKED:
+            _locked_loans[id(self)] = block.size
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and not is_forked():
+            _locked_loans.pop(id(self), None)
             self._pool.give_back(self._block)
 
 
@@ -68,6 +78,10 @@ class _DeviceLoan:
         self._block.fence = cl.enqueue_marker(queue, pending or None)
         self._block.fence_queue = queue
         queue.flush()
+
+
+def may_lend_locked(size: int) -> bool:
+    return LEAST_LOCKED_BYTES <= size <= MOST_LOCKED_BYTES - sum(_locked_loans.copy().values())
 
 
 def lend_to_host(pool: Pool, block: Block, tensor: Tensor) -> HostArray:

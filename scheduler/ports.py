@@ -11,7 +11,7 @@ from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import HostArray, is_revocable
-from graphconv.scheduler.lending import lend_to_device, lend_to_host
+from graphconv.scheduler.lending import lend_to_device, lend_to_host, may_lend_locked
 from graphconv.scheduler.stream import Stream
 from graphconv.scheduler.tasks import Tensor
 
@@ -111,6 +111,8 @@ class HostOutput(Port):
         self._lends = out is None and size > SMALL_COPY_BYTES
         if not self._lends:
             self.host_bytes = size
+        elif engine.driver.locks_host_memory and may_lend_locked(size):
+            kinds = (Kind.LOCKED, Kind.DEVICE)
         elif Kind.PINNED in kinds:
             # Pinned memory is scarce, and a forked child cannot read it.
             self.host_bytes, kinds = size, (Kind.PINNED, Kind.HOST, Kind.DEVICE)
@@ -118,10 +120,10 @@ class HostOutput(Port):
 
     def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
         self._staging, self.buffer = blocks[0], blocks[-1].buffer
-        self._result = blocks[len(blocks) // 2]
+        self._result = blocks[(len(blocks) - 1) // 2]
 
     def download(self, engine: Engine, stream: Stream) -> None:
-        if self._staging.kind is Kind.PINNED:
+        if self._staging.kind is not Kind.HOST:
             index = self._copy_queue(engine.download_queue)
             queue = stream.begin("download", self.tensor.name, index)
             target, waits = self._staging.host[: self.tensor.nbytes], stream.waits(queue)
@@ -130,7 +132,11 @@ class HostOutput(Port):
 
     def deliver(self, engine: Engine) -> AnyArray:
         result: HostArray | None = self.array
-        if self._lends:
+        if self._result.kind is Kind.LOCKED and not may_lend_locked(self.tensor.nbytes):
+            # Other results have used up the allowance since this call was made.
+            result = np.empty(self.tensor.shape, self.tensor.dtype)
+            self.host_bytes = result.nbytes
+        elif self._lends:
             self.lent = self._result
             result = lend_to_host(engine.pool, self._result, self.tensor)
         if result is None:

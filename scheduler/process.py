@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -36,6 +37,14 @@ def usable_cores() -> int:
 def is_forked() -> bool:
     """Whether this process was forked from one that had loaded the driver."""
     return _forked
+
+
+def fork_copies_locked_pages() -> bool:
+    """Linux does from 5.12 on. Elsewhere, a write after a fork may move the parent's page away
+    from where the device writes, and later results would be stale.
+    """
+    version = re.match(r"(\d+)\.(\d+)", os.uname().release) if sys.platform == "linux" else None
+    return version is not None and (int(version[1]), int(version[2])) >= (5, 12)
 
 
 def refuse_if_forked() -> None:

@@ -65,6 +65,8 @@ def open_runtime(staged=False, **options):
     def driver(device):
         real = driver_of(device)
         discrete = {"shares_host_memory": False, "costly_events": True, "copies_sub_buffers": True}
+        if real.shares_host_memory:
+            discrete["locks_host_memory"] = True
         return replace(real, counts_buffer_uses=False, **discrete) if staged else real
 
     with mock.patch.object(engine, "driver_of", driver):
