@@ -115,24 +115,30 @@ INLINE void start_slice(Block *block, int slice, int slices, local vector_t *sum
 }
 
 /* Queues what follows the band at row `band` of the block. After the last slice comes the next
- * work-item, which this core is likely to run. */
+ * work-item, which this core is likely to run: the same block of the next group, if there is one. */
 INLINE void look_ahead(Queue *queue, const Product *product, const Item *item, const Block *block,
                        int band, const Source *left, const Source *right, const Table *next_depth) {
     uint row = item->first_row, column = item->first_column;
-    if (block->finishes) column += product->block_columns;
+    Source next_left = *left, next_right = *right;
+    if (block->finishes && item->group + 1 < product->groups) {
+        next_left.offset += product->left.group_stride;
+        next_right.offset += product->right.group_stride;
+    } else if (block->finishes) {
+        column += product->block_columns;
+    }
     if (column >= (uint)product->column_blocks * product->block_columns) {
         column = 0;
         row += item->rows;
     }
     const int band_rows = product->band_rows, rest = item->rows - band - band_rows;
     if (product->left.prefetched)
-        enqueue(queue, left, &product->left, &product->rows, item->extent,
+        enqueue(queue, rest > 0 ? left : &next_left, &product->left, &product->rows, item->extent,
                 rest > 0 ? block->first_row + band_rows : row,
                 min(rest > 0 ? rest : item->rows, band_rows),
                 rest > 0 ? block->depth : next_depth, 0);
     /* The last two bands are time enough to fetch the right operand, but not to evict it. */
     if (product->right.prefetched && rest <= band_rows && (rest > 0 || band == 0))
-        enqueue(queue, right, &product->right, &product->columns, item->extent, column,
+        enqueue(queue, &next_right, &product->right, &product->columns, item->extent, column,
                 item->columns, next_depth, 1);
 }
 

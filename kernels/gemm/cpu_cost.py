@@ -47,7 +47,8 @@ def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> 
     row_blocks, column_blocks = ceil_div(rows, config.rows), ceil_div(columns, config.columns)
     tile_rows = _units(rows, config.rows, TILE_ROWS)
     vectors = _units(columns, config.columns, core.width)
-    narrow = vectors % 2 if config.columns % (2 * core.width) == 0 else column_blocks
+    whole_tiles = config.columns % core.tile_columns == 0
+    narrow = int(vectors % core.tile_vectors == 1) if whole_tiles else column_blocks
     depths = [gemm.channels * math.prod(phase.taps) for phase in gemm.phases]
     if not gemm.gathers:
         depths = [product.depth.count]

@@ -14,17 +14,19 @@
 #endif
 
 #define CACHE_LINE 64
-#define PREFETCH_STEPS (16 / TILE_VECTORS) /* of the depth, for each line fetched */
+#define PREFETCH_STEPS (16 / TILE_VECTORS) /* of the depth, in one pass of the inner loop */
+#define PREFETCH_LINES (WIDTH > 8 ? 2 : 1) /* in each pass: wider vectors use lines up sooner */
+#define LINES(steps) ((steps) / (PREFETCH_STEPS / PREFETCH_LINES))
 
 typedef struct {
     long next, count;
-    size_t address[QUEUE_LENGTH + MAX_LANES / PREFETCH_STEPS];
+    size_t address[QUEUE_LENGTH + LINES(MAX_LANES)];
 } Queue;
 
 /* Ends the queue with a tile's worth of cached addresses, so the inner loop tests nothing. */
 INLINE void end_queue(Queue *queue, long count) {
     queue->count = count;
-    for (int i = 0; i < MAX_LANES / PREFETCH_STEPS; i++) queue->address[count + i] = (size_t)queue;
+    for (int i = 0; i < LINES(MAX_LANES); i++) queue->address[count + i] = (size_t)queue;
 }
 
 /* Queues a block of an operand, or as much as fits. Addresses outside the tensor do no harm. */

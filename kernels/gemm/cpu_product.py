@@ -141,8 +141,8 @@ def _operand(gemm: Gemm, view: int, free: Index, depth: Index, width: int, left:
         in_place = False  # nearly every slice of positions meets the padding
     if in_place:
         loads, along, step = min(ways[:2])
-    # Overlapping windows find most of their cells in the cache.
-    reread = math.prod(gemm.taps) > 2 * math.prod(axis.stride for axis in gemm.axes)
+    # Overlapping windows find most of their cells in the cache, but not 3x3 ones at stride 2.
+    reread = math.prod(gemm.taps) > 2.5 * math.prod(axis.stride for axis in gemm.axes)
     cached = views(gemm)[view].tensor.nbytes < _CACHED_BYTES
     prefetched = not cached and not (view == IMAGE and gemm.gathers and reread)
     return Operand(view, along, step, loads, in_place, prefetched)

@@ -118,10 +118,15 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
 /* `left` counts from `first`. Any other counter costs the loop a register that it does not have. */
 #define UNROLLED_STEPS(left, first, count) \
     ROLLED for (long k = 0; k != (count); k += PREFETCH_STEPS) { \
-        PREFETCH((next + (first) / PREFETCH_STEPS)[k / PREFETCH_STEPS]); \
+        UNROLLED for (int i = 0; i < PREFETCH_LINES; i++) \
+            PREFETCH((next + LINES(first))[LINES(k) + i]); \
         UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, strips + (first), k + i) \
     }
-#define OTHER_STEPS(left) ROLLED for (long k = unrolled; k < depth; k++) STEP(left, strips, k)
+#define OTHER_STEPS(left) \
+    ROLLED for (ulong k = unrolled; k < depth; k++) { \
+        PREFETCH(next[LINES(k)]); \
+        STEP(left, strips, k) \
+    }
 /* A load from the table in every step costs about 7%, so the usual cases do without. */
 #define PACKED(k) rows->packed[m][(k) * block->packed_step]
 #define PACKED_ALONG(k) rows->packed[m][k]
@@ -159,7 +164,7 @@ INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int v
         }
         OTHER_STEPS(IN_PLACE)
     }
-    queue->next = min(queue->next + unrolled / PREFETCH_STEPS, queue->count);
+    queue->next = min(queue->next + LINES(depth), queue->count);
     if (block->resumes) EACH_SUM tile[m][v] += sums[v * TILE_ROWS + m];
 
     bool whole = vectors == TILE_VECTORS && block->finishes && rows->count == TILE_ROWS;
@@ -175,11 +180,13 @@ ALWAYS_OUTLINED void multiply_tiles(const Block *RESTRICT block, const TileRows 
                                     local vector_t *sums, Queue *RESTRICT queue) {
     for (int j = 0, vectors; j < block->vectors; j += vectors) {
         const int left = block->vectors - j;
-        vectors = left >= TILE_VECTORS ? TILE_VECTORS : min(left, 2);
+        vectors = min(left, TILE_VECTORS);
         local vector_t *tile_sums = sums + j * TILE_ROWS;
         bool stored;
         if (vectors == TILE_VECTORS)
             stored = multiply_tile(block, rows, j, TILE_VECTORS, tile_sums, queue);
+        else if (TILE_VECTORS > 3 && vectors == 3)
+            stored = multiply_tile(block, rows, j, 3, tile_sums, queue);
         else if (TILE_VECTORS > 2 && vectors == 2)
             stored = multiply_tile(block, rows, j, 2, tile_sums, queue);
         else
