@@ -73,8 +73,12 @@ INLINE void multiply_tiles(sum_t *sums, local const sum4_t *rows, local const su
         read_runs(a, ITEM_ROWS, rows + depth * PITCH(IMAGE), ROW_ITEMS);
         read_runs(b, ITEM_COLUMNS, columns + depth * PITCH(OTHER), COLUMN_ITEMS);
         UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
-            UNROLL for (int j = 0; j < ITEM_COLUMNS; j++)
+            /* Back and forth, so that each product shares an operand with the last: a register
+             * file that must deliver three new operands stalls. */
+            UNROLL for (int n = 0; n < ITEM_COLUMNS; n++) {
+                const int j = i % 2 ? ITEM_COLUMNS - 1 - n : n;
                 sums[i * ITEM_COLUMNS + j] = MULTIPLY_ADD(INPUT, a[i], b[j], sums[i * ITEM_COLUMNS + j]);
+            }
         }
     }
 }
@@ -109,10 +113,12 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
     const Tile tile = locate_tile(&geometry, &tiling, image, other, result, bias, addend);
     const OuterPlaces outer = place_loads(&geometry, &tiling, &tile);
 
-    /* Eight neighbours lie along the result's memory, and 32 form a block that shares its reads. */
+    /* 32 work-items form a block that shares its reads, with eight along the result's memory.
+     * Neighbours read the same run in pairs, which local memory serves together. */
     const uint near_items = RESULT_ALONG_ROWS ? ROW_ITEMS : COLUMN_ITEMS, run = min(near_items, 8u);
     const uint far_items = THREADS / near_items, id = get_local_id(0);
-    const int near = id % run + id / (run * far_items) * run, far = id / run % far_items;
+    const int near = id / 2 % run + id / (run * far_items) * run;
+    const int far = id / 2 / run % (far_items / 2) * 2 + id % 2;
     const int row_item = RESULT_ALONG_ROWS ? near : far, column_item = RESULT_ALONG_ROWS ? far : near;
 
     sum_t sums[SUMS];
