@@ -27,7 +27,7 @@ typedef struct {
     global const input_t *start;
 } Map;
 
-INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival) {
+INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival, bool streams) {
     const MapFields *fields = &map->fields;
     const int line_bytes = CELL_BYTES * fields->box[0];
     int lines = 1;
@@ -89,12 +89,16 @@ INLINE void publish_map(Map map, uint draft, const MapFields *fields, global con
                  :: "l"(map.descriptor) : "memory");
 }
 
-/* The box's bytes count towards the barrier at `arrival`. */
-INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival) {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
-                 :: "r"(LOCAL_ADDRESS(memory) + to), "l"(map->descriptor), "r"(corner.at[0]), "r"(corner.at[1]),
-                    "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]), "r"(arrival) : "memory");
+#define COPY_BOX(before, qualifier, after) \
+    asm volatile("{ " before " cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifier \
+                 " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]" after "; }" \
+                 :: "r"(LOCAL_ADDRESS(memory) + to), "l"(map->descriptor), "r"(corner.at[0]), "r"(corner.at[1]), \
+                    "r"(corner.at[2]), "r"(corner.at[3]), "r"(corner.at[4]), "r"(arrival) : "memory")
+
+/* The box's bytes count towards the barrier at `arrival`. One that `streams` is the first to leave the cache. */
+INLINE void load_box(local uchar *memory, uint to, const Map *map, Corner corner, uint arrival, bool streams) {
+    if (streams) COPY_BOX(".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;", ".L2::cache_hint", ", policy");
+    else COPY_BOX("", "", "");
 }
 
 #endif

@@ -102,11 +102,11 @@ _SHAPES = (
     _shape(192, 256, 3, 1),
     _shape(128, 256, 2, 1),
     _shape(256, 128, 2, 1),
-    _shape(192, 128, 3, 1),
     _shape(128, 192, 2, 1),
+    _shape(192, 128, 3, 1),
     _shape(128, 128, 2, 1),
-    _shape(128, 128, 2, 2),
     _shape(128, 128, 1, 2),
+    _shape(128, 128, 2, 2),
     _shape(256, 64, 2, 1),
     _shape(192, 64, 1, 2),
     _shape(128, 64, 2, 2),
@@ -115,6 +115,7 @@ _SHAPES = (
     _shape(64, 128, 1, 2),
     _shape(64, 64, 1, 3),
 )
+"""The first of those with equal estimates is chosen, and fewer consumers are a little faster."""
 
 
 @dataclass(frozen=True)

@@ -41,9 +41,14 @@ INLINE Tile locate_tile(const Geometry *g, const Tiling *tiling, int index) {
     tile.phase = select_phase(g, index);
     tile.first_tap = 0;
     UNROLL for (int i = 0; i < PHASES; i++) tile.first_tap |= tiling->first_tap[i] & -(PHASES == 1 || index == i);
-    const int steps = GATHER ? tile.phase.tap_count * tiling->chunks.value : tiling->box_count;
+#if GATHER
     tile.first_step = tile.split * tiling->split_steps;
-    tile.steps = clamp(steps - tile.first_step, 0, tiling->split_steps);
+    tile.steps = clamp(tile.phase.tap_count * tiling->chunks.value - tile.first_step, 0, tiling->split_steps);
+#else
+    /* Split parts take the boxes in turn, so that overlapping windows are read at about the same time. */
+    tile.first_step = tile.split;
+    tile.steps = tiling->split_steps - (tile.split + (tiling->split_steps - 1) * g->splits >= tiling->box_count);
+#endif
     return tile;
 }
 
@@ -119,22 +124,26 @@ INLINE void load_step(
 #if GATHER
     const Chunk chunk = locate_chunk(g, tiling, tile, tile->first_step + step);
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-        load_box(memory, to + i * BLOCK_BYTES, maps, image_corner(g, tiling, tile, blocks->boxes[i], chunk), arrival);
+        load_box(memory, to + i * BLOCK_BYTES, maps, image_corner(g, tiling, tile, blocks->boxes[i], chunk), arrival, false);
     int tap = tile->first_tap;
     UNROLL for (int axis = 0; axis < RANK; axis++) tap += chunk.tap[axis] * tiling->tap_step[axis];
     UNROLL for (int i = 0; i < (COLUMNS_TRANSPOSED ? COLUMN_BLOCKS : 1); i++) {
         const int feature = (tile->first_column_block + i) * 64;
         const Corner corner = {{COLUMNS_TRANSPOSED ? feature : chunk.channel, tap,
                                 COLUMNS_TRANSPOSED ? chunk.channel : feature, tile->group}};
-        load_box(memory, columns_to + i * BLOCK_BYTES, maps + 1, corner, arrival);
+        load_box(memory, columns_to + i * BLOCK_BYTES, maps + 1, corner, arrival, false);
     }
 #else
-    const Box box = locate_box(tiling, tile->first_step + step);
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-        load_box(memory, to + i * BLOCK_BYTES, maps, grid_corner(tile, box, (tile->first_row_block + i) * 64), arrival);
+    /* With one tap no cell is read again later, so the cache is better spent on the split parts. */
+    const bool streams = tile->phase.tap_count == 1;
+    const Box box = locate_box(tiling, tile->first_step + step * g->splits);
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+        const Corner corner = grid_corner(tile, box, (tile->first_row_block + i) * 64);
+        load_box(memory, to + i * BLOCK_BYTES, maps, corner, arrival, streams);
+    }
     UNROLL for (int i = 0; i < COLUMN_BLOCKS; i++) {
         const Corner corner = image_corner(g, tiling, tile, box, blocks->chunks[i]);
-        load_box(memory, columns_to + i * BLOCK_BYTES, maps + 1, corner, arrival);
+        load_box(memory, columns_to + i * BLOCK_BYTES, maps + 1, corner, arrival, streams);
     }
 #endif
 }
