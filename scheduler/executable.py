@@ -49,7 +49,7 @@ class Executable:
     ) -> None:
         keep_in_children(self)
         self.schedule = schedule
-        self._slots = slots_of(schedule.buffers) if driver.copies_sub_buffers else []
+        self._slots = slots_of(schedule) if driver.copies_sub_buffers else []
         if limit is not None and sum(slot.size for slot in self._slots) > limit:
             self._slots = []
         self.needs: list[Need] = [(Kind.DEVICE, slot.size) for slot in self._slots]

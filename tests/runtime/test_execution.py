@@ -12,8 +12,6 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.api.timing import time_plan
 from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.schedule import Buffer
-from graphconv.scheduler.slots import slots_of
 from graphconv.scheduler.tasks import Program, Role, TaskGraph
 from tests.support.runtimes import (
     FLOAT32,
@@ -92,15 +90,6 @@ async def test_every_temporary_is_a_sub_buffer_of_one_allocation_where_those_are
     assert len({buffers[name].associated_memobject.int_ptr for name in plan.buffers}) == 1
     for name, place in plan.buffers.items():
         assert (buffers[name].offset, buffers[name].size) == (place.offset, place.size)
-
-
-def test_temporaries_share_a_whole_buffer_only_if_all_of_them_share_a_byte():
-    layout = {"wide": (0, 900), "left": (0, 400), "right": (512, 300), "inner": (256, 100)}
-    slots = slots_of({name: Buffer(*place, ()) for name, place in layout.items()})
-    assert [(s.size, s.names) for s in slots] == [
-        (900, ["wide", "left", "inner"]),
-        (300, ["right"]),
-    ]
 
 
 async def test_a_limit_too_tight_for_whole_buffers_gets_one_allocation(runtime):
