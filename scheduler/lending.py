@@ -19,8 +19,8 @@ LEAST_LOCKED_BYTES = 1 << 20
 MOST_LOCKED_BYTES = 1 << 30
 """That callers may hold as results. The system can neither swap nor move locked memory."""
 
-_locked_loans: dict[int, int] = {}
-"""Sizes, by the id of the loan. A finalizer can change a dict without a lock."""
+_locked_loans: dict[Block, Pool] = {}
+"""A finalizer can change a dict without a lock."""
 
 
 class _HostLoan(LastingMemory):
@@ -36,11 +36,11 @@ class _HostLoan(LastingMemory):
             "data": (block.address, False),
         }
         if block.kind is Kind.LOCKED:
-            _locked_loans[id(self)] = block.size
+            _locked_loans[block] = pool
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and not is_forked():
-            _locked_loans.pop(id(self), None)
+            _locked_loans.pop(self._block, None)
             self._pool.give_back(self._block)
 
 
@@ -80,8 +80,21 @@ class _DeviceLoan:
         queue.flush()
 
 
-def may_lend_locked(size: int) -> bool:
-    return LEAST_LOCKED_BYTES <= size <= MOST_LOCKED_BYTES - sum(_locked_loans.copy().values())
+def is_worth_locking(size: int) -> bool:
+    return LEAST_LOCKED_BYTES <= size <= MOST_LOCKED_BYTES
+
+
+def locked_room() -> int:
+    """The bytes of locked memory that may still be lent."""
+    return MOST_LOCKED_BYTES - sum(block.size for block in _locked_loans.copy())
+
+
+def unlock_loans(closed: Pool) -> None:
+    """Results need only the memory, and their buffers would keep the context alive."""
+    for block, pool in _locked_loans.copy().items():
+        if pool is closed:
+            _locked_loans.pop(block, None)
+            del block.buffer
 
 
 def lend_to_host(pool: Pool, block: Block, tensor: Tensor) -> HostArray:

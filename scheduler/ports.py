@@ -11,7 +11,7 @@ from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import HostArray, is_revocable
-from graphconv.scheduler.lending import lend_to_device, lend_to_host, may_lend_locked
+from graphconv.scheduler.lending import is_worth_locking, lend_to_device, lend_to_host, locked_room
 from graphconv.scheduler.stream import Stream
 from graphconv.scheduler.tasks import Tensor
 
@@ -111,8 +111,9 @@ class HostOutput(Port):
         self._lends = out is None and size > SMALL_COPY_BYTES
         if not self._lends:
             self.host_bytes = size
-        elif engine.driver.locks_host_memory and may_lend_locked(size):
+        elif engine.driver.locks_host_memory and is_worth_locking(size):
             kinds = (Kind.LOCKED, Kind.DEVICE)
+            self.host_bytes = size if size > locked_room() else 0
         elif Kind.PINNED in kinds:
             # Pinned memory is scarce, and a forked child cannot read it.
             self.host_bytes, kinds = size, (Kind.PINNED, Kind.HOST, Kind.DEVICE)
@@ -132,16 +133,14 @@ class HostOutput(Port):
 
     def deliver(self, engine: Engine) -> AnyArray:
         result: HostArray | None = self.array
-        if self._result.kind is Kind.LOCKED and not may_lend_locked(self.tensor.nbytes):
-            # Other results have used up the allowance since this call was made.
+        if self._result.kind is Kind.LOCKED and self.tensor.nbytes > locked_room():
             result = np.empty(self.tensor.shape, self.tensor.dtype)
-            self.host_bytes = result.nbytes
         elif self._lends:
             self.lent = self._result
             result = lend_to_host(engine.pool, self._result, self.tensor)
         if result is None:
             return self._view(self._staging).copy()
-        if self.host_bytes:
+        if self.lent is not self._staging:
             engine.copier.copy(result, self._view(self._staging))
         return result
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from graphconv.errors import DeviceError
 from graphconv.kernels.target import Target
 from graphconv.scheduler.engine import Engine
+from graphconv.scheduler.lending import unlock_loans
 from graphconv.scheduler.process import refuse_if_forked
 from graphconv.scheduler.programs import RetargetError
 from graphconv.scheduler.shared_cache import SharedCache
@@ -61,6 +62,7 @@ class RuntimeState:
 
     def shut_down(self) -> list[threading.Thread]:
         """Once no run is left. Returns the threads to join."""
+        unlock_loans(self.engine.pool)
         self.plans.clear()
         self.engine.programs.clear()
         return self.planner.stop() + self.engine.stop_threads()

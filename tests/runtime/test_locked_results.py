@@ -5,6 +5,7 @@ import gc
 from unittest import mock
 
 import numpy as np
+import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -38,17 +39,19 @@ async def test_a_large_result_is_not_copied_and_outlives_the_runtime(locking):
     with copies() as copy:
         result = await locking.to_host(there)
     assert not copy.called
+    buffer = cl.Buffer.from_int_ptr(result.base.base._block.buffer.int_ptr)
     await locking.aclose()
+    assert buffer.reference_count == 1, "another would keep the context alive"
     assert_array_equal(result, ramp(1))
 
 
 async def test_results_past_the_allowance_are_copied(locking, monkeypatch):
-    held = sum(lending._locked_loans.values())
+    held = lending.MOST_LOCKED_BYTES - lending.locked_room()
     monkeypatch.setattr(lending, "MOST_LOCKED_BYTES", held + 3 * lending.LEAST_LOCKED_BYTES)
 
     def is_restored():
         gc.collect()
-        return sum(lending._locked_loans.values()) <= held
+        return lending.locked_room() >= 3 * lending.LEAST_LOCKED_BYTES
 
     there = [await locking.to_device(ramp(start)) for start in range(8)]
     for _ in range(2):  # dropping the results restores the allowance
@@ -59,6 +62,13 @@ async def test_results_past_the_allowance_are_copied(locking, monkeypatch):
         assert_array_equal(results, [ramp(start) for start in range(8)])
         del results, copy
         await until(is_restored)
+
+
+async def test_held_results_do_not_raise_what_a_call_needs(locking, monkeypatch):
+    monkeypatch.setattr(lending, "MOST_LOCKED_BYTES", 2 * lending.LEAST_LOCKED_BYTES)
+    there = await locking.to_device(ramp(0))
+    locking._state.engine.pool.limit = 2 * there.nbytes
+    assert_array_equal([await locking.to_host(there) for _ in range(4)], [ramp(0)] * 4)
 
 
 async def test_memory_that_is_freed_and_locked_again_gets_the_new_result(locking):
