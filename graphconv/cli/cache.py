@@ -66,3 +66,5 @@ def _import(file: str) -> None:
     except Error as error:
         raise Error(f"cannot import {file}: {error}") from None
     print(f"Tuning records imported: {count}")
+    if unused := sum(not record.is_current for record in records.list_records()):
+        print(f"Records for other kernels, which are not used: {unused}. Run find again for those.")

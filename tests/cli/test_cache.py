@@ -24,6 +24,13 @@ def test_records_are_shown_exported_cleared_and_imported(cli):
     assert cli("cache").out == shown
 
 
+def test_import_says_that_an_older_release_s_records_are_not_used(cli):
+    older = Path(__file__).parents[1] / "tuning" / "records_version_1.json"
+    status, out, _ = cli(f"cache import {older}")
+    assert status == 0
+    assert "imported: 1\nRecords for other kernels, which are not used: 1." in out
+
+
 def test_clear_removes_kernels_and_nothing_foreign(cli):
     KERNEL_STORE.put("key", bytes(2**20))
     foreign = KERNEL_STORE.folder / "notes.txt"
