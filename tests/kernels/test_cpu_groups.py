@@ -22,9 +22,9 @@ def config_for(gemm, target, splits=1):
     return groups_config(gemm, core_of(target.device, gemm.dtype), target, splits)
 
 
-def avx2_target():
+def target_of_width(width=8):
     target = serial.target()
-    return replace(target, device=replace(target.device, vector_width=8))
+    return replace(target, device=replace(target.device, vector_width=width))
 
 
 def layer(form, *, size=9, taps=3, batch=2, groups=5, channels=8, channels_last=True):
@@ -45,13 +45,17 @@ def layer(form, *, size=9, taps=3, batch=2, groups=5, channels=8, channels_last=
 @pytest.mark.parametrize(
     ("form", "dtype", "unit"),
     [
-        *((form, *kind) for form in Form for kind in ((FLOAT32, 8), (FLOAT16, 4))),
+        *((form, *kind) for form in Form for kind in ((FLOAT32, 8), (FLOAT32, 16), (FLOAT16, 4))),
         (Form.GATHER, INT8, 8),
     ],
     ids=str,
 )
 def test_random_cases_are_exact(form, dtype, unit):
-    rng, target, gathers = np.random.default_rng(1), avx2_target(), form is Form.GATHER
+    rng, target, gathers = (
+        np.random.default_rng(1),
+        target_of_width(max(unit, 8)),
+        form is Form.GATHER,
+    )
     checked = 0
     while checked < 40:
         case = random_case(
@@ -78,7 +82,7 @@ def test_random_cases_are_exact(form, dtype, unit):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_stays_in_its_group(form, value):
     # Long enough for the sums to fold twice, with few enough terms for a GPU's local memory.
-    case, target = layer(form, batch=24, taps=2), avx2_target()
+    case, target = layer(form, batch=24, taps=2), target_of_width()
     case.arrays = {name: abs(array) + 1 for name, array in case.arrays.items()}
     case.arrays["image"][40 * 11 + 13] = value
     assert 0 < (~np.isfinite(expected(case))).mean() < 0.2
@@ -87,7 +91,7 @@ def test_a_value_that_is_not_finite_stays_in_its_group(form, value):
 
 def test_a_long_sum_of_positive_terms_stays_accurate():
     case = layer(Form.CORRELATE, size=112, taps=1, batch=32, groups=2, channels=2)
-    rng, target = np.random.default_rng(2), avx2_target()
+    rng, target = np.random.default_rng(2), target_of_width()
     case.arrays = {name: rng.random(a.size, np.float32) for name, a in case.arrays.items()}
     got = computed(BACKEND, case, target, config_for(case.gemm, target))
     np.testing.assert_allclose(got, expected(case), rtol=2e-7)

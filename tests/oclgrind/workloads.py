@@ -89,6 +89,18 @@ def small_groups(target):
     yield run("backward_weights", 1, 36, 36, (3, 5), (2, 2), config=lambda _: f"{blocks}16")
 
 
+def wide_vectors(target):
+    target = replace(target, device=replace(target.device, vector_width=16))
+    run = partial(convolution, target, layout="NHWC")
+    blocks = "backend=cpu,rows=12,columns=64,depth=16"
+    for features in (47, 67):  # tiles of three vectors, and of four and one
+        sizes = (1, 5, features, (3, 3), (2, 1))
+        yield run("implicit_gemm", "forward", *sizes, bias=True, config=lambda _: blocks)
+    for direction in DIRECTIONS:
+        yield run("depthwise", direction, 1, 19, 19, (4, 5), (3, 3), groups=19, padding=1)
+    yield run("winograd", "forward", 1, 17, 19, (4, 4), (3, 3))
+
+
 def tensor_cores(target):
     dtype = "float32" if "tf32" in target.backend else "float16"
     run = partial(convolution, target, "implicit_gemm", layout="NHWC", padding=1, allow="tf32")
@@ -165,7 +177,7 @@ WORKLOADS = {
     f"{backend}-{family.__name__}": partial(family, target_for(backend))
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
-        (("cpu",), (measuring, small_groups)),
+        (("cpu",), (measuring, small_groups, wide_vectors)),
         (("mma",), (packing,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
     )

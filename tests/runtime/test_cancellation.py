@@ -183,8 +183,11 @@ def test_cancelling_at_random_moments_hurts_no_neighbour(sized, staged, loop, gi
     async def main():
         async with open_runtime(staged, memory_limit=4 << 20) as runtime:
             while len(cancelled) < wanted:
-                if rng.random() < 0.1:  # so that some calls are cancelled while they are planned
+                if (
+                    rng.random() < 0.1
+                ):  # so that some calls are cancelled while they are planned or built
                     runtime._state.plans.clear()
+                    runtime._state.engine.programs.clear()
                 async with anyio.create_task_group() as group:
                     for _ in range(8):
                         group.start_soon(victim, rng.choice(cases), rng.random() * pace[-1])

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from unittest import mock
 
 import numpy as np
@@ -119,20 +120,22 @@ async def test_a_dropped_device_result_is_not_reused_while_its_queue_still_reads
 async def test_memory_threads_and_caches_level_off(sized, monkeypatch):
     monkeypatch.setattr(state, "MAX_PLANS", 16)
     monkeypatch.setattr(convolutions, "MAX_PROBLEMS", 16)
-    whole, calls = case(batch=48), sized(960, 50_400)
+    ones, weights = np.ones((1, 2, 20_000), np.float32), np.ones((2, 2, 3), np.float32)
+    lengths = iter(np.random.default_rng(0).permutation(range(10_000, 20_000)))  # no repeats
 
-    async def measure_after(count):
-        for index in range(count):
-            batch = 1 + index // 10 % 48
-            y = await graphconv.forward(whole.x[:batch], whole.w, padding=1)
-            assert y[-1, -1, -1, -1] == whole.y[batch - 1, -1, -1, -1]
+    async def measure_after(shapes, repeats):
+        for length in islice(lengths, shapes):
+            for _ in range(repeats):
+                y = await graphconv.forward(ones[..., :length], weights)
+                assert (y.shape[-1], y[-1, -1, -1]) == (length - 2, 6)
         gc.collect()
-        return len(gc.get_objects()), runtime.stats()
+        # The collector stops tracking a tuple some passes after it was made, so those come and go.
+        return sum(type(found) is not tuple for found in gc.get_objects()), runtime.stats()
 
     threads = threading.active_count()
     async with open_runtime() as runtime:
-        objects, early = await measure_after(960)
-        more_objects, late = await measure_after(calls)
+        objects, early = await measure_after(70 * 16, 1)  # fills every cache
+        more_objects, late = await measure_after(sized(25, 315) * 16, sized(2, 10))
         assert more_objects - objects < 300
         assert late.pooled_bytes <= 1.5 * early.pooled_bytes
         assert late.programs_built == early.programs_built
