@@ -9,6 +9,7 @@ import numpy.typing as npt
 import pyopencl as cl
 
 from graphconv.scheduler.driver import Driver
+from graphconv.scheduler.page_lock import PageLock
 from graphconv.scheduler.process import keep_in_children
 from graphconv.scheduler.sub_buffers import SubBuffers
 
@@ -62,6 +63,7 @@ class Block:
         self.size = size
         self.allocated = False
         self.users = 0
+        self.lock: PageLock | None = None
         self.parts: dict[object, dict[str, cl.Buffer | None]] = {}
         """The tensors' buffers, for each executable that was bound to this block lately."""
         self.sub_buffers: SubBuffers | None = None
@@ -117,7 +119,9 @@ class Allocator:
             # NumPy asks for huge pages, and raises where PoCL would abort.
             block.host = _aligned_bytes(block.size)
             block.address = block.host.ctypes.data
-            if shared or kind is Kind.LOCKED:
+            if kind is Kind.LOCKED:
+                block.lock = PageLock(self._context, block.host)
+            elif shared:
                 block.buffer = cl.Buffer(self._context, flags.USE_HOST_PTR, hostbuf=block.host)
         block.allocated = True
 

@@ -90,11 +90,11 @@ def locked_room() -> int:
 
 
 def unlock_loans(closed: Pool) -> None:
-    """Results need only the memory, and their buffers would keep the context alive."""
+    """Results need only the memory, and their locks would keep the context alive."""
     for block, pool in _locked_loans.copy().items():
         if pool is closed:
             _locked_loans.pop(block, None)
-            del block.buffer
+            block.lock = None
 
 
 def lend_to_host(pool: Pool, block: Block, tensor: Tensor) -> HostArray:

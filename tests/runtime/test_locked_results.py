@@ -1,6 +1,7 @@
 """Large host results that a discrete device writes with no copy on the host."""
 
 import asyncio
+import ctypes
 import gc
 from unittest import mock
 
@@ -9,7 +10,7 @@ import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
 
-from graphconv.scheduler import lending, process
+from graphconv.scheduler import lending, page_lock, process
 from graphconv.scheduler.host_copy import HostCopier
 from tests.support.runtimes import open_runtime, run_script, until
 
@@ -39,10 +40,27 @@ async def test_a_large_result_is_not_copied_and_outlives_the_runtime(locking):
     with copies() as copy:
         result = await locking.to_host(there)
     assert not copy.called
-    buffer = cl.Buffer.from_int_ptr(result.base.base._block.buffer.int_ptr)
+    buffer = cl.Buffer.from_int_ptr(result.base.base._block.lock.handle)
+    assert buffer.reference_count == 2
+    key = id(result.base.base._block.host)
+    assert key in page_lock._held
     await locking.aclose()
     assert buffer.reference_count == 1, "another would keep the context alive"
+    assert key not in page_lock._held
     assert_array_equal(result, ramp(1))
+
+
+async def test_memory_that_cannot_be_locked_still_gets_the_result(locking):
+    refusing = mock.Mock(**{"clCreateBuffer.return_value": None})
+    with mock.patch.object(page_lock, "_library", return_value=refusing):
+        assert_array_equal(await locking.to_host(await locking.to_device(ramp(2))), ramp(2))
+        await locking.aclose()
+    assert refusing.clCreateBuffer.called
+    assert not refusing.clReleaseMemObject.called
+
+
+def test_locking_lets_other_threads_run():
+    assert not page_lock._library()._func_flags_ & ctypes._FUNCFLAG_PYTHONAPI
 
 
 async def test_results_past_the_allowance_are_copied(locking, monkeypatch):
