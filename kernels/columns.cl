@@ -56,12 +56,19 @@ INLINE Step step_at(const Job *job, index_t index) {
     return step;
 }
 
+/* Left alone, a CPU's compiler uses a gather instruction, which is several times slower on Zen. */
+#if GROUP > 1
+#define SINGLY(T, cells) cells
+#else
+#define SINGLY(T, cells) ((global const volatile STORAGE(T) *)cells)
+#endif
+
 /* Lanes past the last channel repeat it, which needs no branch. */
 INLINE loaded_t load_lanes(global const STORAGE(SOURCE) *cells, long stride, int lanes,
                            bool packets) {
     if (packets && lanes == WIDTH) return READ_PACKET(SOURCE, cells);
     PACKET(SOURCE, WIDTH) loaded;
-    EACH_LANE(i) loaded.lane[i] = cells[min(i, lanes - 1) * stride];
+    EACH_LANE(i) loaded.lane[i] = SINGLY(SOURCE, cells)[min(i, lanes - 1) * stride];
     return loaded.whole;
 }
 

@@ -50,6 +50,7 @@ _JOB = np.dtype(
     align=True,
 )
 _MOST_LANES = 8
+_FEW_LANES = 4
 _GPU_STEP_CLOCKS = 7
 """A compute unit's least time for a work-item."""
 _GPU_TAP_CLOCKS = {"im2col": (3, 12), "col2im": (2, 4)}
@@ -94,6 +95,8 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
     itemsize = job.columns.tensor.dtype.itemsize
     widest = VECTOR_BYTES // itemsize if group > 1 else cpu_width(target, job.columns.tensor.dtype)
     width = min(widest, _MOST_LANES)
+    if group == 1 and job.channels <= _FEW_LANES:  # a CPU loads the idle lanes one by one too
+        width = min(width, _FEW_LANES)
     steps = 1 if group > 1 else _CPU_STEPS
     packets = ceil_div(job.channels, width)
     pixels = [window.positions if to_columns else window.size for window in job.windows]
