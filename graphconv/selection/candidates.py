@@ -27,6 +27,9 @@ from graphconv.solvers.tiles import most_tiles
 
 _MARGIN = 0.999
 """A later solver must win by more than rounding."""
+_LARGE_WORKSPACE_BYTES = 1 << 30
+_LARGE_WORKSPACE_PENALTY = 1.05
+"""So that a near tie between estimates does not cost gigabytes."""
 _PROBED_SLICES = 3
 _MOST_MODELLED_TILES = 256
 _TYPICAL_BATCHES = ((range(2, 16), 8), (range(16, 65), 32))
@@ -152,9 +155,15 @@ def _fastest(request: Request, solvers: Sequence[Solver]) -> Choice | None:
     for solver in _contenders(request, solvers):
         if best:
             is_later = solvers.index(solver) > solvers.index(best.solver)
-            budget_s = best.time_s * _MARGIN if is_later else best.time_s / _MARGIN
-        best = best_fit(request, solver, budget_s) or best
+            budget_s = _price_s(best) * _MARGIN if is_later else _price_s(best) / _MARGIN
+        choice = best_fit(request, solver, budget_s)
+        if choice and _price_s(choice) < budget_s:
+            best = choice
     return best
+
+
+def _price_s(choice: Choice) -> float:
+    return choice.time_s * (1 if choice.fits(_LARGE_WORKSPACE_BYTES) else _LARGE_WORKSPACE_PENALTY)
 
 
 def _contenders(request: Request, solvers: Sequence[Solver]) -> list[Solver]:

@@ -181,6 +181,23 @@ def test_a_tight_limit_keeps_as_many_splits_as_fit():
     assert tight.gemms[0][1].splits == full.gemms[0][1].splits // 4 > 1
 
 
+def test_gigabytes_of_workspace_are_spent_only_on_a_real_gain():
+    def choices(channels, features, size, taps, **geometry):
+        sizes = (channels, features, (size, size), (taps, taps))
+        problem = make_problem("backward_weights", 1280, *sizes, **geometry)
+        solvers = (None, "implicit_gemm", "implicit_gemm_nhwc")
+        chosen, direct, copying = (choose(problem, HOPPER, solver=s, allow="tf32") for s in solvers)
+        assert direct.workspace_bytes < 2**30 < copying.workspace_bytes
+        return chosen.solver.name, direct.time_s / copying.time_s
+
+    solver, gain = choices(3, 64, 224, 7, stride=2, padding=3)
+    assert 1 < gain < 1.05
+    assert solver == "implicit_gemm"
+    solver, gain = choices(64, 64, 56, 3, padding=1)
+    assert gain > 1.05
+    assert solver == "implicit_gemm_nhwc"
+
+
 @pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
 def test_huge_problems_are_planned_within_the_largest_allocation(target):
     many_pixels = make_problem("forward", 5, 1, 1, (2**15, 2**15), (3, 3), "float16")
