@@ -27,17 +27,22 @@ class Steps(NamedTuple):
     loads: float
     clipped_loads: float
     transposed_vectors: float
+    """In units of eight lanes, since wider vectors take more shuffles on fewer ports."""
     ragged_vectors: float
     scattered_elements: float
     prefetched_vectors: float
     evicted_positions: float
     """Whose cache lines an earlier group read too long ago."""
+    page_jumps: float
+    """Of a tile that reads its left operand in place, from one term to the next."""
     items: float
     memory_bytes: float
 
 
-CYCLES = Steps(0.365, 4.5, 27, 80, 4.2, 3, 1.1, 6, 1.7, 0.2, 80, 1200, 0.044)
-"""Of the base clock that OpenCL reports. Fitted to timings of varied layers on a Zen 3 core."""
+CYCLES = Steps(0.365, 4.5, 27, 80, 4.2, 3, 1.1, 6, 1.7, 0.2, 80, 25, 1200, 0.044)
+"""Of the base clock that OpenCL reports. Fitted to timings of varied layers on a Zen 3 core,
+except for the page jumps, which were timed on Ice Lake."""
+_PAGE_BYTES = 4096
 
 
 def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> Steps:
@@ -86,15 +91,26 @@ def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> 
         tile_rows=tile_rows * slices * column_blocks,
         loads=loads,
         clipped_loads=clipped,
-        transposed_vectors=row_blocks * vectors * depth * right.along_depth,
+        transposed_vectors=row_blocks * vectors * depth * right.along_depth * core.width / 8,
         ragged_vectors=stored * min(2 * ragged + narrow / vectors, 1),
         scattered_elements=rows * columns * parts * ragged,
         prefetched_vectors=prefetched,
         evicted_positions=gemm.position_count * evicted,
+        page_jumps=tile_rows * column_blocks * depth * _page_jump_share(gemm, product),
         items=row_blocks * column_blocks * parts,
         memory_bytes=gemm.traffic_bytes / gemm.groups,
     )
     return Steps(*(gemm.groups * count for count in steps))
+
+
+def _page_jump_share(gemm: Gemm, product: Product) -> float:
+    left, terms = product.left, 1
+    if left.in_place and left.prefetched:
+        for digit in product.depth.digits:
+            if abs(digit.strides[left.view]) * gemm.dtype.itemsize >= _PAGE_BYTES:
+                return 1 / max(terms, 1)
+            terms *= digit.count
+    return 0
 
 
 def _units(count: int, block: int, unit: int) -> int:

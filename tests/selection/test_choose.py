@@ -181,6 +181,17 @@ def test_a_tight_limit_keeps_as_many_splits_as_fit():
     assert tight.gemms[0][1].splits == full.gemms[0][1].splits // 4 > 1
 
 
+def test_a_cpu_avoids_a_page_for_every_term_and_transposes_for_three_rows():
+    target = Target(replace(AVX512_CPU, compute_units=2))
+    deep = make_problem("backward_data", 16, 512, 512, (14, 14), (3, 3), stride=2, padding=1)
+    stem = make_problem(
+        "backward_data", 16, 3, 64, (224, 224), (7, 7), stride=2, padding=3, layout="NHWC"
+    )
+    assert choose(stem, target).solver.name == "gemm_col2im"
+    assert choose(deep, target).solver.name == "implicit_gemm_nhwc"
+    assert choose(deep, target, solver="implicit_gemm").time_s > 1.1 * choose(deep, target).time_s
+
+
 def test_gigabytes_of_workspace_are_spent_only_on_a_real_gain():
     def choices(channels, features, size, taps, **geometry):
         sizes = (channels, features, (size, size), (taps, taps))
