@@ -19,7 +19,7 @@ from graphconv.api.runtime import Runtime
 from graphconv.errors import DeviceError, Error, ProblemError, SolverError, WorkspaceError
 from graphconv.graph.dataflow import GraphTensor
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.device_choice import devices
+from graphconv.scheduler.device.choice import devices
 from graphconv.selection.solution import Solution
 
 __all__ = [

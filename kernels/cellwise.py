@@ -19,7 +19,7 @@ from graphconv.kernels.strided import (
     memory_time_s,
 )
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, TaskGraph, Tensor, read, write
+from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
 
 _CPU_RUN = 8192
 

@@ -17,7 +17,7 @@ from graphconv.kernels.strided import (
     packet_width,
 )
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, TaskGraph, Tensor, read, write
+from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
 
 _JOB = np.dtype(
     [

@@ -23,7 +23,7 @@ from graphconv.kernels.strided import (
 )
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import Argument, Node, read, write
+from graphconv.scheduler.plan.tasks import Argument, Node, read, write
 
 VIEW = np.dtype(
     [*((name, "i8") for name in ("offset", "outer", "group", "channel")), ("axis", "i8", MAX_RANK)]

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)

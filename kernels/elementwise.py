@@ -28,7 +28,7 @@ from graphconv.kernels.strided import (
     walk_fields,
 )
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, TaskGraph, Tensor, read, update, write
+from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, update, write
 
 _JOB = np.dtype(
     [

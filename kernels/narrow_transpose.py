@@ -20,7 +20,7 @@ from graphconv.kernels.strided import (
     walk_fields,
 )
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, read, write
+from graphconv.scheduler.plan.tasks import Node, read, write
 
 _JOB = np.dtype(
     [

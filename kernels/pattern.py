@@ -9,7 +9,16 @@ from graphconv.kernels.divisor import ceil_div, round_up
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, KERNEL_NAMES
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Argument, Node, Role, TaskGraph, Tensor, read, update, write
+from graphconv.scheduler.plan.tasks import (
+    Argument,
+    Node,
+    Role,
+    TaskGraph,
+    Tensor,
+    read,
+    update,
+    write,
+)
 
 _ROUNDING = {FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8}
 """The comparison is in float32, so only narrower types round."""

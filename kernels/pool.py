@@ -12,7 +12,7 @@ from graphconv.kernels.source import program
 from graphconv.kernels.strided import cpu_width, group_size, is_wide, memory_time_s, packet_width
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import Node, TaskGraph, Tensor, read, write
+from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
 
 _AXES = 3
 _JOB = np.dtype(

@@ -15,7 +15,7 @@ from graphconv.kernels.source import program
 from graphconv.kernels.strided import VECTOR_BYTES, group_size, memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import Node, read, update
+from graphconv.scheduler.plan.tasks import Node, read, update
 
 MAX_TERMS = 1024
 """The direct sum is not blocked."""

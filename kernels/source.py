@@ -4,7 +4,7 @@ import re
 from functools import cache
 from importlib.resources import files
 
-from graphconv.scheduler.tasks import Program
+from graphconv.scheduler.plan.tasks import Program
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 

@@ -11,7 +11,7 @@ from graphconv.kernels.source import program
 from graphconv.kernels.strided import RAW_NAMES, group_size, memory_time_s, packet_width
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import Node, Tensor, read, write
+from graphconv.scheduler.plan.tasks import Node, Tensor, read, write
 
 MAX_CELLS = 2**30
 

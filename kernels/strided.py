@@ -9,7 +9,7 @@ import numpy as np
 
 from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import DType, Part, Tensor
+from graphconv.scheduler.plan.tasks import DType, Part, Tensor
 
 MAX_DIMENSIONS = 7
 MAX_MERGED = 2**30

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from graphconv.scheduler.device_info import DeviceInfo
+from graphconv.scheduler.plan.device_info import DeviceInfo
 
 _FALLBACK_CLOCK_MHZ = 1500
 

@@ -24,7 +24,7 @@ from graphconv.kernels.strided import (
 )
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import Node, Tensor, read, write
+from graphconv.scheduler.plan.tasks import Node, Tensor, read, write
 
 MAX_WINDOW = 256
 """Taps times channels, along the last axis."""

@@ -16,7 +16,7 @@ from graphconv.kernels.source import program
 from graphconv.kernels.strided import group_size
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import Node, read, write
+from graphconv.scheduler.plan.tasks import Node, read, write
 
 _WINDOW = np.dtype(
     [

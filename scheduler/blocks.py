@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
-from graphconv.scheduler.driver import Driver
+from graphconv.scheduler.device.driver import Driver
+from graphconv.scheduler.device.process import keep_in_children
 from graphconv.scheduler.page_lock import PageLock
-from graphconv.scheduler.process import keep_in_children
 from graphconv.scheduler.sub_buffers import SubBuffers
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]

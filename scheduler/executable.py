@@ -13,15 +13,15 @@ import pyopencl as cl
 from graphconv.errors import DeviceError
 from graphconv.scheduler.bare_launch import BareLaunch, is_available
 from graphconv.scheduler.blocks import Block, Kind, Need
-from graphconv.scheduler.compiler import BuildError
-from graphconv.scheduler.driver import Driver
+from graphconv.scheduler.device.compiler import BuildError
+from graphconv.scheduler.device.driver import Driver
+from graphconv.scheduler.device.process import keep_in_children
+from graphconv.scheduler.device.programs import Programs, RetargetError, make_kernel
+from graphconv.scheduler.plan.schedule import Schedule, Step
+from graphconv.scheduler.plan.tasks import Access, Node, Role
 from graphconv.scheduler.pool import Pool
-from graphconv.scheduler.process import keep_in_children
-from graphconv.scheduler.programs import Programs, RetargetError, make_kernel
-from graphconv.scheduler.schedule import Schedule, Step
 from graphconv.scheduler.slots import slots_of
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.tasks import Access, Node, Role
 
 Buffers: TypeAlias = Mapping[str, Any]
 """What a kernel takes for each tensor: a buffer, a shared pointer, or None if it is empty."""

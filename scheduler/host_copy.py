@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from graphconv.scheduler.process import usable_cores
+from graphconv.scheduler.device.process import usable_cores
 from graphconv.scheduler.workers import Workers
 
 HostArray: TypeAlias = npt.NDArray[Any]

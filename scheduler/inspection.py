@@ -12,8 +12,8 @@ from graphconv.scheduler.blocks import Block, Kind
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.plan.tasks import Node, Role, Tensor
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.tasks import Node, Role, Tensor
 from graphconv.scheduler.work import Work, copy_buffer
 
 POISON = 0xFF

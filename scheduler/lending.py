@@ -9,11 +9,11 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.scheduler.blocks import Block, Kind
+from graphconv.scheduler.device.process import is_forked
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.host_copy import HostArray, LastingMemory
+from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.scheduler.pool import Pool
-from graphconv.scheduler.process import is_forked
-from graphconv.scheduler.tasks import Tensor
 
 LEAST_LOCKED_BYTES = 1 << 20
 MOST_LOCKED_BYTES = 1 << 30

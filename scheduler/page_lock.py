@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
-from graphconv.scheduler.process import is_forked
+from graphconv.scheduler.device.process import is_forked
 
 _held: dict[int, object] = {}
 """Freed while locked, memory would leave its addresses to pages that the device never writes."""

@@ -12,8 +12,8 @@ from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import HostArray, is_revocable
 from graphconv.scheduler.lending import is_worth_locking, lend_to_device, lend_to_host, locked_room
+from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.tasks import Tensor
 
 AnyArray: TypeAlias = HostArray | Array
 

@@ -16,11 +16,11 @@ from pyopencl.array import Array
 from graphconv.errors import DeviceError
 from graphconv.scheduler.blocks import Kind, rounded_up
 from graphconv.scheduler.dependencies import follow_callers
+from graphconv.scheduler.device.process import keep_for_ever
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.interrupts import uninterrupted
 from graphconv.scheduler.pool import Claim
 from graphconv.scheduler.ports import AnyArray, Port
-from graphconv.scheduler.process import keep_for_ever
 from graphconv.scheduler.stream import Stream, Timing
 from graphconv.scheduler.waiting import block_until_done, wait, wait_uninterrupted
 from graphconv.scheduler.work import Work

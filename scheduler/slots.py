@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import le
 from typing import NamedTuple, TypeAlias
 
-from graphconv.scheduler.schedule import Schedule
+from graphconv.scheduler.plan.schedule import Schedule
 
 Progress: TypeAlias = tuple[int, ...]
 """For each queue, the index of a step on it, or -1."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from graphconv.scheduler.schedule import Schedule
+from graphconv.scheduler.plan.schedule import Schedule
 
 
 @dataclass(frozen=True)

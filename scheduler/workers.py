@@ -15,8 +15,8 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from graphconv.errors import DeviceError
+from graphconv.scheduler.device.process import is_forked
 from graphconv.scheduler.interrupts import uninterrupted
-from graphconv.scheduler.process import is_forked
 
 P = ParamSpec("P")
 T = TypeVar("T")

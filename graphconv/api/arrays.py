@@ -12,8 +12,8 @@ from graphconv.errors import ProblemError
 from graphconv.kernels.dtypes import BFLOAT16
 from graphconv.problem.options import Shape
 from graphconv.scheduler.host_copy import HostArray
+from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.ports import AnyArray
-from graphconv.scheduler.tasks import DType
 
 
 def as_array(name: str, value: Any) -> AnyArray:

@@ -13,6 +13,7 @@ from graphconv.kernels.copy import emit_copy
 from graphconv.kernels.strided import MAX_DIMENSIONS, Strided, dense_strides
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import is_revocable
+from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from graphconv.scheduler.ports import (
     AnyArray,
     BorrowedInput,
@@ -24,7 +25,6 @@ from graphconv.scheduler.ports import (
     StagedInput,
     StridedOperand,
 )
-from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
 from graphconv.scheduler.waiting import is_blocking, wait
 
 _RAW_TYPES = {4: np.int32, 2: np.float16, 1: np.int8}

@@ -28,7 +28,7 @@ from graphconv.kernels.target import Target
 from graphconv.problem import options as checks
 from graphconv.problem.options import Layout, Padding, PerAxis
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.waiting import checkpoint
 
 MAX_PROBLEMS = 4096

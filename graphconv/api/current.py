@@ -11,8 +11,8 @@ from graphconv.api.arrays import common_context
 from graphconv.api.runtime import Runtime, entered
 from graphconv.errors import ProblemError
 from graphconv.problem.options import shown
+from graphconv.scheduler.device.process import refuse_if_forked
 from graphconv.scheduler.host_copy import HostArray
-from graphconv.scheduler.process import refuse_if_forked
 
 MAX_KEPT = 8
 

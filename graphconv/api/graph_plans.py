@@ -16,9 +16,9 @@ from graphconv.graph.lowering import Passes, lower
 from graphconv.graph.passes import drop_unused
 from graphconv.graph.task_passes import with_constants
 from graphconv.kernels.target import Target
+from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.inspection import DebugReport
-from graphconv.scheduler.programs import RetargetError
-from graphconv.scheduler.tasks import TaskGraph
+from graphconv.scheduler.plan.tasks import TaskGraph
 from graphconv.scheduler.waiting import wait
 
 _AS_WRITTEN = Passes(fuse=False, transposes=False, constants=False)

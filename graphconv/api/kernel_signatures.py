@@ -8,8 +8,8 @@ import pyopencl as cl
 
 from graphconv.errors import ProblemError
 from graphconv.graph.dataflow import UserKernel
-from graphconv.scheduler.programs import make_kernel
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.device.programs import make_kernel
+from graphconv.scheduler.plan.tasks import DType
 
 _SPACES = cl.kernel_arg_address_qualifier
 _TENSOR = "a tensor"

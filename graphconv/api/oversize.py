@@ -17,7 +17,7 @@ from graphconv.kernels.dtypes import accumulator
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.host_copy import HostArray, is_revocable
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.waiting import wait, wait_uninterrupted
 
 _BATCHED = ("x", "y", "dx", "dy")

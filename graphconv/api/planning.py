@@ -21,7 +21,7 @@ from graphconv.graph.dataflow import Convolve
 from graphconv.kernels.target import Target
 from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.waiting import checkpoint, wait
 from graphconv.selection.records import generation
 from graphconv.selection.solution import Solution

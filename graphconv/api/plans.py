@@ -18,10 +18,10 @@ from graphconv.errors import ProblemError
 from graphconv.problem.options import Shape, shown
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.inspection import CheckedWork, DebugReport, DebugWork
+from graphconv.scheduler.plan.schedule import Buffer
+from graphconv.scheduler.plan.tasks import DType, Role, TaskGraph
 from graphconv.scheduler.ports import AnyArray, Port
 from graphconv.scheduler.run import Run
-from graphconv.scheduler.schedule import Buffer
-from graphconv.scheduler.tasks import DType, Role, TaskGraph
 from graphconv.scheduler.waiting import checkpoint
 from graphconv.scheduler.work import GraphWork, Work
 from graphconv.selection.solution import Solution

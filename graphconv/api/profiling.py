@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyopencl as cl
 
-from graphconv.scheduler.schedule import Schedule, make_schedule
+from graphconv.scheduler.plan.schedule import Schedule, make_schedule
+from graphconv.scheduler.plan.tasks import TaskGraph
 from graphconv.scheduler.stream import Timing
-from graphconv.scheduler.tasks import TaskGraph
 from graphconv.scheduler.timeline import NodeTime, RunTimes
 
 if TYPE_CHECKING:

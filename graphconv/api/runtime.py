@@ -19,11 +19,11 @@ from graphconv.errors import DeviceError, ProblemError
 from graphconv.kernels.gemm.backends import BACKENDS
 from graphconv.kernels.target import Target
 from graphconv.problem.options import one_of, shown
-from graphconv.scheduler.device_choice import DeviceSpec, candidates, open_device
+from graphconv.scheduler.device.choice import DeviceSpec, candidates, open_device
+from graphconv.scheduler.device.process import is_forked, refuse_if_forked
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.interrupts import uninterrupted
-from graphconv.scheduler.process import is_forked, refuse_if_forked
 from graphconv.scheduler.waiting import checkpoint, run_blocking, wait
 from graphconv.scheduler.workers import Workers
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from graphconv.errors import DeviceError
 from graphconv.kernels.target import Target
+from graphconv.scheduler.device.process import refuse_if_forked
+from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.lending import unlock_loans
-from graphconv.scheduler.process import refuse_if_forked
-from graphconv.scheduler.programs import RetargetError
 from graphconv.scheduler.shared_cache import SharedCache
 from graphconv.scheduler.workers import Workers
 

@@ -8,7 +8,7 @@ from graphconv.api.plans import Arrays, Plan
 from graphconv.api.state import RuntimeState
 from graphconv.kernels.source import program
 from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.tasks import Node, TaskGraph
+from graphconv.scheduler.plan.tasks import Node, TaskGraph
 from graphconv.scheduler.waiting import wait
 from graphconv.scheduler.work import TimedWork
 

@@ -7,9 +7,9 @@ from graphconv.api.binding import input_port, output_port
 from graphconv.api.profiling import Record, active_profiles, add_record
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
+from graphconv.scheduler.plan.tasks import Role, Tensor
 from graphconv.scheduler.ports import AnyArray
 from graphconv.scheduler.run import Run
-from graphconv.scheduler.tasks import Role, Tensor
 from graphconv.scheduler.work import CopyWork
 
 

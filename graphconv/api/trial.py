@@ -16,13 +16,13 @@ from graphconv.errors import DeviceError
 from graphconv.kernels.dtypes import INT32
 from graphconv.kernels.pattern import emit_comparison, emit_pattern
 from graphconv.scheduler.blocks import Block
+from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.inspection import POISON
+from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph
 from graphconv.scheduler.ports import DeviceResult
-from graphconv.scheduler.programs import RetargetError
 from graphconv.scheduler.run import Run
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.tasks import Access, Role, TaskGraph
 from graphconv.scheduler.waiting import run_blocking
 from graphconv.scheduler.work import GraphWork
 from graphconv.scheduler.workers import is_exiting

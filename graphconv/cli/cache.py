@@ -7,8 +7,8 @@ from graphconv.cli.status import Status
 from graphconv.cli.terminal import print_table, printable
 from graphconv.errors import Error, ProblemError
 from graphconv.problem.arguments import quoted
-from graphconv.scheduler.disk_cache import cache_root
-from graphconv.scheduler.programs import KERNEL_STORE
+from graphconv.scheduler.device.disk_cache import cache_root
+from graphconv.scheduler.device.programs import KERNEL_STORE
 from graphconv.selection import records
 from graphconv.selection.record_format import Record
 

@@ -12,7 +12,7 @@ from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, 
 from graphconv.problem.command import problem_of
 from graphconv.problem.flags import FLAGS, Settings
 from graphconv.problem.options import channels_first
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 
 Array = NDArray[Any]
 

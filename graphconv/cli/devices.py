@@ -10,8 +10,8 @@ from graphconv.errors import DeviceError, ProblemError
 from graphconv.kernels.gemm.backends import native_backends
 from graphconv.kernels.target import Target
 from graphconv.problem.arguments import quoted
-from graphconv.scheduler.device_choice import candidates, devices, open_device, unusable_reason
-from graphconv.scheduler.device_info import describe
+from graphconv.scheduler.device.choice import candidates, devices, open_device, unusable_reason
+from graphconv.scheduler.device.description import describe
 
 _HEADER = ("index", "default", "name", "kind", "driver", "units", "memory", "back ends")
 

@@ -15,7 +15,7 @@ from graphconv.problem.accuracy import error_limit
 from graphconv.problem.options import Shape, channels_first
 from graphconv.problem.problem import Problem
 from graphconv.problem.reference import reference, reference_bias_gradient
-from graphconv.scheduler.tasks import DType, TaskGraph
+from graphconv.scheduler.plan.tasks import DType, TaskGraph
 from graphconv.selection.candidates import Choice
 from graphconv.selection.choose import choose, choose_bias_gradient
 from graphconv.selection.request import solver_named

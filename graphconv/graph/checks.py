@@ -14,7 +14,7 @@ from graphconv.kernels.window import Window
 from graphconv.problem import options
 from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, check_limit
 from graphconv.problem.options import Shape, is_sequence, shown
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 
 MAX_AXES = MAX_DIMENSIONS - 1
 

@@ -10,7 +10,7 @@ import numpy as np
 from graphconv.kernels.window import Window
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import DType, Program
+from graphconv.scheduler.plan.tasks import DType, Program
 from graphconv.selection.solution import SolverChoice
 
 TWIN_SUFFIX = ".nhwc"

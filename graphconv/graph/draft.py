@@ -8,7 +8,7 @@ from graphconv.graph import checks
 from graphconv.graph.dataflow import Convolve, Dataflow, GraphTensor, Operation
 from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 from graphconv.selection.solution import Allow, SolverChoice
 
 

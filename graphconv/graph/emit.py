@@ -15,7 +15,7 @@ from graphconv.kernels.pool import emit_pool
 from graphconv.kernels.strided import Strided, dense, memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.problem.options import channels_first, in_layout
-from graphconv.scheduler.tasks import Argument, Node, Role, TaskGraph, Tensor, read, write
+from graphconv.scheduler.plan.tasks import Argument, Node, Role, TaskGraph, Tensor, read, write
 from graphconv.solvers.bias_gradient import emit_bias_gradient
 
 _USER_KERNEL_S = 100e-6

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from graphconv.graph.dataflow import Dataflow, UserKernel
-from graphconv.scheduler.tasks import Program
+from graphconv.scheduler.plan.tasks import Program
 
 _GAP = r"(?:[ \t]|/\*.*?\*/)*"
 _INCLUDE = re.compile(

@@ -21,8 +21,8 @@ from graphconv.graph.task_passes import drop_unused_nodes, hoist_constants, shar
 from graphconv.graph.templates import Templates
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.schedule import minimum_workspace
-from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.schedule import minimum_workspace
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build_from_text
 from graphconv.selection.choose import choose
 from graphconv.selection.request import (

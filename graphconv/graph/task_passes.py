@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphconv.scheduler.tasks import Access, Node, Role, TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import Access, Node, Role, TaskGraph, Tensor
 
 USER_KIND = "kernel"
 _SETUP_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from graphconv.graph.packing import PackingBuilder
 from graphconv.graph.task_passes import rebound
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from graphconv.selection.candidates import Choice
 from graphconv.selection.choose import choose, emit_choice
 from graphconv.selection.solution import SolverChoice

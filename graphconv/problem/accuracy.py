@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 
 _EXACT = 1e-12
 """One int32 cell that is off by one already exceeds `WORST_CELL_FACTOR` times this."""

@@ -10,7 +10,7 @@ import numpy as np
 from graphconv.errors import ProblemError
 from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.problem.limits import MAX_EXTENT
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 
 Shape: TypeAlias = tuple[int, ...]
 PerAxis: TypeAlias = int | Sequence[int]

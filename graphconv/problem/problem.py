@@ -11,7 +11,7 @@ from graphconv.kernels.dtypes import INT8, INT32
 from graphconv.problem import options
 from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, MAX_PIXELS, MAX_TILES, check_limit
 from graphconv.problem.options import Layout, Padding, PerAxis, Shape, channels_first, in_layout
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
 

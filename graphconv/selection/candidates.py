@@ -14,8 +14,8 @@ from graphconv.kernels.gemm.backends import has_copy_engine, has_tensor_cores
 from graphconv.kernels.gemm.lowering import tuning_configs
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.problem.options import shown
-from graphconv.scheduler.schedule import minimum_workspace
-from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.schedule import minimum_workspace
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.request import Request
 from graphconv.selection.solution import Solution
 from graphconv.solvers.builder import Builder, Tally, TooSlowError

@@ -11,7 +11,7 @@ from graphconv.kernels.target import Target
 from graphconv.problem import options
 from graphconv.problem.options import Layout, Shape
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import TaskGraph, Tensor
 from graphconv.selection.candidates import Choice, build_from_text, default_choice, least_workspace
 from graphconv.selection.request import (
     Request,

@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from graphconv.errors import Error
-from graphconv.scheduler.disk_cache import DiskCache
+from graphconv.scheduler.device.disk_cache import DiskCache
 from graphconv.selection.record_format import VERSION, Key, Record, format_records, parse_records
 
 RECORD_STORE = DiskCache("tuning", VERSION)

@@ -15,7 +15,7 @@ from graphconv.kernels.dtypes import FLOAT64
 from graphconv.kernels.target import Target
 from graphconv.problem.options import one_of, shown
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import DType, Role, Tensor
+from graphconv.scheduler.plan.tasks import DType, Role, Tensor
 from graphconv.selection.solution import Allow, Solution
 from graphconv.solvers.convolution import Convolution, convolution_of
 from graphconv.solvers.registry import SOLVERS, lookup

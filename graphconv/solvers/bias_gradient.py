@@ -9,7 +9,7 @@ from graphconv.kernels.dtypes import INT8
 from graphconv.kernels.target import Target
 from graphconv.problem import options
 from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, check_limit
-from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 
 
 def gradient_tensors(shape: Any, dtype: Any, layout: str) -> tuple[Tensor, Tensor]:

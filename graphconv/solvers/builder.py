@@ -15,7 +15,7 @@ from graphconv.kernels.gemm.lowering import GemmPolicy, strided
 from graphconv.kernels.gemm.simplify import simplified
 from graphconv.kernels.gemm.spec import Gemm, View
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import DType, Node, TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph, Tensor
 from graphconv.solvers.config import SolverConfig
 from graphconv.solvers.convolution import Convolution
 

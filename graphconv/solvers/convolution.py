@@ -12,7 +12,7 @@ from graphconv.kernels.strided import dense_strides
 from graphconv.kernels.window import Window
 from graphconv.problem.options import Shape, channels_first
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.tasks import DType, Tensor
+from graphconv.scheduler.plan.tasks import DType, Tensor
 
 _RESULTS = {"forward": "y", "backward_data": "x", "backward_weights": "w"}
 _SWAPPED = {"forward": "backward_data", "backward_data": "forward"}

@@ -13,7 +13,7 @@ from graphconv.kernels.spread import MAX_CELLS, spread_node
 from graphconv.kernels.strided import gpu_style
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution

@@ -11,7 +11,7 @@ from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cor
 from graphconv.kernels.strided import Strided
 from graphconv.kernels.target import Target
 from graphconv.problem.limits import MAX_EXTENT
-from graphconv.scheduler.tasks import Tensor
+from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from graphconv.kernels.gemm.spec import View
 from graphconv.problem.options import Shape
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution
 

@@ -14,7 +14,7 @@ from graphconv.kernels.strided import dense_strides
 from graphconv.kernels.unfold import MAX_WINDOW, unfold_node
 from graphconv.kernels.window import Window
 from graphconv.problem.limits import MAX_EXTENT
-from graphconv.scheduler.tasks import Tensor
+from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm

@@ -17,7 +17,7 @@ from graphconv.kernels.winograd.transform import (
     points_shape,
     transform_node,
 )
-from graphconv.scheduler.tasks import Node
+from graphconv.scheduler.plan.tasks import Node
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution

@@ -22,7 +22,7 @@ from graphconv.kernels.gemm.spec import MAX_RANK, View
 from graphconv.kernels.source import program
 from graphconv.kernels.strided import Strided, memory_time_s
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Argument, Node, TaskGraph, read, write
+from graphconv.scheduler.plan.tasks import Argument, Node, TaskGraph, read, write
 
 _AXIS = np.dtype(
     [

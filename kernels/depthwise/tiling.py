@@ -16,7 +16,7 @@ from graphconv.kernels.strided import (
 )
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
-from graphconv.scheduler.tasks import Tensor
+from graphconv.scheduler.plan.tasks import Tensor
 
 _SLIDING_TAPS = (3, 5, 7)
 _BLOCK_TERMS = 1024

@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import TaskGraph
+from graphconv.scheduler.plan.tasks import TaskGraph
 
 
 @dataclass(frozen=True, kw_only=True)

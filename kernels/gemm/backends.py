@@ -9,7 +9,7 @@ from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.tasks import DType
 
 _NAMES = ("wgmma", "wgmma_tf32", "mma", "portable", "cpu")
 

@@ -17,7 +17,7 @@ from graphconv.kernels.gemm.cpu_product import (
 )
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import TaskGraph
+from graphconv.scheduler.plan.tasks import TaskGraph
 
 _STRIP_VECTORS = 4096
 """The packed right operand: a quarter of the L2 cache that is usual at each vector width."""

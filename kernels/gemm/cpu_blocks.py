@@ -8,8 +8,8 @@ from graphconv.kernels.divisor import ceil_div, round_up
 from graphconv.kernels.dtypes import accumulator
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.cpu_product import TILE_ROWS, Product
-from graphconv.scheduler.device_info import DeviceInfo
-from graphconv.scheduler.tasks import DType
+from graphconv.scheduler.plan.device_info import DeviceInfo
+from graphconv.scheduler.plan.tasks import DType
 
 FOLD_SLICES = 64
 _MOST_LOCAL_BYTES = 512 * 1024

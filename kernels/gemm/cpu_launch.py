@@ -22,7 +22,7 @@ from graphconv.kernels.gemm.cpu_product import (
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm, Phase
 from graphconv.kernels.source import program
-from graphconv.scheduler.tasks import Argument, DType, Node, Program, read, update, write
+from graphconv.scheduler.plan.tasks import Argument, DType, Node, Program, read, update, write
 
 _DIGITS = MAX_RANK + 1
 _UNIT_DIGIT = Digit(Extent.ONE, 1, (0, 0, 0))

@@ -11,7 +11,7 @@ from graphconv.kernels.dtypes import KERNEL_NAMES
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, Phase, View
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Argument, DType, read, update, write
+from graphconv.scheduler.plan.tasks import Argument, DType, read, update, write
 
 _VIEW = np.dtype(
     [*((name, "i8") for name in ("offset", "outer", "group", "channel")), ("axis", "i8", MAX_RANK)],

@@ -10,7 +10,7 @@ from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, accumulator
 from graphconv.kernels.gemm.backend import Backend, Config
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Program
+from graphconv.scheduler.plan.tasks import Program
 
 HOPPER = (9, 0)
 HOPPER_LOCAL_BYTES = 227 * 1024

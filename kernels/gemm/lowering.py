@@ -16,7 +16,7 @@ from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_
 from graphconv.kernels.gemm.spec import Gemm, View
 from graphconv.kernels.strided import Strided, memory_time_s
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import TaskGraph, Tensor
 
 _VECTOR = 8
 """Strides that are multiples of this stay so in a split's parts."""

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
-from graphconv.scheduler.tasks import DType, Part, Tensor
+from graphconv.scheduler.plan.tasks import DType, Part, Tensor
 
 MAX_RANK = 3
 MAX_PHASES = 9

@@ -17,7 +17,7 @@ from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_ax
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, Program, TaskGraph
+from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph
 
 MASK_BITS = 30
 _TILING = np.dtype(

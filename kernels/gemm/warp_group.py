@@ -6,7 +6,7 @@ from functools import cache
 
 from graphconv.kernels.gemm.gpu import HOPPER
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Program
+from graphconv.scheduler.plan.tasks import Program
 
 FIRST_DRIVER = 580
 """The oldest that was tested. Some older ones read a tensor map's strides in other units."""

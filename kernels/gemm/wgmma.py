@@ -16,7 +16,7 @@ from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm
 from graphconv.kernels.gemm.tensor_map import BLOCK, LINE_BYTES, MAP_BYTES, MAP_FIELDS
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, Program, TaskGraph, write
+from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph, write
 
 BLOCK_BYTES = BLOCK * LINE_BYTES
 MAX_STAGES = 8

@@ -15,7 +15,7 @@ from graphconv.kernels.gemm.spec import Gemm, View
 from graphconv.kernels.gemm.staged import StagedBackend, StagedConfig, table_bytes
 from graphconv.kernels.strided import Strided, memory_time_s
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Program, Role, TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import Program, Role, TaskGraph, Tensor
 
 _DEPTH = 32
 """One swizzled line."""

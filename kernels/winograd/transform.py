@@ -16,7 +16,7 @@ from graphconv.kernels.source import program
 from graphconv.kernels.strided import cpu_width, gpu_style, group_size, is_wide, memory_time_s
 from graphconv.kernels.target import Target
 from graphconv.kernels.winograd.cook_toom import Matrix
-from graphconv.scheduler.tasks import Access, DType, Node, Program, Tensor, read, write
+from graphconv.scheduler.plan.tasks import Access, DType, Node, Program, Tensor, read, write
 
 _VIEW = np.dtype([(name, "i8") for name in ("offset", "outer", "group", "channel")])
 _AXIS = np.dtype(

@@ -7,7 +7,7 @@ from graphconv.scheduler.dumps import labels
 from graphconv.scheduler.dumps.graph_picture import CHARACTER_WIDTH, clipped
 from graphconv.scheduler.dumps.markup import Markup, element, lines, svg
 from graphconv.scheduler.dumps.trace import lanes, spans
-from graphconv.scheduler.schedule import Schedule
+from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.timeline import RunTimes
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 84.0, 10.0, 40.0, 42.0

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from graphconv.scheduler.dumps import labels
-from graphconv.scheduler.schedule import Schedule
-from graphconv.scheduler.tasks import Role, Tensor
+from graphconv.scheduler.plan.schedule import Schedule
+from graphconv.scheduler.plan.tasks import Role, Tensor
 
 MOST_CONSTANTS = 8
 """A network's weights would crowd out its nodes, so with more than this none is drawn."""

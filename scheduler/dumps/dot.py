@@ -6,7 +6,7 @@ import subprocess
 from graphconv.errors import Error
 from graphconv.scheduler.dumps import labels
 from graphconv.scheduler.dumps.diagram import diagram
-from graphconv.scheduler.schedule import Schedule
+from graphconv.scheduler.plan.schedule import Schedule
 
 # Graphviz expands backslash codes and HTML entities even in quoted labels.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "<": "&lt;", ">": "&gt;"})

@@ -10,7 +10,7 @@ from graphconv.scheduler.dumps.page import page, schedule_html, timeline_html
 from graphconv.scheduler.dumps.record import schedule_json
 from graphconv.scheduler.dumps.tables import schedule_text, timeline_text
 from graphconv.scheduler.dumps.trace import chrome_trace
-from graphconv.scheduler.schedule import Schedule
+from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.timeline import RunTimes
 
 

@@ -7,7 +7,7 @@ from graphconv.scheduler.dumps.diagram import Arrow, Box, diagram
 from graphconv.scheduler.dumps.labels import printable
 from graphconv.scheduler.dumps.layout import Place, lay_out
 from graphconv.scheduler.dumps.markup import Markup, element, lines, svg
-from graphconv.scheduler.schedule import Schedule
+from graphconv.scheduler.plan.schedule import Schedule
 
 CHARACTER_WIDTH = 6.7  # of page.css's 11-pixel monospace type
 _LINE_HEIGHT = 14

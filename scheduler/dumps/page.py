@@ -14,8 +14,8 @@ from graphconv.scheduler.dumps.charts import timeline_chart, workspace_map
 from graphconv.scheduler.dumps.graph_picture import graph_picture
 from graphconv.scheduler.dumps.markup import Markup, element, lines
 from graphconv.scheduler.dumps.record import plain, type_name
-from graphconv.scheduler.schedule import Schedule, Step
-from graphconv.scheduler.tasks import Access, Argument, Program
+from graphconv.scheduler.plan.schedule import Schedule, Step
+from graphconv.scheduler.plan.tasks import Access, Argument, Program
 from graphconv.scheduler.timeline import RunTimes, critical_path
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from graphconv.scheduler.dumps.labels import access_mode
-from graphconv.scheduler.schedule import Schedule, Step
-from graphconv.scheduler.tasks import Access, Argument
+from graphconv.scheduler.plan.schedule import Schedule, Step
+from graphconv.scheduler.plan.tasks import Access, Argument
 
 VERSION = 1
 

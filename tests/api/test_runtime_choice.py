@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv import DeviceError, Runtime
 from graphconv.api.current import current_runtime
-from graphconv.scheduler import device_choice
-from graphconv.scheduler.compiler import BuildError
+from graphconv.scheduler.device import choice as device_choice
+from graphconv.scheduler.device.compiler import BuildError
 from tests.support.runtimes import case, run_script
 
 
@@ -66,7 +66,7 @@ def test_a_device_that_cannot_build_is_skipped(device, monkeypatch, caplog):
 
 def test_import_opens_no_device_and_a_missing_driver_gets_the_line_to_install_one():
     finished = run_script("""
-        from graphconv.scheduler import process
+        from graphconv.scheduler.device import process
         print(process._driver_loaded, threading.active_count())
         cl.get_platforms = list
         print(graphconv.devices())

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from graphconv.scheduler.programs import KERNEL_STORE
+from graphconv.scheduler.device.programs import KERNEL_STORE
 from tests.cli.test_conv import SHAPE
 
 

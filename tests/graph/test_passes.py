@@ -13,8 +13,8 @@ from graphconv.graph.layouts import move_channels_last
 from graphconv.graph.lowering import NO_PASSES, lower
 from graphconv.graph.order import live_bytes, order_for_memory
 from graphconv.kernels.target import Target
-from graphconv.scheduler.schedule import minimum_workspace
-from graphconv.scheduler.tasks import Role
+from graphconv.scheduler.plan.schedule import minimum_workspace
+from graphconv.scheduler.plan.tasks import Role
 from tests.support.devices import AVX2_CPU, H100
 
 CPU, HOPPER = Target(AVX2_CPU), Target(H100)

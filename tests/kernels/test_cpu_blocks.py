@@ -10,7 +10,7 @@ from graphconv.kernels.gemm.cpu import BACKEND
 from graphconv.kernels.gemm.cpu_blocks import CpuConfig
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Role
+from graphconv.scheduler.plan.tasks import Role
 from tests.support.devices import AVX2_CPU, AVX512_CPU, H100
 from tests.support.gemm_cases import dense_view, graph_of
 

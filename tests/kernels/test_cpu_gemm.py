@@ -10,7 +10,7 @@ from graphconv.kernels.gemm.cpu import BACKEND
 from graphconv.kernels.gemm.cpu_blocks import FOLD_SLICES, CpuConfig
 from graphconv.kernels.gemm.cpu_product import product_of
 from graphconv.kernels.gemm.spec import Axis, Form, Phase, View
-from graphconv.scheduler.tasks import Role, Tensor
+from graphconv.scheduler.plan.tasks import Role, Tensor
 from tests.support import serial
 from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
 

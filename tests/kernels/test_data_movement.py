@@ -11,8 +11,8 @@ from graphconv.kernels.elementwise import Epilogue, emit_fill, emit_reduce
 from graphconv.kernels.strided import Strided, dense
 from graphconv.problem.accuracy import deviation
 from graphconv.problem.reference import reference_bias_gradient
-from graphconv.scheduler.schedule import minimum_workspace
-from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.schedule import minimum_workspace
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.choose import choose_bias_gradient
 from tests.support import serial
 

@@ -15,7 +15,7 @@ from graphconv.kernels.dtypes import INT32
 from graphconv.kernels.pattern import emit_comparison, emit_pattern
 from graphconv.kernels.source import program
 from graphconv.kernels.target import Target
-from graphconv.scheduler.tasks import Node, Role, TaskGraph
+from graphconv.scheduler.plan.tasks import Node, Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose, choose_bias_gradient
 from graphconv.selection.probe import make_probe

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.scheduler import programs
+from graphconv.scheduler.device import programs
 from graphconv.scheduler.host_copy import HostCopier
 from tests.support.runtimes import case, drained, holding, holding_kernels, open_runtime, until
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pyopencl as cl
 import pytest
 
-from graphconv.scheduler.disk_cache import DiskCache, Entry
-from graphconv.scheduler.driver import driver_of
-from graphconv.scheduler.programs import KERNEL_STORE, Programs
+from graphconv.scheduler.device.disk_cache import DiskCache, Entry
+from graphconv.scheduler.device.driver import driver_of
+from graphconv.scheduler.device.programs import KERNEL_STORE, Programs
 from tests.support.runtimes import ARITHMETIC, open_runtime, run_script
 
 STORE = DiskCache("test", 1)

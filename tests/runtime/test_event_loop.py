@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.scheduler import programs
 from graphconv.scheduler.blocks import Allocator
+from graphconv.scheduler.device import programs
 from graphconv.scheduler.host_copy import HostCopier
 from tests.support.runtimes import case, holding, holding_kernels, open_runtime, until
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.api.timing import time_plan
 from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.tasks import Program, Role, TaskGraph
+from graphconv.scheduler.plan.tasks import Program, Role, TaskGraph
 from tests.support.runtimes import (
     FLOAT32,
     case,

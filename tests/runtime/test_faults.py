@@ -14,9 +14,10 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.api.planning import build_plan
 from graphconv.api.plans import Recipe
-from graphconv.scheduler import programs, stream
+from graphconv.scheduler import stream
 from graphconv.scheduler.blocks import Allocator
-from graphconv.scheduler.compiler import BuildError
+from graphconv.scheduler.device import programs
+from graphconv.scheduler.device.compiler import BuildError
 from graphconv.scheduler.executable import Executable
 from tests.support.runtimes import (
     FLOAT32,

@@ -10,7 +10,8 @@ import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
 
-from graphconv.scheduler import lending, page_lock, process
+from graphconv.scheduler import lending, page_lock
+from graphconv.scheduler.device import process
 from graphconv.scheduler.host_copy import HostCopier
 from tests.support.runtimes import open_runtime, run_script, until
 

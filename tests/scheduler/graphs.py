@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphconv.scheduler.schedule import make_schedule
-from graphconv.scheduler.tasks import Node, Program, Role, TaskGraph, read, update, write
+from graphconv.scheduler.plan.schedule import make_schedule
+from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, update, write
 from graphconv.scheduler.timeline import NodeTime, RunTimes
 
 BYTE = np.dtype("uint8")

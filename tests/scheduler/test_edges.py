@@ -1,7 +1,7 @@
 import networkx as nx
 import pytest
 
-from graphconv.scheduler.tasks import TaskGraph, read, update, write
+from graphconv.scheduler.plan.tasks import TaskGraph, read, update, write
 from tests.scheduler import brute_force
 from tests.scheduler.graphs import add, fork_join, plan, random_graph, tensor, with_ends
 

@@ -5,7 +5,7 @@ import pytest
 
 from graphconv.scheduler.dumps.diagram import MOST_CONSTANTS, diagram
 from graphconv.scheduler.dumps.layout import ROW_CAPACITY, lay_out
-from graphconv.scheduler.tasks import Role, TaskGraph, read, update, write
+from graphconv.scheduler.plan.tasks import Role, TaskGraph, read, update, write
 from tests.scheduler.graphs import add, network, plan, random_graph, slices, with_ends
 
 WIDTH = 150

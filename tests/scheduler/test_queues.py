@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from graphconv.scheduler.tasks import read, write
+from graphconv.scheduler.plan.tasks import read, write
 from tests.scheduler import brute_force
 from tests.scheduler.graphs import (
     add,

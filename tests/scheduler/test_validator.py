@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from graphconv.errors import Error
-from graphconv.scheduler import schedule as planning
-from graphconv.scheduler.queues import assign_queues
-from graphconv.scheduler.schedule import Step, minimum_workspace
-from graphconv.scheduler.validator import find_fault
+from graphconv.scheduler.plan import schedule as planning
+from graphconv.scheduler.plan.queues import assign_queues
+from graphconv.scheduler.plan.schedule import Step, minimum_workspace
+from graphconv.scheduler.plan.validator import find_fault
 from tests.scheduler import brute_force
 from tests.scheduler.graphs import UNIT, fork_join, plan, random_graph
 

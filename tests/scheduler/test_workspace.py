@@ -4,8 +4,8 @@ import networkx as nx
 import pytest
 
 from graphconv.errors import WorkspaceError
-from graphconv.scheduler.schedule import make_schedule, minimum_workspace
-from graphconv.scheduler.tasks import read, write
+from graphconv.scheduler.plan.schedule import make_schedule, minimum_workspace
+from graphconv.scheduler.plan.tasks import read, write
 from tests.scheduler import brute_force
 from tests.scheduler.graphs import (
     UNIT,

@@ -12,7 +12,7 @@ from graphconv.kernels.gemm.backends import BACKENDS
 from graphconv.kernels.gemm.lowering import GemmPolicy, default_config
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import DIRECTIONS
-from graphconv.scheduler.schedule import make_schedule, minimum_workspace
+from graphconv.scheduler.plan.schedule import make_schedule, minimum_workspace
 from graphconv.selection.candidates import best_fit
 from graphconv.selection.choose import (
     choose,

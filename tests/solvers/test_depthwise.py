@@ -9,7 +9,7 @@ from graphconv.kernels.target import Target
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.problem.reference import reference
-from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.choose import choose, emit_choice
 from graphconv.selection.request import make_request
 from tests.support import serial

@@ -9,8 +9,8 @@ import pytest
 from graphconv.kernels.target import Target
 from graphconv.kernels.window import Window
 from graphconv.problem.problem import DIRECTIONS
-from graphconv.scheduler.schedule import make_schedule
-from graphconv.scheduler.tasks import Role
+from graphconv.scheduler.plan.schedule import make_schedule
+from graphconv.scheduler.plan.tasks import Role
 from graphconv.selection.choose import choose
 from graphconv.solvers.tiles import axis_tiles
 from tests.support.convolutions import make_problem

@@ -9,7 +9,7 @@ import pytest
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.problem.reference import reference
-from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose, emit_choice, ranked_choices
 from graphconv.selection.request import make_request

@@ -7,7 +7,7 @@ import pytest
 
 from graphconv.kernels.target import Target
 from graphconv.problem.problem import DIRECTIONS
-from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose, emit_choice
 from graphconv.selection.request import make_request, solver_named

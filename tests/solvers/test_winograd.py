@@ -12,8 +12,8 @@ from graphconv.kernels.target import Target
 from graphconv.kernels.winograd.cook_toom import filtering
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.reference import reference
-from graphconv.scheduler.schedule import make_schedule
-from graphconv.scheduler.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.schedule import make_schedule
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose, emit_choice, rank_solutions
 from graphconv.selection.request import make_request

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from graphconv.scheduler.device_info import DeviceInfo
+from graphconv.scheduler.plan.device_info import DeviceInfo
 
 GIB = 2**30
 

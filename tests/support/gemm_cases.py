@@ -8,7 +8,7 @@ import numpy as np
 
 from graphconv.kernels.dtypes import FLOAT32, accumulator
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
-from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
+from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from tests.support import serial
 
 

@@ -19,8 +19,8 @@ from graphconv.api.planning import build_plan
 from graphconv.api.plans import Recipe
 from graphconv.problem.reference import reference
 from graphconv.scheduler import engine
-from graphconv.scheduler.driver import driver_of
-from graphconv.scheduler.tasks import Node, Program, Role, TaskGraph, read, write
+from graphconv.scheduler.device.driver import driver_of
+from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, write
 
 PATIENCE_S = 90
 """Only a hang takes this long."""

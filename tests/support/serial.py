@@ -7,10 +7,10 @@ import numpy as np
 import pyopencl as cl
 
 from graphconv.kernels.target import Target
-from graphconv.scheduler.device_info import describe
+from graphconv.scheduler.device.description import describe
+from graphconv.scheduler.device.programs import compile_program
 from graphconv.scheduler.executable import NULL_POINTER
-from graphconv.scheduler.programs import compile_program
-from graphconv.scheduler.tasks import Access, Role
+from graphconv.scheduler.plan.tasks import Access, Role
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float type

@@ -16,7 +16,7 @@ import pytest
 import graphconv
 from graphconv.api import progress, trial
 from graphconv.api.trial import Trial
-from graphconv.scheduler.tasks import Node, Program, update
+from graphconv.scheduler.plan.tasks import Node, Program, update
 from graphconv.selection.records import list_records
 from graphconv.solvers.registry import lookup
 from tests.support.convolutions import make_problem

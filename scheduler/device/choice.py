@@ -10,10 +10,10 @@ from typing import TypeAlias
 import pyopencl as cl
 
 from graphconv.errors import DeviceError, ProblemError
-from graphconv.scheduler.compiler import BuildError
-from graphconv.scheduler.process import claim_driver, pinning_driver_threads
-from graphconv.scheduler.programs import compile_program
-from graphconv.scheduler.tasks import Program
+from graphconv.scheduler.device.compiler import BuildError
+from graphconv.scheduler.device.process import claim_driver, pinning_driver_threads
+from graphconv.scheduler.device.programs import compile_program
+from graphconv.scheduler.plan.tasks import Program
 
 logger = logging.getLogger("graphconv")
 

@@ -4,8 +4,8 @@ import re
 
 import pyopencl as cl
 
-from graphconv.scheduler.compiler import binary_of, build
-from graphconv.scheduler.tasks import Program
+from graphconv.scheduler.device.compiler import binary_of, build
+from graphconv.scheduler.plan.tasks import Program
 
 DEFERRED = "//DEFERRED "
 """Starts an inline PTX line that the default target would reject."""

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.scheduler.tasks import Access, Role
+from graphconv.scheduler.plan.tasks import Access, Role
 
 if TYPE_CHECKING:
-    from graphconv.scheduler.schedule import Schedule
+    from graphconv.scheduler.plan.schedule import Schedule
 
 _Uses = dict[str, list[tuple[int, Access]]]
 """For each tensor, the steps that use it and how, in program order."""

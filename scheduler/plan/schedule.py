@@ -9,10 +9,10 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from graphconv.errors import Error
-from graphconv.scheduler.queues import assign_queues
-from graphconv.scheduler.tasks import Node, TaskGraph
-from graphconv.scheduler.validator import find_fault
-from graphconv.scheduler.workspace import WorkspacePlanner
+from graphconv.scheduler.plan.queues import assign_queues
+from graphconv.scheduler.plan.tasks import Node, TaskGraph
+from graphconv.scheduler.plan.validator import find_fault
+from graphconv.scheduler.plan.workspace import WorkspacePlanner
 
 if TYPE_CHECKING:
     import networkx as nx

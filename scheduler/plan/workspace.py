@@ -8,9 +8,9 @@ from operator import and_
 import numpy as np
 
 from graphconv.errors import WorkspaceError
-from graphconv.scheduler.edges import Predecessors, ancestors_of, derive_edges, fewest_links
-from graphconv.scheduler.offsets import Flags, Integers, extent, heaviest_clique, pack, spread
-from graphconv.scheduler.tasks import Role, TaskGraph, Tensor
+from graphconv.scheduler.plan.edges import Predecessors, ancestors_of, derive_edges, fewest_links
+from graphconv.scheduler.plan.offsets import Flags, Integers, extent, heaviest_clique, pack, spread
+from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 
 _CLIQUE_SEEDS = 16
 

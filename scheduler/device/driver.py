@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
-from graphconv.scheduler.process import fork_copies_locked_pages
+from graphconv.scheduler.device.process import fork_copies_locked_pages
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from concurrent.futures import Future
 
 import pyopencl as cl
 
-from graphconv.scheduler.compiler import BuildError, binary_of, build
-from graphconv.scheduler.disk_cache import DiskCache
-from graphconv.scheduler.driver import Driver
-from graphconv.scheduler.process import usable_cores
-from graphconv.scheduler.ptx import build_retargeted
+from graphconv.scheduler.device.compiler import BuildError, binary_of, build
+from graphconv.scheduler.device.disk_cache import DiskCache
+from graphconv.scheduler.device.driver import Driver
+from graphconv.scheduler.device.process import usable_cores
+from graphconv.scheduler.device.ptx import build_retargeted
+from graphconv.scheduler.plan.tasks import Program
 from graphconv.scheduler.shared_cache import SharedCache
-from graphconv.scheduler.tasks import Program
 from graphconv.scheduler.workers import Workers
 
 logger = logging.getLogger("graphconv")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from graphconv.scheduler.edges import Predecessors, derive_edges, fewest_links
-from graphconv.scheduler.tasks import Node
+from graphconv.scheduler.plan.edges import Predecessors, derive_edges, fewest_links
+from graphconv.scheduler.plan.tasks import Node
 
 _SHORTEST_S = 1e-6  # a node with no estimate still keeps its queue busy
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from graphconv.scheduler.tasks import Node, Part
+from graphconv.scheduler.plan.tasks import Node, Part
 
 Predecessors: TypeAlias = list[dict[int, tuple[str, ...]]]
 """For each node, the nodes that it must follow and the tensors that make it so."""

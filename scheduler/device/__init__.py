@@ -1,0 +1,1 @@
+"""Chooses, describes and compiles for a device."""
