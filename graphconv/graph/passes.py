@@ -16,6 +16,7 @@ from graphconv.graph.dataflow import (
     Relu,
     Transpose,
 )
+from graphconv.kernels.dtypes import INT8
 from graphconv.problem.options import channels_first
 from graphconv.problem.problem import Problem
 from graphconv.selection.solution import Solution
@@ -118,6 +119,8 @@ def fuse_epilogues(flow: Dataflow) -> Dataflow:
 
 def _fused(first: Operation, second: Operation) -> Operation | None:
     if isinstance(first, Add) and isinstance(second, Relu):
+        if first.result.dtype == INT8:
+            return None  # the sum must wrap before it is compared
         return replace(first, outputs=second.outputs, relu=True)
     # A solution's configuration was made for its own problem.
     if not isinstance(first, Convolve) or isinstance(first.solver, Solution):

@@ -123,3 +123,10 @@ def test_concat_takes_uneven_and_empty_pieces(backend, axis):
     pieces = [np.moveaxis(values((n, 4, 12), seed=n), 0, axis) for n in (3, 0, 8, 1)]
     got = run(backend, lambda graph, *tensors: graph.concat(tensors, axis), *pieces)
     assert_same(got, np.concatenate(pieces, axis))
+
+
+@both_forms
+def test_an_integer_sum_wraps_before_the_relu(backend):
+    a = np.int8([100, -100, 3])
+    got = run(backend, lambda graph, a: graph.relu(graph.add(a, a)), a)
+    assert_same(got, np.int8([0, 56, 6]))
