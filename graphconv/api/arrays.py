@@ -9,7 +9,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.errors import ProblemError
-from graphconv.kernels.dtypes import BFLOAT16
+from graphconv.kernels.common.dtypes import BFLOAT16
 from graphconv.problem.options import Shape
 from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.plan.tasks import DType

@@ -9,8 +9,8 @@ from pyopencl.array import Array
 from graphconv.api.arrays import byte_range
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
-from graphconv.kernels.copy import emit_copy
-from graphconv.kernels.strided import MAX_DIMENSIONS, Strided, dense_strides
+from graphconv.kernels.common.strided import MAX_DIMENSIONS, Strided, dense_strides
+from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.host_copy import is_revocable
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor

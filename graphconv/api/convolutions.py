@@ -24,7 +24,7 @@ from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.graph.backward import backward_flow
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem import options as checks
 from graphconv.problem.options import Layout, Padding, PerAxis
 from graphconv.problem.problem import Problem

@@ -13,7 +13,7 @@ from graphconv.api.planning import RankingOptions, check_problem, log_problem
 from graphconv.api.progress import late_progress_bar
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.options import shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.waiting import checkpoint, wait

@@ -15,7 +15,7 @@ from graphconv.graph.headers import with_header_digests
 from graphconv.graph.lowering import Passes, lower
 from graphconv.graph.passes import drop_unused
 from graphconv.graph.task_passes import with_constants
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.inspection import DebugReport
 from graphconv.scheduler.plan.tasks import TaskGraph

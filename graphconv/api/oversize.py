@@ -12,8 +12,8 @@ from graphconv.api.planning import bias_gradient_plan, problem_plan
 from graphconv.api.plans import Arrays, Signature
 from graphconv.api.state import RuntimeState
 from graphconv.errors import DeviceError
-from graphconv.kernels.divisor import ceil_div
-from graphconv.kernels.dtypes import accumulator
+from graphconv.kernels.common.divisor import ceil_div
+from graphconv.kernels.common.dtypes import accumulator
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.host_copy import HostArray, is_revocable

@@ -18,7 +18,7 @@ from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.errors import Error, ProblemError
 from graphconv.graph.dataflow import Convolve
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType

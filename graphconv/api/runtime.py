@@ -16,8 +16,8 @@ from graphconv.api.arrays import as_array, common_context
 from graphconv.api.state import RuntimeState, closed_error
 from graphconv.api.transfer import transfer
 from graphconv.errors import DeviceError, ProblemError
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import BACKENDS
-from graphconv.kernels.target import Target
 from graphconv.problem.options import one_of, shown
 from graphconv.scheduler.device.choice import DeviceSpec, candidates, open_device
 from graphconv.scheduler.device.process import is_forked, refuse_if_forked

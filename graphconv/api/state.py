@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from graphconv.errors import DeviceError
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.process import refuse_if_forked
 from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.engine import Engine

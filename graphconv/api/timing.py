@@ -6,7 +6,7 @@ import numpy as np
 
 from graphconv.api.plans import Arrays, Plan
 from graphconv.api.state import RuntimeState
-from graphconv.kernels.source import program
+from graphconv.kernels.common.source import program
 from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.plan.tasks import Node, TaskGraph
 from graphconv.scheduler.waiting import wait
@@ -70,7 +70,7 @@ async def _delay(state: RuntimeState, least_steps: int) -> Executable:
 
     def build() -> Executable:
         tasks, arguments = TaskGraph(), (None, np.uint32(1), np.uint32(steps))
-        tasks.add(Node("delay", "delay", program("delay.cl"), "delay", arguments, (1,), (1,)))
+        tasks.add(Node("delay", "delay", program("check/delay.cl"), "delay", arguments, (1,), (1,)))
         return state.engine.compile(tasks)
 
     delay: Executable = await wait(state.plans.get(("delay", steps), build))

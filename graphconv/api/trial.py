@@ -13,8 +13,8 @@ from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.api.timing import time_plan
 from graphconv.errors import DeviceError
-from graphconv.kernels.dtypes import INT32
-from graphconv.kernels.pattern import emit_comparison, emit_pattern
+from graphconv.kernels.check.low_rank import emit_comparison, emit_pattern
+from graphconv.kernels.common.dtypes import INT32
 from graphconv.scheduler.blocks import Block
 from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.engine import Engine

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphconv.errors import ProblemError
-from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32
 from graphconv.problem.command import problem_of
 from graphconv.problem.flags import FLAGS, Settings
 from graphconv.problem.options import channels_first

@@ -7,8 +7,8 @@ import pyopencl as cl
 from graphconv.cli.status import Status
 from graphconv.cli.terminal import print_table
 from graphconv.errors import DeviceError, ProblemError
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import native_backends
-from graphconv.kernels.target import Target
 from graphconv.problem.arguments import quoted
 from graphconv.scheduler.device.choice import candidates, devices, open_device, unusable_reason
 from graphconv.scheduler.device.description import describe

@@ -22,7 +22,7 @@ from graphconv.cli.status import Status
 from graphconv.cli.strategy import strategy_of
 from graphconv.cli.verification import Verdict, cached_reference, verify
 from graphconv.errors import ProblemError
-from graphconv.kernels.dtypes import INT8, INT32
+from graphconv.kernels.common.dtypes import INT8, INT32
 from graphconv.problem.command import problems_of, requested_directions
 from graphconv.problem.flags import FLAGS, Settings
 from graphconv.scheduler.dumps import dump_schedule

@@ -10,7 +10,7 @@ from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.cli.data import Array
 from graphconv.cli.strategy import Strategy
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.accuracy import error_limit
 from graphconv.problem.options import Shape, channels_first
 from graphconv.problem.problem import Problem

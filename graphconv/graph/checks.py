@@ -8,9 +8,9 @@ import numpy as np
 
 from graphconv.errors import ProblemError
 from graphconv.graph.dataflow import GraphTensor
-from graphconv.kernels.dtypes import BFLOAT16, KERNEL_NAMES
-from graphconv.kernels.strided import MAX_DIMENSIONS
-from graphconv.kernels.window import Window
+from graphconv.kernels.common.dtypes import BFLOAT16, KERNEL_NAMES
+from graphconv.kernels.common.strided import MAX_DIMENSIONS
+from graphconv.kernels.common.window import Window
 from graphconv.problem import options
 from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, check_limit
 from graphconv.problem.options import Shape, is_sequence, shown

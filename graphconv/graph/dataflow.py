@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from graphconv.kernels.window import Window
+from graphconv.kernels.common.window import Window
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType, Program

@@ -9,11 +9,11 @@ from graphconv.graph import dataflow as ops
 from graphconv.graph.dataflow import VALUE_SUFFIX, Dataflow, GraphTensor, Operation
 from graphconv.graph.task_passes import USER_KIND
 from graphconv.graph.templates import Templates, instantiate
-from graphconv.kernels import cellwise
-from graphconv.kernels.copy import emit_copy
-from graphconv.kernels.pool import emit_pool
-from graphconv.kernels.strided import Strided, dense, memory_time_s
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.strided import Strided, dense, memory_time_s
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.map import operations
+from graphconv.kernels.move.copy import emit_copy
+from graphconv.kernels.reduce.pool import emit_pool
 from graphconv.problem.options import channels_first, in_layout
 from graphconv.scheduler.plan.tasks import Argument, Node, Role, TaskGraph, Tensor, read, write
 from graphconv.solvers.bias_gradient import emit_bias_gradient
@@ -106,20 +106,20 @@ def _plain_template(operation: Operation, target: Target) -> TaskGraph:
     first, last = inputs[0], inputs[-1]
     match operation:
         case ops.Add(relu=relu):
-            cellwise.emit_add(tasks, name, first, last, result, target, relu=relu)
+            operations.emit_add(tasks, name, first, last, result, target, relu=relu)
         case ops.Relu():
-            cellwise.emit_relu(tasks, name, first, result, target)
+            operations.emit_relu(tasks, name, first, result, target)
         case ops.ReluBackward():
-            cellwise.emit_relu_backward(tasks, name, first, last, result, target)
+            operations.emit_relu_backward(tasks, name, first, last, result, target)
         case ops.Cast():
             emit_copy(tasks, name, result.shape, dense(first), dense(result), target, kind="cast")
         case ops.Concat(axis=axis):
-            cellwise.emit_concat(tasks, name, inputs, axis, result, target)
+            operations.emit_concat(tasks, name, inputs, axis, result, target)
         case ops.Pool(windows=windows, layout=layout, average=average):
             inner = first.shape[-1] if layout == "NHWC" else 1
             emit_pool(tasks, name, first, result, windows, inner, target, average=average)
         case ops.Transpose(to_channels_last=to_last):
-            strides = cellwise.broadcast(first, len(result.shape)).strides
+            strides = operations.broadcast(first, len(result.shape)).strides
             source = Strided(first, (in_layout if to_last else channels_first)(strides, "NHWC"))
             emit_copy(tasks, name, result.shape, source, dense(result), target, kind="transpose")
     return tasks

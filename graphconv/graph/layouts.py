@@ -18,8 +18,8 @@ from graphconv.graph.dataflow import (
     Transpose,
     UserKernel,
 )
-from graphconv.kernels.strided import memory_time_s
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.strided import memory_time_s
+from graphconv.kernels.common.target import Target
 from graphconv.problem.options import Shape, in_layout
 from graphconv.problem.problem import Problem
 from graphconv.selection.solution import Solution, SolverChoice

@@ -19,7 +19,7 @@ from graphconv.graph.passes import (
 )
 from graphconv.graph.task_passes import drop_unused_nodes, hoist_constants, share_transpose_nodes
 from graphconv.graph.templates import Templates
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.schedule import minimum_workspace
 from graphconv.scheduler.plan.tasks import Role, TaskGraph

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from graphconv.kernels.gemm.cpu_blocks import CpuConfig
+from graphconv.kernels.common.strided import gpu_style
+from graphconv.kernels.gemm.cpu.blocks import CpuConfig
 from graphconv.kernels.gemm.spec import Gemm
-from graphconv.kernels.strided import gpu_style
 from graphconv.solvers.builder import Builder
 
 _PANEL_FEATURES = 128

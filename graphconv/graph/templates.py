@@ -6,7 +6,7 @@ from graphconv.errors import SolverError, WorkspaceError
 from graphconv.graph.dataflow import Convolve
 from graphconv.graph.packing import PackingBuilder
 from graphconv.graph.task_passes import rebound
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from graphconv.selection.candidates import Choice

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphconv.errors import ProblemError
-from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.scheduler.plan.tasks import DType
 

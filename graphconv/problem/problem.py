@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from graphconv.errors import ProblemError
-from graphconv.kernels.divisor import ceil_div
-from graphconv.kernels.dtypes import INT8, INT32
+from graphconv.kernels.common.divisor import ceil_div
+from graphconv.kernels.common.dtypes import INT8, INT32
 from graphconv.problem import options
 from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, MAX_PIXELS, MAX_TILES, check_limit
 from graphconv.problem.options import Layout, Padding, PerAxis, Shape, channels_first, in_layout

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 
 from graphconv.errors import SolverError
-from graphconv.kernels.divisor import ceil_div
+from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.backends import has_copy_engine, has_tensor_cores
 from graphconv.kernels.gemm.lowering import tuning_configs
@@ -21,9 +21,9 @@ from graphconv.selection.solution import Solution
 from graphconv.solvers.builder import Builder, Tally, TooSlowError
 from graphconv.solvers.config import SolverConfig, Variant, frozen_variant, parse_solver_config
 from graphconv.solvers.implicit_gemm import ImplicitGemm
+from graphconv.solvers.phases import most_tiles
 from graphconv.solvers.slicing import default_images, emit_sliced, fewest_images, most_images
 from graphconv.solvers.solver import Solver
-from graphconv.solvers.tiles import most_tiles
 
 _MARGIN = 0.999
 """A later solver must win by more than rounding."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from graphconv.errors import SolverError, WorkspaceError
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem import options
 from graphconv.problem.options import Layout, Shape
 from graphconv.problem.problem import Problem

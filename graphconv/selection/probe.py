@@ -13,8 +13,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.kernels.dtypes import FLOAT16, FLOAT32
-from graphconv.kernels.pattern import Pattern
+from graphconv.kernels.check.low_rank import Pattern
+from graphconv.kernels.common.dtypes import FLOAT16, FLOAT32
 from graphconv.problem.accuracy import WORST_CELL_FACTOR, error_limit
 from graphconv.problem.options import channels_first
 from graphconv.problem.problem import Problem

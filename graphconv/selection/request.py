@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any, SupportsIndex
 
 from graphconv.errors import ProblemError, SolverError
-from graphconv.kernels.dtypes import FLOAT64
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.dtypes import FLOAT64
+from graphconv.kernels.common.target import Target
 from graphconv.problem.options import one_of, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType, Role, Tensor

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from graphconv.errors import ProblemError
-from graphconv.kernels.channel_sum import emit_channel_sum
-from graphconv.kernels.dtypes import INT8
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.dtypes import INT8
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.reduce.channel_sum import emit_channel_sum
 from graphconv.problem import options
 from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, check_limit
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor

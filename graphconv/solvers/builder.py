@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, TypeAlias
 
-from graphconv.kernels.copy import emit_copy
-from graphconv.kernels.dtypes import FLOAT32
-from graphconv.kernels.elementwise import emit_fill
+from graphconv.kernels.common.dtypes import FLOAT32
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm import lowering
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.lowering import GemmPolicy, strided
 from graphconv.kernels.gemm.simplify import simplified
 from graphconv.kernels.gemm.spec import Gemm, View
-from graphconv.kernels.target import Target
+from graphconv.kernels.map.elementwise import emit_fill
+from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph, Tensor
 from graphconv.solvers.config import SolverConfig
 from graphconv.solvers.convolution import Convolution

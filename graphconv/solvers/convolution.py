@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from graphconv.kernels.elementwise import Epilogue
+from graphconv.kernels.common.strided import dense_strides
+from graphconv.kernels.common.window import Window
 from graphconv.kernels.gemm.lowering import channel_epilogue
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.strided import dense_strides
-from graphconv.kernels.window import Window
+from graphconv.kernels.map.elementwise import Epilogue
 from graphconv.problem.options import Shape, channels_first
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType, Tensor

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.depthwise.launch import emit_depthwise
 from graphconv.kernels.depthwise.tiling import Depthwise
-from graphconv.kernels.target import Target
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution

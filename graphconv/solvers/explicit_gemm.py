@@ -4,24 +4,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphconv.kernels.columns import Columns, col2im_node, im2col_node
-from graphconv.kernels.divisor import ceil_div, round_up
-from graphconv.kernels.dtypes import accumulator
+from graphconv.kernels.common.divisor import ceil_div, round_up
+from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.strided import gpu_style
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.common.window import Window
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.spread import MAX_CELLS, spread_node
-from graphconv.kernels.strided import gpu_style
-from graphconv.kernels.target import Target
-from graphconv.kernels.window import Window
+from graphconv.kernels.move.columns import Columns, col2im_node, im2col_node
+from graphconv.kernels.move.zero_insertion import MAX_CELLS, spread_node
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
-from graphconv.solvers.planes import emit_planes, planes_variants
+from graphconv.solvers.phases import most_tiles
+from graphconv.solvers.pixel_major import emit_planes, planes_variants
 from graphconv.solvers.repack import Packing, channels_last, packed
 from graphconv.solvers.solver import Algorithm, Solver
-from graphconv.solvers.tiles import most_tiles
 
 _SLICE_BYTES = 256 * 2**20
 _OVERLAPPING_SLICES = 4
@@ -85,7 +85,7 @@ def _can_spread(conv: Convolution, target: Target) -> bool:
 
 
 class _ExplicitGemm(Solver):
-    """With `planes`, the product takes the form of planes.py."""
+    """With `planes`, the product takes the form of pixel_major.py."""
 
     algorithm = Algorithm.GEMM
 

@@ -3,16 +3,22 @@
 import math
 from collections.abc import Sequence
 
-from graphconv.kernels.divisor import round_up
+from graphconv.kernels.common.divisor import round_up
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.spec import MAX_PHASES, Axis, Form, Gemm, Phase
-from graphconv.kernels.target import Target
-from graphconv.kernels.weight_sum import weight_sum_node
+from graphconv.kernels.reduce.weight_sum import weight_sum_node
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
+from graphconv.solvers.phases import (
+    empty_tiles,
+    filled_tiles,
+    most_tiles,
+    residue_count,
+    tiles_gemm,
+)
 from graphconv.solvers.slicing import fewest_slices
 from graphconv.solvers.solver import Algorithm, Solver
-from graphconv.solvers.tiles import empty_tiles, filled_tiles, most_tiles, residue_count, tiles_gemm
 
 _MOST_SEPARATE_TAPS = 128
 """A larger filter may have so many tiles that a launch for each is not worth estimating."""

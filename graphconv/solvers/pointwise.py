@@ -1,24 +1,24 @@
 """The solvers for 1x1 filters without padding, where a convolution is a plain matrix product.
 
-With the parameter `planes`, each takes the form of planes.py.
+With the parameter `planes`, each takes the form of pixel_major.py.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphconv.kernels.dtypes import accumulator
-from graphconv.kernels.elementwise import emit_reduce
+from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.common.window import Window
 from graphconv.kernels.gemm.backends import TF32_CHANNELS
 from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.target import Target
-from graphconv.kernels.window import Window
+from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
-from graphconv.solvers.planes import emit_planes, has_planes, planes_variants, suits_planes
+from graphconv.solvers.pixel_major import emit_planes, has_planes, planes_variants, suits_planes
 from graphconv.solvers.solver import Algorithm, Solver
 
 

@@ -7,7 +7,7 @@ Numbers are never reused: 1008 is `depthwise`, 1009 is `winograd`, and 1010 to 1
 from graphconv.solvers.depthwise import DepthwiseSolver
 from graphconv.solvers.explicit_gemm import GemmCol2im, GemmIm2col
 from graphconv.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmTilda
-from graphconv.solvers.implicit_gemm_nhwc import ImplicitGemmNhwc
+from graphconv.solvers.implicit_gemm_nhwc.solver import ImplicitGemmNhwc
 from graphconv.solvers.pointwise import Gemm1x1, Gemm1x1Strided, Wrw1x1
 from graphconv.solvers.solver import Solver
 from graphconv.solvers.winograd import Winograd

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from graphconv.kernels.divisor import ceil_div
-from graphconv.kernels.dtypes import accumulator
-from graphconv.kernels.elementwise import Epilogue, emit_reduce
+from graphconv.kernels.common.divisor import ceil_div
+from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.target import Target
+from graphconv.kernels.map.elementwise import Epilogue, emit_reduce
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution

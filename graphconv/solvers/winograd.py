@@ -3,10 +3,10 @@
 import math
 from collections.abc import Hashable, Sequence
 
-from graphconv.kernels.divisor import ceil_div
-from graphconv.kernels.dtypes import INT8, accumulator
+from graphconv.kernels.common.divisor import ceil_div
+from graphconv.kernels.common.dtypes import INT8, accumulator
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
-from graphconv.kernels.target import Target
 from graphconv.kernels.winograd.cook_toom import Matrix, filtering, mirrored
 from graphconv.kernels.winograd.transform import (
     Points,

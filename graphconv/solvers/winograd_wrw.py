@@ -1,7 +1,7 @@
 """The weight gradient by multipass Winograd: x is correlated with tiles of dy as the filter."""
 
-from graphconv.kernels.divisor import ceil_div
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.divisor import ceil_div
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.winograd.cook_toom import filtering
 from graphconv.kernels.winograd.transform import TileAxis, Tiles
 from graphconv.solvers.builder import Builder

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graphconv.kernels.dtypes import BFLOAT16
+from graphconv.kernels.common.dtypes import BFLOAT16
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -5,6 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.dtypes import FLOAT64, KERNEL_NAMES, accumulator
+from graphconv.kernels.common.source import program
+from graphconv.kernels.common.strided import Strided, memory_time_s
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.depthwise.tiling import (
     RESIDENT_GROUPS,
     SECTOR_BYTES,
@@ -14,14 +19,9 @@ from graphconv.kernels.depthwise.tiling import (
     form_of,
     shares_of,
 )
-from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
-from graphconv.kernels.dtypes import FLOAT64, KERNEL_NAMES, accumulator
-from graphconv.kernels.elementwise import emit_reduce
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import MAX_RANK, View
-from graphconv.kernels.source import program
-from graphconv.kernels.strided import Strided, memory_time_s
-from graphconv.kernels.target import Target
+from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.scheduler.plan.tasks import Argument, Node, TaskGraph, read, write
 
 _AXIS = np.dtype(

@@ -10,7 +10,7 @@
  * MASK            the integer type as wide as a sum
  */
 
-#include "lanes.cl"
+#include "common/lanes.cl"
 
 #define LANES_ON_ROW (!CHANNELS_LAST && WIDTH > 1)
 #define PACKET_CHANNELS (CHANNELS_LAST ? WIDTH : 1)

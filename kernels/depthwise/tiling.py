@@ -4,18 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphconv.kernels.divisor import ceil_div, round_up
-from graphconv.kernels.dtypes import accumulator
-from graphconv.kernels.gemm.spec import MAX_RANK, View
-from graphconv.kernels.strided import (
+from graphconv.kernels.common.divisor import ceil_div, round_up
+from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.strided import (
     VECTOR_BYTES,
     aligned,
     cpu_width,
     dense_strides,
     group_size,
 )
-from graphconv.kernels.target import Target
-from graphconv.kernels.window import Window
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.common.window import Window
+from graphconv.kernels.gemm.spec import MAX_RANK, View
 from graphconv.scheduler.plan.tasks import Tensor
 
 _SLIDING_TAPS = (3, 5, 7)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.spec import Gemm
-from graphconv.kernels.target import Target
 from graphconv.scheduler.plan.tasks import TaskGraph
 
 

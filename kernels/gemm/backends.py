@@ -5,10 +5,10 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.spec import Gemm
-from graphconv.kernels.target import Target
 from graphconv.scheduler.plan.tasks import DType
 
 _NAMES = ("wgmma", "wgmma_tf32", "mma", "portable", "cpu")

@@ -9,7 +9,7 @@
  * ATOMIC    1 to add split parts atomically
  */
 
-#include "divisor.cl"
+#include "common/divisor.cl"
 
 typedef STORAGE(INPUT) input_t;
 typedef STORAGE(RESULT) result_t;

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from graphconv.kernels.divisor import DIVISOR, divisor
-from graphconv.kernels.dtypes import KERNEL_NAMES
+from graphconv.kernels.common.divisor import DIVISOR, divisor
+from graphconv.kernels.common.dtypes import KERNEL_NAMES
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, Phase, View
-from graphconv.kernels.target import Target
 from graphconv.scheduler.plan.tasks import Argument, DType, read, update, write
 
 _VIEW = np.dtype(

@@ -8,14 +8,14 @@ from operator import itemgetter
 from typing import Any
 
 from graphconv.errors import DeviceError
-from graphconv.kernels.divisor import round_up
-from graphconv.kernels.dtypes import FLOAT32, accumulator
-from graphconv.kernels.elementwise import Epilogue, emit_fill, emit_reduce
+from graphconv.kernels.common.divisor import round_up
+from graphconv.kernels.common.dtypes import FLOAT32, accumulator
+from graphconv.kernels.common.strided import Strided, memory_time_s
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import Backend, GemmConfig
 from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_cores
 from graphconv.kernels.gemm.spec import Gemm, View
-from graphconv.kernels.strided import Strided, memory_time_s
-from graphconv.kernels.target import Target
+from graphconv.kernels.map.elementwise import Epilogue, emit_fill, emit_reduce
 from graphconv.scheduler.plan.tasks import TaskGraph, Tensor
 
 _VECTOR = 8

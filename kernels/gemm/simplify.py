@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from graphconv.kernels.common.strided import MAX_MERGED
 from graphconv.kernels.gemm.spec import Axis, Gemm, Phase
-from graphconv.kernels.strided import MAX_MERGED
 
 
 class _Line(NamedTuple):

@@ -1,6 +1,6 @@
 /* Where a step's tile lies in the image and among the points. See transform.py. */
 
-#include "lanes.cl"
+#include "common/lanes.cl"
 
 #define EACH(i, count) UNROLL for (int i = 0; i < count; i++)
 

@@ -7,7 +7,7 @@
  * SOURCE_ROWS, SOURCE_COLUMNS, RESULT_ROWS, RESULT_COLUMNS   of a tile
  */
 
-#include "winograd/planes.cl"
+#include "winograd/channels_first.cl"
 
 /* A GPU keeps a tile in registers, which needs constant indices. A CPU can hold only a filter. */
 #if GROUP > 1 || SOURCE_ROWS * SOURCE_COLUMNS <= 9 || RESULT_ROWS * RESULT_COLUMNS <= 9

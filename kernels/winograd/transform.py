@@ -7,14 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphconv.kernels.divisor import DIVISOR, ceil_div, divisor
-from graphconv.kernels.dtypes import FLOAT64, KERNEL_NAMES
-from graphconv.kernels.elementwise import NO_EPILOGUE, Epilogue
+from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.dtypes import FLOAT64, KERNEL_NAMES
+from graphconv.kernels.common.source import program
+from graphconv.kernels.common.strided import (
+    cpu_width,
+    gpu_style,
+    group_size,
+    is_wide,
+    memory_time_s,
+)
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.source import program
-from graphconv.kernels.strided import cpu_width, gpu_style, group_size, is_wide, memory_time_s
-from graphconv.kernels.target import Target
+from graphconv.kernels.map.elementwise import NO_EPILOGUE, Epilogue
 from graphconv.kernels.winograd.cook_toom import Matrix
 from graphconv.scheduler.plan.tasks import Access, DType, Node, Program, Tensor, read, write
 

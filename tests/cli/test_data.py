@@ -6,7 +6,7 @@ import pytest
 from graphconv.cli import jobs
 from graphconv.cli.data import Operands
 from graphconv.errors import ProblemError
-from graphconv.kernels.dtypes import BFLOAT16
+from graphconv.kernels.common.dtypes import BFLOAT16
 from graphconv.problem.arguments import parse_words
 from tests.cli.test_conv import SHAPE, SMALL, W, X, Y
 

@@ -12,7 +12,7 @@ from graphconv.graph.dataflow import Transpose
 from graphconv.graph.layouts import move_channels_last
 from graphconv.graph.lowering import NO_PASSES, lower
 from graphconv.graph.order import live_bytes, order_for_memory
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.scheduler.plan.schedule import minimum_workspace
 from graphconv.scheduler.plan.tasks import Role
 from tests.support.devices import AVX2_CPU, H100

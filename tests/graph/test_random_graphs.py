@@ -6,7 +6,7 @@ import graphconv
 from graphconv.api.graph_plans import graph_recipe
 from graphconv.api.planning import build_plan
 from graphconv.graph.lowering import ALL_PASSES, NO_PASSES, lower
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.scheduler.plan.schedule import make_schedule
 from tests.graph.random_graphs import RandomGraph
 from tests.support.devices import AMD_GPU, AVX512_CPU, H100

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from graphconv.kernels.dtypes import FLOAT32, FLOAT64, INT8
-from graphconv.kernels.gemm.cpu import BACKEND
-from graphconv.kernels.gemm.cpu_blocks import CpuConfig
+from graphconv.kernels.common.dtypes import FLOAT32, FLOAT64, INT8
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.gemm.cpu.backend import BACKEND
+from graphconv.kernels.gemm.cpu.blocks import CpuConfig
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
-from graphconv.kernels.target import Target
 from graphconv.scheduler.plan.tasks import Role
 from tests.support.devices import AVX2_CPU, AVX512_CPU, H100
 from tests.support.gemm_cases import dense_view, graph_of

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
-from graphconv.kernels.gemm.cpu import BACKEND
-from graphconv.kernels.gemm.cpu_blocks import FOLD_SLICES, CpuConfig
-from graphconv.kernels.gemm.cpu_product import product_of
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from graphconv.kernels.gemm.cpu.backend import BACKEND
+from graphconv.kernels.gemm.cpu.blocks import FOLD_SLICES, CpuConfig
+from graphconv.kernels.gemm.cpu.product import product_of
 from graphconv.kernels.gemm.spec import Axis, Form, Phase, View
 from graphconv.scheduler.plan.tasks import Role, Tensor
 from tests.support import serial

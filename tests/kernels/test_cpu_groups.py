@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from graphconv.kernels.dtypes import FLOAT16, FLOAT32, INT8
-from graphconv.kernels.gemm.cpu import BACKEND
-from graphconv.kernels.gemm.cpu_blocks import core_of
-from graphconv.kernels.gemm.cpu_groups import groups_config
+from graphconv.kernels.common.dtypes import FLOAT16, FLOAT32, INT8
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.gemm.cpu.backend import BACKEND
+from graphconv.kernels.gemm.cpu.blocks import core_of
+from graphconv.kernels.gemm.cpu.groups import groups_config
 from graphconv.kernels.gemm.spec import Axis, Form, Phase
-from graphconv.kernels.target import Target
 from tests.support import serial
 from tests.support.devices import AVX2_CPU
 from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case

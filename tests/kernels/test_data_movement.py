@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from graphconv.kernels.copy import emit_copy
-from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
-from graphconv.kernels.elementwise import Epilogue, emit_fill, emit_reduce
-from graphconv.kernels.strided import Strided, dense
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from graphconv.kernels.common.strided import Strided, dense
+from graphconv.kernels.map.elementwise import Epilogue, emit_fill, emit_reduce
+from graphconv.kernels.move.copy import emit_copy
 from graphconv.problem.accuracy import deviation
 from graphconv.problem.reference import reference_bias_gradient
 from graphconv.scheduler.plan.schedule import minimum_workspace

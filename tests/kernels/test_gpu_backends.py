@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from graphconv.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
-from graphconv.kernels.gemm import mma, portable, wgmma, wgmma_tf32
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.gemm.gpu import portable
+from graphconv.kernels.gemm.nvidia import mma, wgmma, wgmma_tf32
 from graphconv.kernels.gemm.spec import Axis, Form, Phase
-from graphconv.kernels.target import Target
 from tests.support import devices, serial
 from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
 

@@ -46,7 +46,7 @@ def test_the_workloads_hold_every_kernel_file():
     graphs = [tasks for workload in WORKLOADS.values() for tasks, _ in workload()]
     sources = {node.program.body for tasks in graphs for node in tasks.nodes.values()}
     files = list((ROOT / "kernels").rglob("*.cl"))
-    endings = {path.name: path.read_text().rpartition("#include")[2][-300:] for path in files}
+    endings = {path: path.read_text().rpartition("#include")[2][-300:] for path in files}
     missing = [name for name, end in endings.items() if not any(end in s for s in sources)]
     assert files
     assert not missing, "add a graph that uses each to workloads.py"

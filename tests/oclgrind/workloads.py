@@ -11,10 +11,10 @@ import numpy as np
 
 import graphconv
 from graphconv.graph.lowering import lower
-from graphconv.kernels.dtypes import INT32
-from graphconv.kernels.pattern import emit_comparison, emit_pattern
-from graphconv.kernels.source import program
-from graphconv.kernels.target import Target
+from graphconv.kernels.check.low_rank import emit_comparison, emit_pattern
+from graphconv.kernels.common.dtypes import INT32
+from graphconv.kernels.common.source import program
+from graphconv.kernels.common.target import Target
 from graphconv.scheduler.plan.tasks import Node, Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose, choose_bias_gradient
@@ -168,7 +168,7 @@ def measuring(target):
     yield tasks, lambda: np.testing.assert_array_equal(serial.run(tasks, {})["differs"], [0])
 
     tasks, arguments = TaskGraph(), (None, np.uint32(1), np.uint32(9))
-    tasks.add(Node("delay", "delay", program("delay.cl"), "delay", arguments, (1,), (1,)))
+    tasks.add(Node("delay", "delay", program("check/delay.cl"), "delay", arguments, (1,), (1,)))
     yield fully_written(tasks)
 
 

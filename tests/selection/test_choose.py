@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphconv.errors import DeviceError, ProblemError, SolverError, WorkspaceError
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import BACKENDS
 from graphconv.kernels.gemm.lowering import GemmPolicy, default_config
-from graphconv.kernels.target import Target
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.plan.schedule import make_schedule, minimum_workspace
 from graphconv.selection.candidates import best_fit

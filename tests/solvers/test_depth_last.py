@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from graphconv.errors import SolverError
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose

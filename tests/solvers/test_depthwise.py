@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.problem.reference import reference

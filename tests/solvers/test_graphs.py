@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 import networkx as nx
 import pytest
 
-from graphconv.kernels.target import Target
-from graphconv.kernels.window import Window
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.common.window import Window
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.plan.schedule import make_schedule
 from graphconv.scheduler.plan.tasks import Role
 from graphconv.selection.choose import choose
-from graphconv.solvers.tiles import axis_tiles
+from graphconv.solvers.phases import axis_tiles
 from tests.support.convolutions import make_problem
 from tests.support.devices import A100, AMD_GPU, AVX2_CPU, H100
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from graphconv.errors import SolverError
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.winograd.cook_toom import filtering
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.reference import reference

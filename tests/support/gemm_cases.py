@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphconv.kernels.dtypes import FLOAT32, accumulator
+from graphconv.kernels.common.dtypes import FLOAT32, accumulator
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from tests.support import serial

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pyopencl as cl
 
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.description import describe
 from graphconv.scheduler.device.programs import compile_program
 from graphconv.scheduler.executable import NULL_POINTER

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import graphconv
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.selection import record_format
 from graphconv.selection.candidates import tuning_choices
 from graphconv.selection.choose import choose, explain_problem, rank_solutions

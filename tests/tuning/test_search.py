@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import graphconv
-from graphconv.kernels.target import Target
+from graphconv.kernels.common.target import Target
 from graphconv.selection import search
 from graphconv.selection.choose import choose, explain_problem, rank_solutions
 from graphconv.selection.record_format import Depth

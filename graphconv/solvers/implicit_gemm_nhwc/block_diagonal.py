@@ -1,0 +1,92 @@
+"""Joins small groups into ones that fill a tensor core's tile, with a block-diagonal filter."""
+
+import math
+from dataclasses import replace
+
+from graphconv.kernels.check.recompute_nans import MAX_TERMS, Repair, repair_node
+from graphconv.kernels.common.strided import Strided, dense
+from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS
+from graphconv.kernels.gemm.spec import View
+from graphconv.kernels.map.elementwise import emit_fill
+from graphconv.kernels.move.copy import emit_copy
+from graphconv.solvers.builder import Builder
+from graphconv.solvers.convolution import Convolution
+from graphconv.solvers.implicit_gemm import emit_implicit_gemm
+
+_JOINED_CHANNELS = 64
+_MOST_JOINED_CHANNELS = 256
+
+
+def join_counts(conv: Convolution) -> list[int]:
+    """The most groups that can be joined, if any can."""
+    fewer, more = sorted((conv.channels, conv.features))
+    if more * math.prod(conv.taps) > MAX_TERMS:
+        return []
+    most = min(_JOINED_CHANNELS // fewer, _MOST_JOINED_CHANNELS // more)
+    return [
+        count
+        for count in range(most, 1, -1)
+        if conv.groups % count == 0 and count * math.gcd(fewer, more) % TENSOR_CORE_CHANNELS == 0
+    ][:1]
+
+
+def emit_joined(builder: Builder, conv: Convolution, count: int) -> None:
+    """x and y are dense and channels-last. w is used as it lies."""
+    x, y = (
+        replace(view, group=count * channels * (conv.groups > count))
+        for view, channels in ((conv.x, conv.channels), (conv.y, conv.features))
+    )
+    sizes = conv.groups // count, count * conv.channels, count * conv.features
+    joined = replace(conv, groups=sizes[0], channels=sizes[1], features=sizes[2], x=x, y=y)
+    label = conv.labels["w"]
+    if conv.direction == "backward_weights":
+        blocks = _blocks(builder, joined, label)
+        emit_implicit_gemm(builder, replace(joined, w=blocks))
+        shape, own, diagonal = _diagonal(conv, blocks, count)
+        emit_copy(
+            builder.tasks, f"{builder.prefix}unjoin_{label}", shape, diagonal, own, builder.target
+        )
+        return
+
+    key = ("joined", conv.w, conv.shape("w"), count)
+    if key not in builder.copies:
+        builder.copies[key] = blocks = _blocks(builder, joined, label)
+        shape, own, diagonal = _diagonal(conv, blocks, count)
+        name, whole = f"{builder.prefix}join_{label}", blocks.tensor
+        emit_fill(builder.tasks, f"{name}_zero", whole.shape, dense(whole), builder.target)
+        emit_copy(builder.tasks, name, shape, own, diagonal, builder.target)
+    emit_implicit_gemm(builder, replace(joined, w=builder.copies[key]))
+    builder.tasks.add(repair_node(builder.prefix + "repair", _repair(conv), builder.target))
+
+
+def _blocks(builder: Builder, joined: Convolution, label: str) -> View:
+    order = (1, 0, *range(3, 3 + joined.rank), 2)
+    return builder.temporary_view(
+        f"{label}_joined", joined.shape("w"), order, joined.w.tensor.dtype
+    )
+
+
+def _diagonal(
+    conv: Convolution, blocks: View, count: int
+) -> tuple[tuple[int, ...], Strided, Strided]:
+    """[joined group, group in it, k, c, *taps], as a shape and as views of w and of `blocks`."""
+    w = conv.w
+    step = conv.features * blocks.outer + conv.channels
+    return (
+        (conv.groups // count, count, conv.features, conv.channels, *conv.taps),
+        Strided(
+            w.tensor, (count * w.group, w.group, w.outer, w.channel, *w.axes), w.offset, w.part
+        ),
+        Strided(blocks.tensor, (blocks.group, step, blocks.outer, 1, *blocks.axes)),
+    )
+
+
+def _repair(conv: Convolution) -> Repair:
+    """The zeros turn another group's NaN or infinity into NaN, and into nothing else."""
+    backward, image, w = conv.direction == "backward_data", conv.x, conv.w
+    channels, features = conv.channels, conv.features
+    if backward:
+        image, w = conv.y, replace(w, outer=w.channel, channel=w.outer)
+        channels, features = features, channels
+    sizes = (conv.batch, conv.groups, channels, features, conv.windows)
+    return Repair(backward, *sizes, image, w, conv.result, conv.epilogue)

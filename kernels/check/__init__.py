@@ -1,0 +1,1 @@
+"""Kernels that check or time the work of others."""

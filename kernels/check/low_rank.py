@@ -1,0 +1,85 @@
+"""Nodes that write a tensor from two small tables, or compare one with them. See low_rank.cl."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphconv.kernels.common.divisor import ceil_div, round_up
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, KERNEL_NAMES
+from graphconv.kernels.common.source import program
+from graphconv.kernels.common.target import Target
+from graphconv.scheduler.plan.tasks import (
+    Argument,
+    Node,
+    Role,
+    TaskGraph,
+    Tensor,
+    read,
+    update,
+    write,
+)
+
+_ROUNDING = {FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8}
+"""The comparison is in float32, so only narrower types round."""
+_STRIP = 4
+_GROUP = 64
+_MOST_STRIPS = 65535
+"""NVIDIA's limit on the second axis of a launch."""
+
+
+class Pattern(NamedTuple):
+    """The tensor whose cells, in memory order, are those of `left.T @ right`."""
+
+    left: NDArray[np.float32]
+    right: NDArray[np.float32]
+
+
+def emit_pattern(tasks: TaskGraph, tensor: Tensor, pattern: Pattern, target: Target) -> None:
+    arguments = (write(tensor), *_matrix(tasks, tensor, pattern))
+    tasks.add(_node("write_pattern", tensor, pattern, arguments, target))
+
+
+def emit_comparison(
+    tasks: TaskGraph,
+    tensor: Tensor,
+    pattern: Pattern,
+    differs: Tensor,
+    target: Target,
+    *,
+    relu: bool,
+    slack: float,
+) -> None:
+    """Set the int32 `differs` to whether any cell is off by more than its rounding and `slack`."""
+    limits = (np.int32(relu), np.float32(_ROUNDING.get(tensor.dtype, 0)), np.float32(slack))
+    arguments = (read(tensor), *_matrix(tasks, tensor, pattern), *limits, update(differs))
+    compare = _node("compare_pattern", tensor, pattern, arguments, target)
+    name = "clear_verdict"
+    tasks.add(Node(name, "set_zero", compare.program, name, (write(differs),), (1,), (1,)))
+    tasks.add(compare)
+
+
+def _matrix(tasks: TaskGraph, tensor: Tensor, pattern: Pattern) -> tuple[Argument, ...]:
+    tables = (
+        tasks.tensor(f"{tensor.name}_{side}", table.shape, FLOAT32, Role.CONSTANT, table.tobytes())
+        for side, table in pattern._asdict().items()
+    )
+    terms, rows = pattern.left.shape
+    return (*map(read, tables), np.int64(rows), np.int64(pattern.right.shape[1]), np.int32(terms))
+
+
+def _node(
+    kernel: str, tensor: Tensor, pattern: Pattern, arguments: tuple[Argument, ...], target: Target
+) -> Node:
+    group = min(_GROUP, target.device.max_work_group_size)
+    strips = min(ceil_div(pattern.left.shape[1], _STRIP), _MOST_STRIPS)
+    return Node(
+        f"{kernel}_{tensor.name}",
+        "pattern",
+        program("check/low_rank.cl", ELEMENT=KERNEL_NAMES[tensor.dtype], STRIP=_STRIP),
+        kernel,
+        arguments,
+        (round_up(pattern.right.shape[1], group), strips),
+        (group, 1),
+        estimate_s=tensor.nbytes / target.bandwidth,
+    )

@@ -1,0 +1,104 @@
+/* One index that walks a source, a destination and a bias at once. See strided.py.
+ *
+ * WIDE   1 if the index needs 64 bits; offsets always have them
+ */
+
+#include "common/divisor.cl"
+
+#define MAX_DIMENSIONS 7
+#define UNROLL _Pragma("unroll")
+
+/* Types that move bits without looking at them. */
+#define storage_b16 ushort
+#define accumulator_b16 int
+#define load_b16 load_i8
+#define store_b16(p, value) (*(p) = (ushort)(value))
+#define load_vector_b16 load_vector_i8
+#define store_vector_b16(n, p, value) vstore##n(convert_ushort##n(value), 0, p)
+
+#define storage_b64 long
+#define accumulator_b64 long
+#define load_b64 load_f32
+#define store_b64 store_f32
+#define load_vector_b64 load_vector_f32
+#define store_vector_b64 store_vector_f32
+
+/* LOAD and STORE for a private cell. Only f16's name an address space. */
+#define DECODE(T, p) PASTE(decode_, T)(p)
+#define ENCODE(T, p, value) PASTE(encode_, T)(p, value)
+#define decode_f16(p) vload_half(0, (const private half *)(p))
+#define encode_f16(p, value) vstore_half_rte(value, 0, (private half *)(p))
+#define decode_bf16 load_bf16
+#define encode_bf16 store_bf16
+#define decode_f32 load_f32
+#define encode_f32 store_f32
+#define decode_f64 load_f64
+#define encode_f64 store_f64
+#define decode_i8 load_i8
+#define encode_i8 store_i8
+#define decode_i32 load_i32
+#define encode_i32 store_i32
+#define decode_b16 load_b16
+#define encode_b16 store_b16
+#define decode_b64 load_b64
+#define encode_b64 store_b64
+
+/* n elements that move in one access, which must be aligned to their whole size. */
+#define VECTOR(type, n) PASTE(vector_of_, n)(type)
+#define vector_of_1(type) type
+#define vector_of_2(type) PASTE(type, 2)
+#define vector_of_4(type) PASTE(type, 4)
+#define vector_of_8(type) PASTE(type, 8)
+#define vector_of_16(type) PASTE(type, 16)
+#define PACKET(T, n) union { VECTOR(STORAGE(T), n) whole; STORAGE(T) lane[n]; }
+#define PACKET_AT(T, n, p) (*(global VECTOR(STORAGE(T), n) *)(p))
+
+#if WIDE
+typedef long index_t;
+INLINE int next_digit(index_t *index, Divisor radix) {
+    const long whole = *index;
+    *index = whole / radix.value;
+    return whole - *index * radix.value;
+}
+#else
+typedef int index_t;
+#define next_digit take_digit
+#endif
+
+typedef struct {
+    long source, destination, bias;
+    Divisor count;
+    int first, length;
+} Dimension;
+
+typedef struct {
+    long source, destination, count;
+    Dimension dimension[MAX_DIMENSIONS];
+    int rank;
+} Walk;
+
+typedef struct {
+    long source, destination, bias;
+    int digit[2];
+    bool inside; /* the source, on every dimension but `unchecked` */
+} Place;
+
+INLINE bool holds(Dimension dimension, int digit) {
+    return (uint)(digit - dimension.first) < (uint)dimension.length;
+}
+
+INLINE Place locate(const Walk *walk, index_t index, int unchecked) {
+    Place place = {walk->source, walk->destination, 0, {0, 0}, true};
+    UNROLL for (int i = 0; i < MAX_DIMENSIONS; i++) {
+        if (i < walk->rank) {
+            const Dimension dimension = walk->dimension[i];
+            const int digit = next_digit(&index, dimension.count);
+            place.source += digit * dimension.source;
+            place.destination += digit * dimension.destination;
+            place.bias += digit * dimension.bias;
+            if (i != unchecked) place.inside &= holds(dimension, digit);
+            if (i < 2) place.digit[i] = digit;
+        }
+    }
+    return place;
+}

@@ -1,0 +1,1 @@
+"""The GEMM back end for CPUs."""

@@ -1,0 +1,171 @@
+"""The CPU back end: cache blocks of register tiles, packed in local memory, with no workspace."""
+
+from collections.abc import Iterator
+
+from graphconv.kernels.common.divisor import ceil_div, round_up
+from graphconv.kernels.common.dtypes import FLOAT32, accumulator
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.gemm.backend import Backend
+from graphconv.kernels.gemm.cpu.blocks import CpuConfig, core_of, layout_of
+from graphconv.kernels.gemm.cpu.cost import estimate_s
+from graphconv.kernels.gemm.cpu.groups import accepts_groups, estimate_groups_s, groups_config
+from graphconv.kernels.gemm.cpu.launch import gemm_node
+from graphconv.kernels.gemm.cpu.product import (
+    SHARED_POSITIONS,
+    TILE_ROWS,
+    groups_share_lines,
+    product_of,
+)
+from graphconv.kernels.gemm.spec import Gemm
+from graphconv.scheduler.plan.tasks import TaskGraph
+
+_STRIP_VECTORS = 4096
+"""The packed right operand: a quarter of the L2 cache that is usual at each vector width."""
+_MOST_COLUMNS = 256
+_MOST_ROWS = 1536
+_MOST_SPLITS = 4096
+_LEAST_SPLIT_DEPTH = 512
+_UNSPLIT_RESULT = 256 * 256
+"""Elements per core from which sharing out the result costs less than summing parts."""
+
+
+def _even_part(count: int, most: int, unit: int) -> int:
+    """A multiple of `unit` that cuts `count` into the fewest equal parts of about `most`."""
+    count = max(count, 1)
+    return round_up(ceil_div(count, ceil_div(count, max(most // unit, 1) * unit)), unit)
+
+
+class _Blocking:
+    """Chooses blocks for one orientation of a `Gemm`."""
+
+    def __init__(self, gemm: Gemm, target: Target, transposed: bool) -> None:
+        self.gemm, self.target, self.transposed = gemm, target, transposed
+        self.core = core_of(target.device, gemm.dtype)
+        self.product = product_of(gemm, transposed, self.core.width)
+
+    def estimate_s(self, config: CpuConfig) -> float:
+        if config.groups:
+            return estimate_groups_s(self.gemm, self.core, self.target, config)
+        return estimate_s(self.gemm, self.product, self.core, self.target, config)
+
+    def across_groups(self, splits: int) -> list[CpuConfig]:
+        """The configuration of cpu/groups.cl, where that may be the faster kernel."""
+        if self.transposed or not groups_share_lines(self.gemm):
+            return []
+        config = groups_config(self.gemm, self.core, self.target, splits)
+        return [config] if config else []
+
+    def usual(self, splits: int) -> CpuConfig:
+        # Packed across the depth, a tile's rows take up two strips, and those must stay in L1.
+        depth = 256 if self.product.left.along_depth else 128
+        columns = _STRIP_VECTORS * self.core.width // max(min(depth, self.product.depth.count), 1)
+        return self.fitted(splits, min(columns, _MOST_COLUMNS), depth)
+
+    def fitted(self, splits: int, columns: int, depth: int) -> CpuConfig:
+        """Blocks up to `columns` and `depth` that fit the local memory and occupy every core."""
+        gemm, product, core = self.gemm, self.product, self.core
+        cores, copies = self.target.device.compute_units, gemm.groups * splits
+        rows = max(product.rows.count, 1)
+        terms = gemm.channels if product.skips_padding else ceil_div(product.depth.count, splits)
+        columns, depth = min(columns, core.max_lanes), min(depth, core.max_lanes)
+        while True:
+            columns = _even_part(product.columns.count, columns, core.tile_columns)
+            depth = _even_part(terms, depth, core.width)
+            most_rows = layout_of(product, core, columns, depth, splits).most_rows(core)
+            others = copies * max(ceil_div(product.columns.count, columns), 1)
+            fits = most_rows >= min(rows, columns)
+            shared = others * max(2 * rows // columns, 1) >= cores
+            if columns > core.tile_columns and not (shared and (fits or depth > columns)):
+                columns //= 2
+            elif depth > core.width and not fits:
+                depth //= 2
+            else:
+                break
+        wanted_rows = SHARED_POSITIONS if groups_share_lines(gemm) else _MOST_ROWS
+        blocks = ceil_div(rows, min(most_rows, wanted_rows))
+        if others * blocks < 8 * cores:
+            counts = range(blocks, blocks + 1 + ceil_div(cores, others))
+            blocks = min(
+                counts, key=lambda n: ceil_div(others * n, cores) * (rows / n + 2 * TILE_ROWS)
+            )
+        return CpuConfig(
+            splits=splits,
+            rows=min(round_up(ceil_div(rows, blocks), TILE_ROWS), most_rows),
+            columns=columns,
+            depth=depth,
+            transposed=self.transposed,
+        )
+
+
+def _split_counts(gemm: Gemm, target: Target) -> list[int]:
+    cores = target.device.compute_units
+    if len(gemm.phases) > 1 or gemm.groups * gemm.rows * gemm.features > cores * _UNSPLIT_RESULT:
+        return [1]
+    most = gemm.reduction // _LEAST_SPLIT_DEPTH
+    counts = [cores // 4, cores]
+    if not gemm.gathers and groups_share_lines(gemm):
+        counts.append(_MOST_SPLITS)
+    return sorted({1, *(max(min(count, most), 1) for count in counts)})
+
+
+def _summing_s(gemm: Gemm, target: Target, splits: int) -> float:
+    """What the caller will spend on adding up the parts."""
+    part_bytes = gemm.groups * gemm.rows * gemm.features * accumulator(gemm.dtype).itemsize
+    return 0 if splits == 1 else target.launch_s + (splits + 1) * part_bytes / target.bandwidth
+
+
+class CpuBackend(Backend[CpuConfig]):
+    config_type = CpuConfig
+
+    def refusal(self, gemm: Gemm, target: Target) -> str | None:
+        return None
+
+    def configs(self, gemm: Gemm, target: Target) -> Iterator[CpuConfig]:
+        times = {
+            config: blocking.estimate_s(config)
+            for blocking in (_Blocking(gemm, target, transposed) for transposed in (False, True))
+            for splits in _split_counts(gemm, target)
+            for columns, depth in ((128, 256), (256, 128), (128, 128), (64, 256), (64, 512))
+            for config in (
+                blocking.usual(splits),
+                blocking.fitted(splits, columns, depth),
+                *blocking.across_groups(splits),
+            )
+        }
+        return iter(sorted(times, key=times.__getitem__))
+
+    def accepts(self, gemm: Gemm, target: Target, config: CpuConfig) -> bool:
+        blocking = _Blocking(gemm, target, config.transposed)
+        core = blocking.core
+        if not 0 < config.splits <= (_MOST_SPLITS if len(gemm.phases) == 1 else 1):
+            return False
+        if config.groups:
+            return accepts_groups(gemm, core, config)
+        if not (0 < config.columns <= core.max_lanes and 0 < config.depth <= core.max_lanes):
+            return False
+        if config.atomic and accumulator(gemm.dtype) != FLOAT32:
+            return False
+        layout = layout_of(blocking.product, core, config.columns, config.depth, config.splits)
+        return 0 < config.rows <= layout.most_rows(core)
+
+    def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> CpuConfig:
+        times = {}
+        for transposed in (False, True):
+            blocking = _Blocking(gemm, target, transposed)
+            for splits in _split_counts(gemm, target) if workspace else [1]:
+                for config in (blocking.usual(splits), *blocking.across_groups(splits)):
+                    times[config] = blocking.estimate_s(config) + _summing_s(gemm, target, splits)
+        return min(times, key=times.__getitem__)
+
+    def estimate_s(self, gemm: Gemm, target: Target, config: CpuConfig) -> float:
+        return _Blocking(gemm, target, config.transposed).estimate_s(config)
+
+    def emit(
+        self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: CpuConfig
+    ) -> None:
+        blocking = _Blocking(gemm, target, config.transposed)
+        time_s = blocking.estimate_s(config)
+        tasks.add(gemm_node(name, gemm, blocking.product, blocking.core, config, time_s))
+
+
+BACKEND = CpuBackend()

@@ -1,0 +1,198 @@
+/* Register tiles: TILE_ROWS broadcast values times up to TILE_VECTORS vectors, and their stores. */
+
+#include "gemm/cpu/prefetch.cl"
+
+#define EACH_ROW UNROLLED for (int m = 0; m < TILE_ROWS; m++)
+#define EACH_VECTOR UNROLLED for (int v = 0; v < TILE_VECTORS; v++) if (v < vectors)
+#define EACH_SUM EACH_ROW EACH_VECTOR
+#define EACH_LANE ROLLED for (int lane = 0; lane < lanes; lane++)
+#define LOAD_RESULTS(p) LOAD_VECTOR(RESULT, WIDTH, p)
+#define STORE_RESULTS(p, value) STORE_VECTOR(RESULT, WIDTH, p, value)
+
+/* What the tiles of one block share. The pointers are those of the group and the split part. */
+typedef struct {
+    global result_t *result;
+    global const result_t *bias, *addend;
+    local const vector_t *strips; /* the right operand: one vector of columns for each depth */
+    const Table *rows, *columns, *depth;
+    const int *run_ends; /* of the depths that are neighbours in the left operand; 0 if too short */
+    int packed_step;     /* between the depths of a packed row: 1 or WIDTH */
+    int strip_stride, vectors;
+    int first_row, first_column; /* of the tables, for the bias */
+    bool has_bias, bias_by_row, has_addend, relu, atomic;
+    bool resumes, finishes;             /* sums of earlier depths exist; none will follow */
+    bool contiguous[MAX_LANES / WIDTH]; /* in the result, for each vector of columns */
+} Block;
+
+/* The rows of the left operand for one tile. Those past the end repeat the last. */
+typedef struct {
+    global const input_t *in_place[TILE_ROWS];
+    local const sum_t *packed[TILE_ROWS];
+    int first, count;
+    int depth; /* zero if the tile sees only padding */
+    bool is_packed;
+} TileRows;
+
+#define LEAST_MEAN_RUN 16
+
+/* Fills `ends` for Block.run_ends. Runs hold whole passes of the unrolled loop, and leave the rest. */
+OUTLINED void find_runs(int *ends, const Table *depth) {
+    const long *offset = depth->offset[0];
+    const int count = depth->count & -PREFETCH_STEPS;
+    int runs = 0;
+    ROLLED for (int k = 1; k < count; k++) {
+        if (offset[k] == offset[k - 1] + 1) continue;
+        if (k % PREFETCH_STEPS || (runs + 2) * LEAST_MEAN_RUN > count) {
+            ends[0] = 0;
+            return;
+        }
+        ends[runs++] = k;
+    }
+    ends[runs] = count;
+}
+
+/* Adds the bias and the addend to one vector of sums and stores it, lane by lane if need be. */
+INLINE void store_vector(const Block *block, int row, int j, int lanes, local vector_t *sums) {
+    const long *columns = block->columns->offset[1] + j * WIDTH;
+    const long offset = block->rows->offset[1][row];
+    const bool contiguous = block->contiguous[j];
+    local sum_t *sum = (local sum_t *)sums;
+    if (block->has_bias) {
+        global const result_t *bias = block->bias + block->first_column + j * WIDTH;
+        if (block->bias_by_row) *sums += LOAD(RESULT, block->bias + block->first_row + row);
+        else if (lanes == WIDTH) *sums += LOAD_RESULTS(bias);
+        else EACH_LANE sum[lane] += LOAD(RESULT, bias + lane);
+    }
+    if (block->has_addend) {
+        if (contiguous) *sums += LOAD_RESULTS(block->addend + (offset + columns[0]));
+        else EACH_LANE sum[lane] += LOAD(RESULT, block->addend + (offset + columns[lane]));
+    }
+    if (block->relu) *sums = RELU(*sums);
+
+    global result_t *result = block->result + offset;
+    if (contiguous) {
+        STORE_RESULTS(result + columns[0], *sums);
+#if ADDS_ATOMICALLY
+    } else if (block->atomic) {
+        EACH_LANE add_atomically(result + columns[lane], sum[lane]);
+#endif
+    } else if (lanes == WIDTH) {
+        UNROLLED for (int i = 0; i < WIDTH; i++) STORE(RESULT, result + columns[i], sum[i]);
+    } else {
+        EACH_LANE STORE(RESULT, result + columns[lane], sum[lane]);
+    }
+}
+
+/* Stores one vector of columns of a tile that is ragged, scattered or atomic. */
+OUTLINED void store_sums(const Block *RESTRICT block, const TileRows *RESTRICT rows, int j,
+                         local vector_t *sums) {
+    const int lanes = min(block->columns->count - j * WIDTH, WIDTH);
+    ROLLED for (int m = 0; m < rows->count; m++)
+        store_vector(block, rows->first + m, j, lanes, sums + m);
+}
+
+/* Stores a whole, contiguous tile straight from the registers. */
+INLINE void store_tile(const Block *block, const TileRows *rows, int j,
+                       vector_t tile[TILE_ROWS][TILE_VECTORS]) {
+    const int vectors = TILE_VECTORS;
+    const long *row = block->rows->offset[1] + rows->first;
+    long column[TILE_VECTORS];
+    EACH_VECTOR column[v] = block->columns->offset[1][(j + v) * WIDTH];
+    if (block->has_bias && block->bias_by_row) {
+        EACH_SUM tile[m][v] += LOAD(RESULT, block->bias + block->first_row + rows->first + m);
+    } else if (block->has_bias) {
+        EACH_SUM tile[m][v] += LOAD_RESULTS(block->bias + block->first_column + (j + v) * WIDTH);
+    }
+    if (block->has_addend) EACH_SUM tile[m][v] += LOAD_RESULTS(block->addend + column[v] + row[m]);
+    if (block->relu) EACH_SUM tile[m][v] = RELU(tile[m][v]);
+    EACH_SUM STORE_RESULTS(block->result + column[v] + row[m], tile[m][v]);
+}
+
+/* A macro, because the left operand may be in either address space. */
+#define STEP(left, from, k) \
+    { \
+        vector_t right[TILE_VECTORS]; \
+        EACH_VECTOR right[v] = (from)[v * strip_stride + (k)]; \
+        EACH_SUM tile[m][v] = MULTIPLY_ADD(INPUT, (vector_t)left(k), right[v], tile[m][v]); \
+    }
+/* `left` counts from `first`. Any other counter costs the loop a register that it does not have. */
+#define UNROLLED_STEPS(left, first, count) \
+    ROLLED for (long k = 0; k != (count); k += PREFETCH_STEPS) { \
+        UNROLLED for (int i = 0; i < PREFETCH_LINES; i++) \
+            PREFETCH((next + LINES(first))[LINES(k) + i]); \
+        UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, strips + (first), k + i) \
+    }
+#define OTHER_STEPS(left) \
+    ROLLED for (ulong k = unrolled; k < depth; k++) { \
+        PREFETCH(next[LINES(k)]); \
+        STEP(left, strips, k) \
+    }
+/* A load from the table in every step costs about 7%, so the usual cases do without. */
+#define PACKED(k) rows->packed[m][(k) * block->packed_step]
+#define PACKED_ALONG(k) rows->packed[m][k]
+#define PACKED_ACROSS(k) rows->packed[m][(k) * WIDTH]
+#define IN_PLACE(k) LOAD(INPUT, rows->in_place[m] + offset[k])
+#define IN_RUN(k) LOAD(INPUT, run[m] + (k))
+
+/* `vectors` is a constant, so that the tile lives in registers. True if it was stored from them. */
+INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int vectors,
+                          local vector_t *sums, Queue *queue) {
+    if (block->finishes && rows->count == TILE_ROWS) {
+        EACH_SUM PREFETCH(block->result + block->columns->offset[1][(j + v) * WIDTH] +
+                          block->rows->offset[1][rows->first + m]);
+    }
+
+    const long depth = rows->depth, strip_stride = block->strip_stride;
+    local const vector_t *strips = block->strips + j * strip_stride;
+    vector_t tile[TILE_ROWS][TILE_VECTORS];
+    EACH_SUM tile[m][v] = 0;
+    const long unrolled = vectors == TILE_VECTORS ? depth & -PREFETCH_STEPS : 0;
+    const size_t *next = queue->address + queue->next;
+    if (!READS_IN_PLACE || rows->is_packed) {
+        if (block->packed_step == 1) UNROLLED_STEPS(PACKED_ALONG, 0, unrolled)
+        else UNROLLED_STEPS(PACKED_ACROSS, 0, unrolled)
+        OTHER_STEPS(PACKED)
+    } else {
+        const long *offset = block->depth->offset[0];
+        const int *end = block->run_ends;
+        if (!*end) UNROLLED_STEPS(IN_PLACE, 0, unrolled)
+        else ROLLED for (ulong first = 0; first < unrolled; first = *end++) {
+            global const input_t *run[TILE_ROWS];
+            EACH_ROW run[m] = rows->in_place[m] + offset[first];
+            const long count = *end - first;
+            UNROLLED_STEPS(IN_RUN, first, count)
+        }
+        OTHER_STEPS(IN_PLACE)
+    }
+    queue->next = min(queue->next + LINES(depth), queue->count);
+    if (block->resumes) EACH_SUM tile[m][v] += sums[v * TILE_ROWS + m];
+
+    bool whole = vectors == TILE_VECTORS && block->finishes && rows->count == TILE_ROWS;
+    EACH_VECTOR whole &= block->contiguous[j + v];
+    if (whole) store_tile(block, rows, j, tile);
+    else EACH_SUM sums[v * TILE_ROWS + m] = tile[m][v];
+    return whole;
+}
+
+/* One row of tiles. `sums` holds TILE_ROWS vectors for each vector of columns. Inlined, the
+ * pointers of the inner loop would spill. */
+ALWAYS_OUTLINED void multiply_tiles(const Block *RESTRICT block, const TileRows *RESTRICT rows,
+                                    local vector_t *sums, Queue *RESTRICT queue) {
+    for (int j = 0, vectors; j < block->vectors; j += vectors) {
+        const int left = block->vectors - j;
+        vectors = min(left, TILE_VECTORS);
+        local vector_t *tile_sums = sums + j * TILE_ROWS;
+        bool stored;
+        if (vectors == TILE_VECTORS)
+            stored = multiply_tile(block, rows, j, TILE_VECTORS, tile_sums, queue);
+        else if (TILE_VECTORS > 3 && vectors == 3)
+            stored = multiply_tile(block, rows, j, 3, tile_sums, queue);
+        else if (TILE_VECTORS > 2 && vectors == 2)
+            stored = multiply_tile(block, rows, j, 2, tile_sums, queue);
+        else
+            stored = multiply_tile(block, rows, j, 1, tile_sums, queue);
+        if (stored || !block->finishes) continue;
+        ROLLED for (int v = j; v < j + vectors; v++)
+            store_sums(block, rows, v, sums + v * TILE_ROWS);
+    }
+}

@@ -1,0 +1,150 @@
+/* The implicit GEMM for any GPU, in OpenCL C 1.2 with no extension.
+ *
+ * While one tile in local memory is multiplied, the next is on its way through registers.
+ * Takes the parameters of geometry.cl and staged.cl, where a vector is 1 or 4 elements, and:
+ *
+ * ITEM_ROWS, ITEM_COLUMNS   sums per work-item, in runs of four
+ */
+
+#include "gemm/gpu/staged.cl"
+
+typedef PASTE(ACCUMULATOR(INPUT), 4) sum4_t;
+
+#define ROW_ITEMS (ROWS / ITEM_ROWS)
+#define COLUMN_ITEMS (COLUMNS / ITEM_COLUMNS)
+#define SUMS (ITEM_ROWS * ITEM_COLUMNS)
+
+/* Tiles are [depth][outer]. The extra run spreads transposing stores over the banks. */
+#define PITCH(X) (X##_OUTER / 4 + 1)
+
+/* vload4 and vstore4 promise no alignment, so GPU compilers split them. */
+#define is_aligned_f32 1
+#if ON_GPU && PASTE(is_aligned_, INPUT)
+#define load_four(p) (*(global const float4 *)(p))
+#else
+#define load_four(p) LOAD_VECTOR(INPUT, 4, p)
+#endif
+#if ON_GPU && PASTE(is_aligned_, RESULT)
+#define store_four(p, value) (*(global float4 *)(p) = (value))
+#else
+#define store_four(p, value) STORE_VECTOR(RESULT, 4, p, value)
+#endif
+
+INLINE sum4_t fetch(Source source, int width) {
+    sum4_t value = 0;
+    if (source.present) {
+        if (width == 4) value = load_four(source.address);
+        else value.x = LOAD(INPUT, source.address);
+    }
+    return value;
+}
+
+INLINE void stash(local sum4_t *tile, int pitch, uint outer, uint depth, sum4_t value, int width, bool along_depth) {
+    local sum_t *cell = (local sum_t *)(tile + depth * pitch) + outer;
+    if (width == 1) {
+        cell[0] = value.x;
+    } else if (along_depth) {
+        cell[0] = value.x;
+        cell[4 * pitch] = value.y;
+        cell[8 * pitch] = value.z;
+        cell[12 * pitch] = value.w;
+    } else {
+        tile[depth * pitch + outer / 4] = value;
+    }
+}
+
+#define FETCH(X, source, values, step) \
+    if (HAS_LOAD(X)) UNROLL for (int i = 0; i < LOADS(X); i++) \
+        values[i] = fetch(source(&geometry, &tile, &outer, &table, step, i), X##_VECTOR)
+#define STASH(X, tiles, values, step) \
+    if (HAS_LOAD(X)) UNROLL for (int i = 0; i < LOADS(X); i++) \
+        stash(tiles[(step) & 1], PITCH(X), LOAD_OUTER(X, i), LOAD_DEPTH(X, i), values[i], X##_VECTOR, X##_ALONG_DEPTH)
+
+INLINE void read_runs(sum_t *values, int count, local const sum4_t *line, int spacing) {
+    UNROLL for (int i = 0; i < count; i += 4) {
+        const sum4_t run = line[i / 4 * spacing];
+        values[i] = run.x, values[i + 1] = run.y, values[i + 2] = run.z, values[i + 3] = run.w;
+    }
+}
+
+INLINE void multiply_tiles(sum_t *sums, local const sum4_t *rows, local const sum4_t *columns) {
+    UNROLL for (int depth = 0; depth < DEPTH; depth++) {
+        sum_t a[ITEM_ROWS], b[ITEM_COLUMNS];
+        read_runs(a, ITEM_ROWS, rows + depth * PITCH(IMAGE), ROW_ITEMS);
+        read_runs(b, ITEM_COLUMNS, columns + depth * PITCH(OTHER), COLUMN_ITEMS);
+        UNROLL for (int i = 0; i < ITEM_ROWS; i++) {
+            /* Back and forth, so that each product shares an operand with the last: a register
+             * file that must deliver three new operands stalls. */
+            UNROLL for (int n = 0; n < ITEM_COLUMNS; n++) {
+                const int j = i % 2 ? ITEM_COLUMNS - 1 - n : n;
+                sums[i * ITEM_COLUMNS + j] = MULTIPLY_ADD(INPUT, a[i], b[j], sums[i * ITEM_COLUMNS + j]);
+            }
+        }
+    }
+}
+
+INLINE void store_sums(
+    const Geometry *g, const Tiling *tiling, const Tile *tile, const sum_t *sums, int row_item, int column_item) {
+    const int row_step = RESULT_ALONG_ROWS ? RESULT_VECTOR : 1, column_step = RESULT_VECTOR / row_step;
+    UNROLL for (int i = 0; i < ITEM_ROWS; i += row_step) {
+        const int row = tile->first_row + (i / 4 * ROW_ITEMS + row_item) * 4 + i % 4;
+        const Places at = place_row(g, tiling, &tile->phase, row);
+        UNROLL for (int j = 0; j < ITEM_COLUMNS; j += column_step) {
+            const int column = tile->first_column + (j / 4 * COLUMN_ITEMS + column_item) * 4 + j % 4;
+            if (!at.present || column >= g->features) continue;
+            const offset_t offset = at.other.offset + column * RESULT_COLUMN_STRIDE(g);
+#if RESULT_VECTOR == 1
+            store_cell(g, tile, sums[i * ITEM_COLUMNS + j], offset, column);
+#else
+#define FINISHED(v) \
+    (RESULT_ALONG_ROWS ? finish(g, tile, sums[(i + v) * ITEM_COLUMNS + j], offset + v, column) \
+                       : finish(g, tile, sums[i * ITEM_COLUMNS + j + v], offset + v, column + v))
+            const sum4_t run = (sum4_t)(FINISHED(0), FINISHED(1), FINISHED(2), FINISHED(3));
+            store_four(tile->result + offset, run);
+#endif
+        }
+    }
+}
+
+kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling tiling) {
+    local sum4_t image_tiles[2][DEPTH * PITCH(IMAGE)], other_tiles[2][DEPTH * PITCH(OTHER)];
+    local DepthTable table;
+
+    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, bias, addend);
+    const OuterPlaces outer = place_loads(&geometry, &tiling, &tile);
+
+    /* 32 work-items form a block that shares its reads, with eight along the result's memory.
+     * Neighbours read the same run in pairs, which local memory serves together. */
+    const uint near_items = RESULT_ALONG_ROWS ? ROW_ITEMS : COLUMN_ITEMS, run = min(near_items, 8u);
+    const uint far_items = THREADS / near_items, id = get_local_id(0);
+    const int near = id / 2 % run + id / (run * far_items) * run;
+    const int far = id / 2 / run % (far_items / 2) * 2 + id % 2;
+    const int row_item = RESULT_ALONG_ROWS ? near : far, column_item = RESULT_ALONG_ROWS ? far : near;
+
+    sum_t sums[SUMS];
+    DECLARE_TOTALS(SUMS);
+    sum4_t image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
+
+    fill_table(&table, &geometry, &tiling, &tile, 0);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    refill_table(&table, &geometry, &tiling, &tile, 0);
+    FETCH(IMAGE, image_source, image_values, 0);
+    FETCH(OTHER, other_source, other_values, 0);
+
+    for (int step = 0; step < tile.steps; step++) {
+        STASH(IMAGE, image_tiles, image_values, step);
+        STASH(OTHER, other_tiles, other_values, step);
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (IS_LONG_SUM(tile) && step && (uint)step % BLOCK_STEPS == 0)
+            bank_sums(sums, totals, SUMS, step == BLOCK_STEPS);
+        if (step + 1 < tile.steps) {
+            refill_table(&table, &geometry, &tiling, &tile, step + 1);
+            FETCH(IMAGE, image_source, image_values, step + 1);
+            FETCH(OTHER, other_source, other_values, step + 1);
+        }
+        multiply_tiles(sums, image_tiles[step & 1] + row_item, other_tiles[step & 1] + column_item);
+    }
+    if (IS_LONG_SUM(tile)) UNROLL for (int i = 0; i < SUMS; i++) sums[i] += totals[i];
+    store_sums(&geometry, &tiling, &tile, sums, row_item, column_item);
+}

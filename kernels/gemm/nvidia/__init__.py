@@ -1,0 +1,1 @@
+"""The GEMM back ends for NVIDIA's tensor cores."""

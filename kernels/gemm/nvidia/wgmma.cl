@@ -1,0 +1,206 @@
+/* The implicit GEMM on Hopper, for float16, bfloat16 and TF32 operands that the copy engine can read.
+ *
+ * Work-groups stay resident and take tiles in turn. One work-item, the producer, keeps a ring of
+ * stages full, running ahead into the next tile; warp-groups of consumers multiply and store.
+ * Takes the parameters of geometry.cl and warp_group.cl, and:
+ *
+ * CONSUMERS            warp-groups that multiply
+ * CONSUMER_BLOCKS      blocks of 64 rows for each
+ * COLUMNS              of a tile, a multiple of 64
+ * SLICES               slices of 32 bytes in a step: 4, or 2 for few channels, which take half lines
+ * STAGES               steps in local memory
+ * THREADS              the consumers, then the producer's warp or warp-group
+ * CONSUMER_REGISTERS   if not 0, the producer's warp-group gives up registers to reach this
+ * X_TRANSPOSED         1 if the lines of X, which is ROWS or COLUMNS, do not run along the depth
+ * RESULT_VECTOR        8 if the result is contiguous and aligned along the columns, else 1
+ * FUSED                1 if there is a bias, an addend or a ReLU
+ * EMULATED             1 to use the primitives' portable twins
+ */
+
+#include "gemm/nvidia/wgmma_tiles.cl"
+
+#define BLOCK_SUMS (COLUMNS / 2)
+#define SUMS (CONSUMER_BLOCKS * BLOCK_SUMS)
+
+typedef struct {
+    global result_t *cells;
+    global const result_t *bias, *addend;
+} Result;
+
+/* This lane's two cells in each eighth of a block of columns. Absent cells repeat a present one,
+ * so that no load is conditional and all can be in flight together. */
+INLINE float2 load_pair(global const result_t *line, Span columns, offset_t stride, int eighth) {
+    const int column = 8 * eighth + get_local_id(0) % 4 * 2;
+    global const result_t *first = line + (column < columns.count ? columns.offset + column * stride : 0);
+#if RESULT_VECTOR > 1
+    return load_aligned_pair(first);
+#else
+    return (float2)(LOAD(RESULT, first), LOAD(RESULT, column + 1 < columns.count ? first + stride : first));
+#endif
+}
+
+/* Bias, addend and ReLU on the sums of one block of rows. */
+INLINE void finish_block(const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, const Span *rows) {
+    if (g->has_bias) UNROLL for (int j = 0; j < COLUMNS / 8; j++) {
+        const int feature = (tile->first_column_block + j / 8) * 64;
+        const Span features = {feature, g->features - feature};
+        const float2 bias = load_pair(to.bias, features, 1, j % 8);
+        UNROLL for (int h = 0; h < 2; h++) sums[4 * j + 2 * h] += bias.x, sums[4 * j + 2 * h + 1] += bias.y;
+    }
+    if (g->has_addend) UNROLL for (int i = 0; i < BLOCK_SUMS; i += 2) {
+        const Span row = rows[i / 2 % 2], columns = result_columns(g, tiling, tile, i / 32);
+        const offset_t stride = RESULT_VECTOR > 1 ? 1 : COLUMN_STRIDE(g);
+        const float2 addend = load_pair(to.addend + (row.count ? row.offset : 0), columns, stride, i / 4 % 8);
+        sums[i] += addend.x, sums[i + 1] += addend.y;
+    }
+    if (g->relu) UNROLL for (int i = 0; i < BLOCK_SUMS; i++) sums[i] = RELU(sums[i]);
+}
+
+INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row, Span columns) {
+    global result_t *cells = to.cells + (row.offset + columns.offset);
+    const int quad_lane = get_local_id(0) % 4, count = row.count ? columns.count : 0;
+#if RESULT_VECTOR == 1 || ATOMIC
+    UNROLL for (int i = 0; i < 16; i++) {
+        const int column = i / 2 * 8 + quad_lane * 2 + i % 2;
+        if (column >= count) continue;
+#if ATOMIC
+        add_atomically(cells + column * COLUMN_STRIDE(g), sums[i / 2 * 4 + i % 2]);
+#else
+        STORE(RESULT, cells + column * COLUMN_STRIDE(g), sums[i / 2 * 4 + i % 2]);
+#endif
+    }
+#elif RESULT_IS_FLOAT
+    UNROLL for (int j = 0; j < 8; j++) {
+        if (8 * j < count) store_pair(cells + 8 * j + quad_lane * 2, sums[4 * j], sums[4 * j + 1]);
+    }
+#else
+    UNROLL for (int first = 0; first < 64; first += 32) {
+        const float *s = sums + first / 2;
+        const uint4 pairs = (uint4)(round_pair(s[0], s[1]), round_pair(s[4], s[5]),
+                                    round_pair(s[8], s[9]), round_pair(s[12], s[13]));
+        store_quad(cells + first, count - first, pairs);
+    }
+#endif
+}
+
+INLINE void store_tile(
+    const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, int consumer) {
+    const long start = result_start(g, tile);
+    to.cells += start, to.addend += start, to.bias += tile->group * g->features;
+    const int first_row = get_local_id(0) / 32 % 4 * 16 + get_local_id(0) % 32 / 4;
+    UNROLL for (int i = 0; i < CONSUMER_BLOCKS; i++, sums += BLOCK_SUMS) {
+        const int block = consumer * CONSUMER_BLOCKS + i;
+        const Span rows[2] = {result_row(g, tiling, tile, block, first_row), result_row(g, tiling, tile, block, first_row + 8)};
+        if (FUSED) finish_block(g, tiling, tile, to, sums, rows);
+        UNROLL for (int j = 0; j < 2 * COLUMN_BLOCKS; j++) {
+            const Span columns = result_columns(g, tiling, tile, j / 2);
+            store_row(g, to, sums + j / 2 * 32 + j % 2 * 2, rows[j % 2], columns);
+        }
+    }
+}
+
+INLINE void multiply_stage(float *sums, local const uchar *memory, uint stage, int consumer) {
+    const uint rows = stage + consumer * CONSUMER_BLOCKS * BLOCK_BYTES, columns = stage + ROW_BLOCKS * BLOCK_BYTES;
+    begin_multiplies();
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+        UNROLL for (int i = 0; i < SUMS; i += WIDTH / 2)
+            multiply_slice(sums + i, memory, rows + i / BLOCK_SUMS * BLOCK_BYTES, columns + i % BLOCK_SUMS * 256, slice);
+    }
+    commit_multiplies();
+}
+
+/* A place in the ring. Each stage has a barrier for being full and one for being free. */
+typedef struct {
+    uint stage, lap;
+} Ring;
+
+INLINE Ring advance(Ring ring) {
+    if (++ring.stage == STAGES) ring.stage = 0, ring.lap ^= 1;
+    return ring;
+}
+
+#define FULL(stage) (LOCAL_ADDRESS(memory) + STAGES * STAGE_BYTES + 2 * MAP_BYTES + 8 * (stage))
+#define FREE(stage) FULL(STAGES + (stage))
+
+#if !EMULATED
+INLINE void produce(const Geometry *g, const Tiling *tiling, const Map *maps, local uchar *memory) {
+    Ring ring = {0, 1};
+    for (int index = get_group_id(0); index < tiling->tile_count; index += get_num_groups(0)) {
+        const Tile tile = locate_tile(g, tiling, index);
+        const Blocks blocks = locate_blocks(g, tiling, &tile);
+        _Pragma("unroll 1") for (int step = 0; step < tile.steps; step++, ring = advance(ring)) {
+            await_barrier(FREE(ring.stage), ring.lap);
+            arrive_expecting(FULL(ring.stage), 64 * ROW_LINE_BYTES * ROW_BLOCKS + COLUMN_BLOCKS * BLOCK_BYTES);
+            load_step(g, tiling, &tile, &blocks, maps, step, memory, ring.stage * STAGE_BYTES, FULL(ring.stage));
+        }
+    }
+}
+#endif
+
+/* `descriptors` has room for two maps per work-group. */
+kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling tiling, global uchar *descriptors) {
+    local uchar memory[STAGES * STAGE_BYTES + 2 * MAP_BYTES + 16 * STAGES] __attribute__((aligned(1024)));
+    global const input_t *rows = GATHER ? image : other, *columns = GATHER ? other : image;
+#if EMULATED
+    const int warp = get_local_id(0) / 32;
+    const Map maps[2] = {{tiling.rows, rows + tiling.rows.offset}, {tiling.columns, columns + tiling.columns.offset}};
+#else
+    const int warp = from_first_lane(get_local_id(0) / 32);
+    descriptors += get_group_id(0) * 2 * MAP_BYTES;
+    const Map maps[2] = {{descriptors}, {descriptors + MAP_BYTES}};
+    const uint drafts = LOCAL_ADDRESS(memory) + STAGES * STAGE_BYTES;
+    if (warp == 0) publish_map(maps[0], drafts, &tiling.rows, rows, ROW_LINE_BYTES);
+    if (warp == 1) publish_map(maps[1], drafts + MAP_BYTES, &tiling.columns, columns, 128);
+    if (warp == 2 && elect_one_lane()) {
+        UNROLL for (int i = 0; i < STAGES; i++) init_barrier(FULL(i), 1), init_barrier(FREE(i), 4 * CONSUMERS);
+        publish_local_writes();
+    }
+    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+    if (warp >= 4 * CONSUMERS) {
+#if CONSUMER_REGISTERS
+        GIVE_REGISTERS(PRODUCER_REGISTERS);
+#endif
+        if (warp == 4 * CONSUMERS && elect_one_lane()) produce(&geometry, &tiling, maps, memory);
+        return;
+    }
+#if CONSUMER_REGISTERS
+    TAKE_REGISTERS(CONSUMER_REGISTERS);
+#endif
+#endif
+
+    const Result to = {result, bias, addend};
+    Ring ring = {0, 0};
+    for (int index = get_group_id(0); index < tiling.tile_count; index += get_num_groups(0)) {
+        const Tile tile = locate_tile(&geometry, &tiling, index);
+        float sums[SUMS];
+        UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
+        UNROLL for (int i = 0; i < SUMS; i += WIDTH / 2) pin_sums(sums + i);
+
+        /* A stage is freed one step late, so that the tensor cores always have work queued. */
+        uint last_stage = 0;
+        _Pragma("unroll 1") for (int step = 0; step < tile.steps; step++, ring = advance(ring)) {
+#if EMULATED
+            barrier(CLK_LOCAL_MEM_FENCE);
+            if (get_local_id(0) == 0) {
+                const Blocks blocks = locate_blocks(&geometry, &tiling, &tile);
+                load_step(&geometry, &tiling, &tile, &blocks, maps, step, memory, ring.stage * STAGE_BYTES, 0);
+            }
+            barrier(CLK_LOCAL_MEM_FENCE);
+#else
+            await_barrier(FULL(ring.stage), ring.lap);
+#endif
+            multiply_stage(sums, memory, ring.stage * STAGE_BYTES, warp / 4);
+            AWAIT_MULTIPLIES(1);
+#if !EMULATED
+            if (step && get_local_id(0) % 32 == 0) arrive(FREE(last_stage));
+#endif
+            last_stage = ring.stage;
+        }
+        AWAIT_MULTIPLIES(0);
+#if !EMULATED
+        if (tile.steps && get_local_id(0) % 32 == 0) arrive(FREE(last_stage));
+#endif
+        UNROLL for (int i = 0; i < SUMS; i += WIDTH / 2) pin_sums(sums + i);
+        store_tile(&geometry, &tiling, &tile, to, sums, warp / 4);
+    }
+}

@@ -1,0 +1,1 @@
+"""Kernels that compute each cell from the same cell of their operands."""

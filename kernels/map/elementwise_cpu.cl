@@ -1,0 +1,68 @@
+/* elementwise.cl for CPUs. A work-item takes a run of the walk, one piece of a row at a time.
+ *
+ * RUN     cells per work-item
+ * WIDTH   cells in a vector
+ */
+
+#include "map/elementwise.cl"
+
+typedef VECTOR(ACCUMULATOR(SOURCE), WIDTH) sums_t;
+typedef VECTOR(ACCUMULATOR(RESULT), WIDTH) values_t;
+#define TO_VALUES PASTE(convert_, VECTOR(ACCUMULATOR(RESULT), WIDTH))
+
+/* `count` cells along the first dimension, of which all or none are in the source. */
+INLINE void do_cells(global const source_t *source, global result_t *destination,
+                     global const result_t *bias, global const result_t *addend, const Job *job,
+                     Place at, int count, int parts) {
+    const Dimension row = job->walk.dimension[0];
+    int i = 0;
+    if (row.destination == 1 && (row.source == 1 || parts == 0) && row.bias <= 1) {
+        for (; i + WIDTH <= count; i += WIDTH) {
+            global const source_t *terms = source + at.source + i;
+            sums_t sum = 0;
+            if (parts) sum = LOAD_VECTOR(SOURCE, WIDTH, terms);
+            for (int part = 1; part < parts; part++)
+                sum += LOAD_VECTOR(SOURCE, WIDTH, terms + part * job->part_stride);
+            values_t value = TO_VALUES(sum);
+            if (job->has_bias && row.bias) value += LOAD_VECTOR(RESULT, WIDTH, bias + at.bias + i);
+            else if (job->has_bias) value += LOAD(RESULT, bias + at.bias);
+            if (job->has_addend) value += LOAD_VECTOR(RESULT, WIDTH, addend + at.destination + i);
+            if (job->relu) value = RELU(value);
+            STORE_VECTOR(RESULT, WIDTH, destination + at.destination + i, value);
+        }
+    }
+    if (parts == 1 && !(job->has_bias | job->has_addend | job->relu)) {
+        for (; i < count; i++) {
+            const value_t value = LOAD(SOURCE, source + at.source + i * row.source);
+            STORE(RESULT, destination + at.destination + i * row.destination, value);
+        }
+    }
+    for (; i < count; i++) {
+        global const source_t *terms = source + at.source + i * row.source;
+        sum_t sum = parts ? LOAD(SOURCE, terms) : 0;
+        for (int part = 1; part < parts; part++)
+            sum += LOAD(SOURCE, terms + part * job->part_stride);
+        value_t value = sum;
+        const long cell = at.destination + i * row.destination;
+        if (job->has_bias) value += LOAD(RESULT, bias + at.bias + i * row.bias);
+        if (job->has_addend) value += LOAD(RESULT, addend + cell);
+        if (job->relu) value = RELU(value);
+        STORE(RESULT, destination + cell, value);
+    }
+}
+
+kernel void elementwise(ELEMENTWISE_PARAMETERS) {
+    const Dimension row = job.walk.dimension[0];
+    global const result_t *other = job.accumulates ? destination : addend;
+    index_t index = (index_t)get_global_id(0) * RUN;
+    const index_t end = min((long)index + RUN, job.walk.count);
+    while (index < end) {
+        const Place at = locate(&job.walk, index, 0);
+        const int digit = at.digit[0], stop = row.first + row.length;
+        const int edge = digit < row.first ? row.first : digit < stop ? stop : row.count.value;
+        const int count = min((index_t)(edge - digit), end - index);
+        const int parts = at.inside && holds(row, digit) ? job.parts : 0;
+        do_cells(source, destination, bias, other, &job, at, count, parts);
+        index += count;
+    }
+}

@@ -1,0 +1,58 @@
+"""col2im for a strided 1x1 filter and channels-first images, on a GPU. See zero_insertion.cl."""
+
+import math
+
+import numpy as np
+
+from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.source import program
+from graphconv.kernels.common.strided import RAW_NAMES, group_size, memory_time_s, packet_width
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.common.window import Window
+from graphconv.kernels.gemm.geometry import per_axis, struct
+from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.scheduler.plan.tasks import Node, Tensor, read, write
+
+MAX_CELLS = 2**30
+
+_JOB = np.dtype(
+    [
+        ("offset", "i8"),
+        *((name, DIVISOR, MAX_RANK) for name in ("size", "stride")),
+        ("positions", "i4", MAX_RANK),
+        ("packets", "i4"),
+    ],
+    align=True,
+)
+_PACKETS = 4
+
+
+def spread_node(
+    name: str, columns: Tensor, image: View, windows: tuple[Window, ...], target: Target
+) -> Node:
+    """Both are dense and of one type, and the windows are pointwise."""
+    itemsize, group = columns.dtype.itemsize, group_size(target)
+    sizes, positions, _, strides, *_ = map(list, zip(*reversed(windows), strict=True))
+    cells = columns.size // math.prod(positions) * math.prod(sizes)
+    width = packet_width(itemsize, image.offset, sizes[0])
+    sizes[0] //= width
+    job = struct(
+        _JOB,
+        image.offset,
+        *([divisor(value) for value in per_axis(values, 1)] for values in (sizes, strides)),
+        per_axis(positions, 1),
+        cells // width,
+    )
+    code = program(
+        "move/zero_insertion.cl",
+        TYPE=RAW_NAMES[itemsize],
+        WIDTH=width,
+        GROUP=group,
+        PACKETS=_PACKETS,
+        RANK=len(windows),
+        WIDE=False,
+    )
+    time_s = memory_time_s(columns.nbytes + cells * itemsize, target, 0.75 if width > 1 else 0.3)
+    size = (ceil_div(cells // width, group * _PACKETS) * group,)
+    arguments = (read(columns), write(image.tensor, image.part), job)
+    return Node(name, "col2im", code, "spread", arguments, size, (group,), time_s)

@@ -1,0 +1,1 @@
+"""Kernels that fold many cells into one: sums and pools."""
