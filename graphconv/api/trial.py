@@ -13,7 +13,7 @@ from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.api.timing import time_plan
 from graphconv.errors import DeviceError
-from graphconv.kernels.check.low_rank import emit_comparison, emit_pattern
+from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
 from graphconv.scheduler.blocks import Block
 from graphconv.scheduler.device.programs import RetargetError
@@ -143,7 +143,7 @@ class Trial:
         ports = []
         for name, (shape, dtype) in self._request.problem.operands.items():
             tensor = tasks.tensor(name, shape, dtype, Role.OUTPUT)
-            emit_pattern(tasks, tensor, self._probe.operands[name], self._request.target)
+            emit_low_rank(tasks, tensor, self._probe.operands[name], self._request.target)
             ports.append(DeviceResult(tensor, engine.array_queue))
         run = Run(engine, GraphWork(engine.compile(tasks)), [], ports, profiled=False)
         arrays = run_blocking(run.result()).results

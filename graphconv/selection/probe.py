@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.kernels.check.low_rank import Pattern
+from graphconv.kernels.check.low_rank import LowRank
 from graphconv.kernels.common.dtypes import FLOAT16, FLOAT32
 from graphconv.problem.accuracy import WORST_CELL_FACTOR, error_limit
 from graphconv.problem.options import channels_first
@@ -35,8 +35,8 @@ _FLOAT16_ROOM = 2**15
 @dataclass(frozen=True)
 class Probe:
     problem: Problem
-    operands: dict[str, Pattern]
-    result: Pattern
+    operands: dict[str, LowRank]
+    result: LowRank
     """Before the activation."""
     magnitude: float
     """Of the largest cell, or of the sums on the way if they are larger."""
@@ -127,7 +127,7 @@ def _convolved(problem: Problem, a: Term, b: Term, summed: Axis) -> Term:
     return term
 
 
-def _pattern(terms: Sequence[Term], axes: dict[Axis, int]) -> Pattern:
+def _pattern(terms: Sequence[Term], axes: dict[Axis, int]) -> LowRank:
     """Cuts the axes into rows and columns where that makes the tables smallest."""
     order, sizes = list(axes), list(axes.values())
     cut = min(range(len(order)), key=lambda at: math.prod(sizes[:at]) + math.prod(sizes[at:]))
@@ -139,4 +139,4 @@ def _pattern(terms: Sequence[Term], axes: dict[Axis, int]) -> Pattern:
             rows = (rows[:, :, None] * vectors[:, None, :]).reshape(len(terms), -1)
         return rows
 
-    return Pattern(table(order[:cut]), table(order[cut:]))
+    return LowRank(table(order[:cut]), table(order[cut:]))

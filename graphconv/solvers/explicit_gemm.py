@@ -12,14 +12,14 @@ from graphconv.kernels.common.window import Window
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.move.columns import Columns, col2im_node, im2col_node
-from graphconv.kernels.move.zero_insertion import MAX_CELLS, spread_node
+from graphconv.kernels.move.zero_insertion import MAX_CELLS, zero_insertion_node
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
 from graphconv.solvers.phases import most_tiles
-from graphconv.solvers.pixel_major import emit_planes, planes_variants
+from graphconv.solvers.pixel_major import emit_pixel_major, pixel_major_variants
 from graphconv.solvers.repack import Packing, channels_last, packed
 from graphconv.solvers.solver import Algorithm, Solver
 
@@ -69,10 +69,10 @@ def _is_subsampling(conv: Convolution) -> bool:
 
 
 def _emit_product(builder: Builder, product: Convolution) -> None:
-    (emit_planes if builder.option("planes") else emit_implicit_gemm)(builder, product)
+    (emit_pixel_major if builder.option("planes") else emit_implicit_gemm)(builder, product)
 
 
-def _can_spread(conv: Convolution, target: Target) -> bool:
+def _can_insert_zeros(conv: Convolution, target: Target) -> bool:
     shape = conv.shape("x")
     return (
         gpu_style(target)
@@ -92,7 +92,7 @@ class _ExplicitGemm(Solver):
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         """Without a stride, the solvers for 1x1 filters take planes with no columns."""
         if _is_subsampling(conv) and conv.y.channel != 1:
-            return planes_variants(conv, target, conv.y)
+            return pixel_major_variants(conv, target, conv.y)
         return [{}]
 
     def needs_workspace(self, conv: Convolution) -> bool:
@@ -124,14 +124,14 @@ class GemmCol2im(_ExplicitGemm):
     def slice_images(self, conv: Convolution, target: Target) -> int:
         """Several slices, so that one's product can run beside another's col2im."""
         most = _images_within_slice(conv, accumulator(conv.dtype))
-        if _can_spread(conv, target):
+        if _can_insert_zeros(conv, target):
             return most  # both nodes are bound by memory, so overlap gains nothing
         return min(ceil_div(conv.batch, _OVERLAPPING_SLICES), most)
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         terms = round_up(_terms(conv), builder.option("pad") or 1)
-        spreads = terms == _terms(conv) and _can_spread(conv, builder.target)
-        dtype = conv.x.tensor.dtype if spreads else accumulator(conv.dtype)
+        inserts_zeros = terms == _terms(conv) and _can_insert_zeros(conv, builder.target)
+        dtype = conv.x.tensor.dtype if inserts_zeros else accumulator(conv.dtype)
         product, columns = _with_columns(builder, conv, terms, dtype)
         w = product.w
         if terms > _terms(conv):
@@ -139,8 +139,10 @@ class GemmCol2im(_ExplicitGemm):
             w = packed(builder, "w", w, channels_last("w", given, product.shape("w")))
         _emit_product(builder, replace(product, w=w, bias=None, addend=None, relu=False))
         name, target = builder.prefix + "col2im", builder.target
-        if spreads:
-            builder.tasks.add(spread_node(name, product.x.tensor, conv.x, conv.windows, target))
+        if inserts_zeros:
+            builder.tasks.add(
+                zero_insertion_node(name, product.x.tensor, conv.x, conv.windows, target)
+            )
         else:
             builder.tasks.add(col2im_node(name, columns, target, conv.epilogue))
 

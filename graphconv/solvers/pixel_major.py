@@ -17,13 +17,13 @@ from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.repack import channels_last, packed
 
 
-def has_planes(view: View, sizes: tuple[int, ...]) -> bool:
+def has_contiguous_pixels(view: View, sizes: tuple[int, ...]) -> bool:
     """Whether each channel's pixels are one run."""
     strides = zip(sizes, view.axes, dense_strides(sizes), strict=True)
     return all(size == 1 or found == dense for size, found, dense in strides)
 
 
-def suits_planes(conv: Convolution, pixels: int, target: Target) -> bool:
+def suits_pixel_major(conv: Convolution, pixels: int, target: Target) -> bool:
     """A bias would lie along the wrong index, and the groups' index is taken by the batch."""
     return (
         has_tensor_cores(conv.dtype, target)
@@ -33,15 +33,15 @@ def suits_planes(conv: Convolution, pixels: int, target: Target) -> bool:
     )
 
 
-def planes_variants(conv: Convolution, target: Target, *views: View) -> list[Variant]:
+def pixel_major_variants(conv: Convolution, target: Target, *views: View) -> list[Variant]:
     """The plain product, and this form if it suits. The GEMM takes `views` as they lie."""
-    planes = all(has_planes(view, conv.positions) for view in views)
-    if planes and suits_planes(conv, math.prod(conv.positions), target):
+    planes = all(has_contiguous_pixels(view, conv.positions) for view in views)
+    if planes and suits_pixel_major(conv, math.prod(conv.positions), target):
         return [{}, {"planes": 1}]
     return [{}]
 
 
-def emit_planes(builder: Builder, conv: Convolution) -> None:
+def emit_pixel_major(builder: Builder, conv: Convolution) -> None:
     """`conv` is 1x1 with stride 1, and its x and y have planes."""
     if conv.direction == "backward_weights":
         builder.gemm("gemm", _weight_gradient(conv))

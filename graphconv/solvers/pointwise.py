@@ -18,7 +18,12 @@ from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
-from graphconv.solvers.pixel_major import emit_planes, has_planes, planes_variants, suits_planes
+from graphconv.solvers.pixel_major import (
+    emit_pixel_major,
+    has_contiguous_pixels,
+    pixel_major_variants,
+    suits_pixel_major,
+)
 from graphconv.solvers.solver import Algorithm, Solver
 
 
@@ -34,7 +39,7 @@ def _is_strided(conv: Convolution) -> bool:
 
 def _emit_product(builder: Builder, conv: Convolution) -> None:
     if builder.option("planes"):
-        emit_planes(builder, conv)
+        emit_pixel_major(builder, conv)
     elif conv.direction == "backward_weights":
         emit_implicit_gemm(builder, conv)
     else:
@@ -59,7 +64,7 @@ class Gemm1x1(_InPlace):
         return _refusal(conv) or ("the stride is above 1" if _is_strided(conv) else None)
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
-        return planes_variants(conv, target, conv.x, conv.y)
+        return pixel_major_variants(conv, target, conv.x, conv.y)
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         _emit_product(builder, conv)
@@ -79,7 +84,7 @@ class Gemm1x1Strided(Solver):
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         pixels = conv.batch * math.prod(conv.positions)
-        return [{}, {"planes": 1}] if suits_planes(conv, pixels, target) else [{}]
+        return [{}, {"planes": 1}] if suits_pixel_major(conv, pixels, target) else [{}]
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         dense, x, y = conv.unstrided(), conv.labels["x"], conv.labels["y"]
@@ -119,10 +124,12 @@ class Wrw1x1(_InPlace):
         return _refusal(conv)
 
     def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
-        return planes_variants(conv, target, *self._read_in_place(conv))
+        return pixel_major_variants(conv, target, *self._read_in_place(conv))
 
     def tf32_variants(self, conv: Convolution) -> Sequence[Variant]:
-        planes = all(has_planes(view, conv.positions) for view in self._read_in_place(conv))
+        planes = all(
+            has_contiguous_pixels(view, conv.positions) for view in self._read_in_place(conv)
+        )
         is_aligned = math.prod(conv.positions) % TF32_CHANNELS == 0
         return [{"planes": 1}] if planes and is_aligned and conv.groups == 1 else []
 
@@ -139,7 +146,7 @@ class Wrw1x1(_InPlace):
 def _subsampled(builder: Builder, conv: Convolution) -> View:
     """A dense copy of x in dy's layout, so that both are read the same way."""
     axes, shape = range(3, 3 + conv.rank), conv.shape("x")
-    order = (0, 1, 2, *axes) if has_planes(conv.y, conv.positions) else (0, *axes, 1, 2)
+    order = (0, 1, 2, *axes) if has_contiguous_pixels(conv.y, conv.positions) else (0, *axes, 1, 2)
     copy = builder.temporary_view(f"{conv.labels['x']}_subsampled", shape, order, conv.dtype)
     builder.copy("subsample", "subsample", shape, conv.x, copy)
     return copy

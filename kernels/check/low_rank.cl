@@ -21,7 +21,7 @@ INLINE float cell(MATRIX, long row, long column) {
     return sum;
 }
 
-kernel void write_pattern(global STORAGE(ELEMENT) *tensor, MATRIX) {
+kernel void write_low_rank(global STORAGE(ELEMENT) *tensor, MATRIX) {
     long column = get_global_id(0);
     if (column >= columns)
         return;
@@ -35,7 +35,7 @@ kernel void clear_verdict(global int *differs) {
     *differs = 0;
 }
 
-kernel void compare_pattern(global const STORAGE(ELEMENT) *tensor, MATRIX, int relu,
+kernel void compare_low_rank(global const STORAGE(ELEMENT) *tensor, MATRIX, int relu,
                             float relative, float absolute, global int *differs) {
     long column = get_global_id(0);
     if (column >= columns)

@@ -28,22 +28,22 @@ _MOST_STRIPS = 65535
 """NVIDIA's limit on the second axis of a launch."""
 
 
-class Pattern(NamedTuple):
+class LowRank(NamedTuple):
     """The tensor whose cells, in memory order, are those of `left.T @ right`."""
 
     left: NDArray[np.float32]
     right: NDArray[np.float32]
 
 
-def emit_pattern(tasks: TaskGraph, tensor: Tensor, pattern: Pattern, target: Target) -> None:
-    arguments = (write(tensor), *_matrix(tasks, tensor, pattern))
-    tasks.add(_node("write_pattern", tensor, pattern, arguments, target))
+def emit_low_rank(tasks: TaskGraph, tensor: Tensor, factors: LowRank, target: Target) -> None:
+    arguments = (write(tensor), *_matrix(tasks, tensor, factors))
+    tasks.add(_node("write_low_rank", tensor, factors, arguments, target))
 
 
 def emit_comparison(
     tasks: TaskGraph,
     tensor: Tensor,
-    pattern: Pattern,
+    factors: LowRank,
     differs: Tensor,
     target: Target,
     *,
@@ -52,34 +52,34 @@ def emit_comparison(
 ) -> None:
     """Set the int32 `differs` to whether any cell is off by more than its rounding and `slack`."""
     limits = (np.int32(relu), np.float32(_ROUNDING.get(tensor.dtype, 0)), np.float32(slack))
-    arguments = (read(tensor), *_matrix(tasks, tensor, pattern), *limits, update(differs))
-    compare = _node("compare_pattern", tensor, pattern, arguments, target)
+    arguments = (read(tensor), *_matrix(tasks, tensor, factors), *limits, update(differs))
+    compare = _node("compare_low_rank", tensor, factors, arguments, target)
     name = "clear_verdict"
     tasks.add(Node(name, "set_zero", compare.program, name, (write(differs),), (1,), (1,)))
     tasks.add(compare)
 
 
-def _matrix(tasks: TaskGraph, tensor: Tensor, pattern: Pattern) -> tuple[Argument, ...]:
+def _matrix(tasks: TaskGraph, tensor: Tensor, factors: LowRank) -> tuple[Argument, ...]:
     tables = (
         tasks.tensor(f"{tensor.name}_{side}", table.shape, FLOAT32, Role.CONSTANT, table.tobytes())
-        for side, table in pattern._asdict().items()
+        for side, table in factors._asdict().items()
     )
-    terms, rows = pattern.left.shape
-    return (*map(read, tables), np.int64(rows), np.int64(pattern.right.shape[1]), np.int32(terms))
+    terms, rows = factors.left.shape
+    return (*map(read, tables), np.int64(rows), np.int64(factors.right.shape[1]), np.int32(terms))
 
 
 def _node(
-    kernel: str, tensor: Tensor, pattern: Pattern, arguments: tuple[Argument, ...], target: Target
+    kernel: str, tensor: Tensor, factors: LowRank, arguments: tuple[Argument, ...], target: Target
 ) -> Node:
     group = min(_GROUP, target.device.max_work_group_size)
-    strips = min(ceil_div(pattern.left.shape[1], _STRIP), _MOST_STRIPS)
+    strips = min(ceil_div(factors.left.shape[1], _STRIP), _MOST_STRIPS)
     return Node(
         f"{kernel}_{tensor.name}",
-        "pattern",
+        "low_rank",
         program("check/low_rank.cl", ELEMENT=KERNEL_NAMES[tensor.dtype], STRIP=_STRIP),
         kernel,
         arguments,
-        (round_up(pattern.right.shape[1], group), strips),
+        (round_up(factors.right.shape[1], group), strips),
         (group, 1),
         estimate_s=tensor.nbytes / target.bandwidth,
     )

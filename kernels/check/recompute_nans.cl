@@ -56,7 +56,7 @@ INLINE float sum_at(global const cell_t *image, global const cell_t *filter, con
 }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void repair(global const cell_t *restrict image, global const cell_t *restrict filter,
+void recompute_nans(global const cell_t *restrict image, global const cell_t *restrict filter,
             global cell_t *restrict result, global const cell_t *restrict bias,
             global const cell_t *restrict addend, const Job job) {
     const long first = (long)get_group_id(0) * (GROUP * PACKETS) + get_local_id(0);

@@ -40,7 +40,7 @@ _JOB = np.dtype(
 
 
 @dataclass(frozen=True)
-class Repair:
+class Recomputation:
     """The true convolution, whose sums run over `channels` and whose result has `features`."""
 
     backward: bool
@@ -57,7 +57,7 @@ class Repair:
     epilogue: Epilogue
 
 
-def repair_node(name: str, job: Repair, target: Target) -> Node:
+def recompute_nans_node(name: str, job: Recomputation, target: Target) -> Node:
     result, bias, addend = job.result, job.epilogue.bias, job.epilogue.addend
     reaches = [
         (w.positions, w.size, w.taps, 1, -w.dilation, w.padding, w.stride)
@@ -91,4 +91,4 @@ def repair_node(name: str, job: Repair, target: Target) -> Node:
     )
     size = (ceil_div(cells, width * _PACKETS * group) * group,)
     time_s = memory_time_s(cells * result.tensor.dtype.itemsize, target)
-    return Node(name, "repair", code, "repair", arguments, size, (group,), time_s)
+    return Node(name, "recompute_nans", code, "recompute_nans", arguments, size, (group,), time_s)

@@ -16,7 +16,7 @@ typedef struct {
 } Job;
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void spread(global const cell_t *restrict source, global cell_t *restrict destination, const Job job) {
+void insert_zeros(global const cell_t *restrict source, global cell_t *restrict destination, const Job job) {
     const int first = get_group_id(0) * (GROUP * PACKETS) + get_local_id(0);
     PACKET(TYPE, WIDTH) packet[PACKETS];
     UNROLL for (int p = 0; p < PACKETS; p++) {

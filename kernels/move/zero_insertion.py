@@ -27,7 +27,7 @@ _JOB = np.dtype(
 _PACKETS = 4
 
 
-def spread_node(
+def zero_insertion_node(
     name: str, columns: Tensor, image: View, windows: tuple[Window, ...], target: Target
 ) -> Node:
     """Both are dense and of one type, and the windows are pointwise."""
@@ -55,4 +55,4 @@ def spread_node(
     time_s = memory_time_s(columns.nbytes + cells * itemsize, target, 0.75 if width > 1 else 0.3)
     size = (ceil_div(cells // width, group * _PACKETS) * group,)
     arguments = (read(columns), write(image.tensor, image.part), job)
-    return Node(name, "col2im", code, "spread", arguments, size, (group,), time_s)
+    return Node(name, "col2im", code, "insert_zeros", arguments, size, (group,), time_s)

@@ -11,7 +11,7 @@ import numpy as np
 
 import graphconv
 from graphconv.graph.lowering import lower
-from graphconv.kernels.check.low_rank import emit_comparison, emit_pattern
+from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.target import Target
@@ -162,7 +162,7 @@ def measuring(target):
     pattern = make_probe(problem).operands["x"]
     x = tasks.temporary("x", *problem.operands["x"])
     differs = tasks.tensor("differs", (1,), INT32, Role.OUTPUT)
-    emit_pattern(tasks, x, pattern, target)
+    emit_low_rank(tasks, x, pattern, target)
     del tasks.tensors["x_left"], tasks.tensors["x_right"]  # the comparison adds them again
     emit_comparison(tasks, x, pattern, differs, target, relu=False, slack=0)
     yield tasks, lambda: np.testing.assert_array_equal(serial.run(tasks, {})["differs"], [0])

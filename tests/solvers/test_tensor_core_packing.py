@@ -87,7 +87,7 @@ def test_a_strided_1x1_gradient_is_spread_over_its_planes(sizes, stride, dtype):
     problem = make_problem("backward_data", 5, 22, 6, sizes, taps, dtype, **options)
     choice = choose(problem, serial.target(backend="portable"), solver="gemm_col2im")
     assert {node.kernel for node in choice.tasks.nodes.values() if node.kind == "col2im"} == {
-        "spread"
+        "insert_zeros"
     }
     assert_right(problem, choice, integer_operands(problem, np.random.default_rng(6)))
 
@@ -131,7 +131,7 @@ def test_joined_groups_are_exact_and_keep_non_finite_values_apart(direction):
         grouped = build(
             replace(request, target=serial.target(backend="portable")), NHWC, sliced.config
         )
-        sliced.tasks.nodes["slice1.repair"] = grouped.tasks.nodes["slice1.repair"]
+        sliced.tasks.nodes["slice1.recompute_nans"] = grouped.tasks.nodes["slice1.recompute_nans"]
         np.testing.assert_array_equal(run(problem, sliced.tasks, operands), want)
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from graphconv.kernels.check.recompute_nans import MAX_TERMS, Repair, repair_node
+from graphconv.kernels.check.recompute_nans import MAX_TERMS, Recomputation, recompute_nans_node
 from graphconv.kernels.common.strided import Strided, dense
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS
 from graphconv.kernels.gemm.spec import View
@@ -30,7 +30,7 @@ def join_counts(conv: Convolution) -> list[int]:
     ][:1]
 
 
-def emit_joined(builder: Builder, conv: Convolution, count: int) -> None:
+def emit_block_diagonal(builder: Builder, conv: Convolution, count: int) -> None:
     """x and y are dense and channels-last. w is used as it lies."""
     x, y = (
         replace(view, group=count * channels * (conv.groups > count))
@@ -56,7 +56,9 @@ def emit_joined(builder: Builder, conv: Convolution, count: int) -> None:
         emit_fill(builder.tasks, f"{name}_zero", whole.shape, dense(whole), builder.target)
         emit_copy(builder.tasks, name, shape, own, diagonal, builder.target)
     emit_implicit_gemm(builder, replace(joined, w=builder.copies[key]))
-    builder.tasks.add(repair_node(builder.prefix + "repair", _repair(conv), builder.target))
+    builder.tasks.add(
+        recompute_nans_node(builder.prefix + "recompute_nans", _recomputation(conv), builder.target)
+    )
 
 
 def _blocks(builder: Builder, joined: Convolution, label: str) -> View:
@@ -81,7 +83,7 @@ def _diagonal(
     )
 
 
-def _repair(conv: Convolution) -> Repair:
+def _recomputation(conv: Convolution) -> Recomputation:
     """The zeros turn another group's NaN or infinity into NaN, and into nothing else."""
     backward, image, w = conv.direction == "backward_data", conv.x, conv.w
     channels, features = conv.channels, conv.features
@@ -89,4 +91,4 @@ def _repair(conv: Convolution) -> Repair:
         image, w = conv.y, replace(w, outer=w.channel, channel=w.outer)
         channels, features = features, channels
     sizes = (conv.batch, conv.groups, channels, features, conv.windows)
-    return Repair(backward, *sizes, image, w, conv.result, conv.epilogue)
+    return Recomputation(backward, *sizes, image, w, conv.result, conv.epilogue)

@@ -16,7 +16,7 @@ from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import ImplicitGemmSolver, emit_implicit_gemm, merge_variants
-from graphconv.solvers.implicit_gemm_nhwc.block_diagonal import emit_joined, join_counts
+from graphconv.solvers.implicit_gemm_nhwc.block_diagonal import emit_block_diagonal, join_counts
 from graphconv.solvers.implicit_gemm_nhwc.depth_last import can_put_depth_last, emit_depth_last
 from graphconv.solvers.implicit_gemm_nhwc.unfolding import emit_unfolded, line_lengths
 from graphconv.solvers.phases import axis_tiles
@@ -110,12 +110,12 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
             if not (join and role == "w")
         }
         if join and conv.direction == "backward_weights":
-            emit_joined(builder, conv.with_views(**views), join)
+            emit_block_diagonal(builder, conv.with_views(**views), join)
             return
         result = packing(conv.result_role)
         inner = with_staged_result(builder, conv, result).with_views(**views)
         if join:
-            emit_joined(builder, inner, join)
+            emit_block_diagonal(builder, inner, join)
         else:
             bias = _padded_bias(builder, conv.bias, result) if conv.bias else None
             emit_implicit_gemm(
