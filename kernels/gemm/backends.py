@@ -11,12 +11,18 @@ from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.scheduler.plan.tasks import DType
 
-_NAMES = ("wgmma", "wgmma_tf32", "mma", "portable", "cpu")
+_MODULES = {
+    "cpu": "cpu.backend",
+    "portable": "gpu.portable",
+    "mma": "nvidia.mma",
+    "wgmma": "nvidia.wgmma",
+    "wgmma_tf32": "nvidia.wgmma_tf32",
+}
 
 
 @cache
 def _load(name: str) -> Backend[Any]:
-    backend: Backend[Any] = import_module(f"{__package__}.{name}").BACKEND
+    backend: Backend[Any] = import_module(f"{__package__}.{_MODULES[name]}").BACKEND
     return backend
 
 
@@ -24,15 +30,15 @@ class _Backends(Mapping[str, Backend[Any]]):
     """Imports each back end when it is first asked for, since no device needs them all."""
 
     def __getitem__(self, name: str) -> Backend[Any]:
-        if name not in _NAMES:
+        if name not in _MODULES:
             raise KeyError(name)
         return _load(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_NAMES)
+        return iter(_MODULES)
 
     def __len__(self) -> int:
-        return len(_NAMES)
+        return len(_MODULES)
 
 
 BACKENDS = _Backends()
