@@ -16,7 +16,7 @@ from graphconv.graph.dataflow import (
     Relu,
     Transpose,
 )
-from graphconv.kernels.dtypes import INT8
+from graphconv.kernels.common.dtypes import INT8
 from graphconv.problem.options import channels_first
 from graphconv.problem.problem import Problem
 from graphconv.selection.solution import Solution
