@@ -45,6 +45,7 @@ def read_layers(
     path = Path(file) if Path(file).is_file() else LAYER_FOLDER / f"{Path(file).stem}.txt"
     lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
     overrides = f"--dtype {case.dtype} -I {case.layout} -f {case.layout} -O {case.layout}"
+    overrides += " -F 1" * (case.dtype == "int8")  # which has no gradients
     layers = []
     for index, line in enumerate(line for line in lines if line and not line.startswith("#")):
         counted = re.match(r"(\d+)\s+", line)

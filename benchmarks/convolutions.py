@@ -3,7 +3,10 @@
 Operands are random and on the device, plans are warm, and each time is the best of a few rounds.
 On a CPU both sides time a whole call that returns a new result. On a GPU both time back-to-back
 repeats on the device: ours on one queue, PyTorch's as a CUDA graph. "speed" is the peer's time over
-ours. The judge is PyTorch in float64. The exit status is 1 if any layer failed.
+ours. "roofline" is the least time that the device's measured peaks allow, over our kernels' time.
+The judge is PyTorch in float64. The exit status is 1 if any layer failed.
+
+PyTorch has no such int8 convolution, so there the peer is our own float16, or float32 on a CPU.
 """
 
 import argparse
@@ -16,6 +19,7 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,9 +27,11 @@ from typing import Any
 import peer
 import pyopencl as cl
 import report
+import roofline
 import torch
 from cases import Case, Layer, read_layers
 from operands import Operands
+from precompile import Job, precompile
 
 import graphconv
 from graphconv.api.timing import time_plan
@@ -33,6 +39,7 @@ from graphconv.problem.accuracy import error_limit
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.selection.request import solver_named
 
+FLOAT_TYPES = ["float32", "float16", "bfloat16"]
 GPU_TIMING_MS = 8
 """Long enough to hide the one wake-up of the host that our timing includes."""
 SPIN_DOWN_S = 0.03
@@ -47,7 +54,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add("files", nargs="*", default=["resnet50"], help="layer files, or names in layers/")
     add("--batch", type=int, help="replaces each layer's batch size")
     add("--batch-scale", type=int, default=1, help="multiplies each layer's batch size")
-    add("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
+    add("--dtype", default="float32", choices=[*FLOAT_TYPES, "int8"])
+    add("--against", choices=FLOAT_TYPES, help="the peer is our own plan in this type")
     add("--layout", default="NHWC", choices=["NCHW", "NHWC"])
     add("--allow", nargs="+", default=[], choices=["winograd", "tf32", "atomics"])
     add(
@@ -66,6 +74,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add("--rounds", type=int, default=2, help="timings in one turn, to take the best of")
     add("--turns", type=int, help="times that each side gets the device (4 on a CPU, 1 on a GPU)")
     add("--repeats", type=int, help="back-to-back runs in one timing on a GPU (about 8 ms of them)")
+    add("--jobs", type=int, help="processes that compile beforehand (on a GPU, one for each core)")
     add("--json", type=Path, metavar="FILE", help="also write every figure here")
     return parser.parse_args(words)
 
@@ -95,27 +104,65 @@ class Bench:
             and re.search(arguments.filter, layer.name)
         ]
 
-    async def compile(self, layers: list[Layer], case: Case) -> list[Any]:
-        """Each layer's plan, or the exception that refused it."""
-        options = {"solver": self.arguments.solver, "allow": case.allow, "runtime": self.runtime}
-        plans = (graphconv.plan(layer.problem, **options) for layer in layers)
-        return await asyncio.gather(*plans, return_exceptions=True)
+    def own_peer(self, case: Case) -> str | None:
+        """The type in which our own plans stand in for PyTorch."""
+        usual = "float16" if self.is_gpu else "float32"
+        return self.arguments.against or (usual if case.dtype == "int8" else None)
 
-    async def run(self, layers: list[Layer], plans: list[Any], case: Case) -> list[report.Row]:
-        operands = Operands([layer.problem for layer in layers], self.queue, self.peer_device)
+    def wanted_plans(self, layers: list[Layer], case: Case) -> list[Job]:
+        """The layers' plans, and then any that are their peers."""
+        options = {"solver": self.arguments.solver, "allow": case.allow}
+        wanted = [(layer.problem, options) for layer in layers]
+        if dtype := self.own_peer(case):
+            wanted += [
+                (dataclasses.replace(layer.problem, dtype=dtype), {"allow": case.allow})
+                for layer in layers
+            ]
+        return wanted
+
+    async def compile(self, wanted: list[Job]) -> dict[graphconv.Problem, Any]:
+        """Each problem's plan, or the exception that refused it."""
+        plans = (graphconv.plan(p, runtime=self.runtime, **options) for p, options in wanted)
+        made = await asyncio.gather(*plans, return_exceptions=True)
+        return {problem: plan for (problem, _), plan in zip(wanted, made, strict=True)}
+
+    async def run(
+        self,
+        layers: list[Layer],
+        plans: dict[graphconv.Problem, Any],
+        case: Case,
+        peaks: roofline.Roofline,
+    ) -> list[report.Row]:
+        problems, tf32 = [layer.problem for layer in layers], "tf32" in case.allow
+        operands = Operands(problems, self.queue, self.peer_device)
+        if peer_dtype := self.own_peer(case):
+            twins = {p: dataclasses.replace(p, dtype=peer_dtype) for p in problems}
+            twin_operands = Operands(list(twins.values()), self.queue, self.peer_device)
+
+        async def time_peer(problem: graphconv.Problem, turn: report.Row) -> float:
+            if not peer_dtype:
+                tensors, repeats = operands.for_peer(problem), turn.repeats
+                return peer.time_ms(
+                    problem, tensors, tf32=tf32, rounds=self.rounds, repeats=repeats
+                )
+            twin, timed = twins[problem], dataclasses.replace(turn)
+            if isinstance(plans[twin], BaseException):
+                raise plans[twin]
+            await self.time_ours(timed, twin, plans[twin], twin_operands)
+            return timed.ours_ms
+
         rows = []
-        for layer, plan in zip(layers, plans, strict=True):
-            problem = layer.problem
+        for layer in layers:
+            problem, plan = layer.problem, plans[layer.problem]
             if isinstance(plan, graphconv.SolverError) and self.arguments.solver:
                 print(f"{layer.name} {problem.direction}: skipped; {str(plan)[:100]}")
                 continue
-            row = report.Row(
-                layer.name, problem.direction, layer.count, problem.command, problem.flops
-            )
+            about = (layer.name, problem.direction, layer.count, problem.command)
+            row = report.Row(*about, flops=problem.flops, least_ms=peaks.least_ms(problem))
             try:
                 if isinstance(plan, BaseException):
                     raise plan
-                await self.measure(row, problem, plan, operands, "tf32" in case.allow)
+                await self.measure(row, problem, plan, operands, tf32, time_peer)
             except Exception as error:  # the other layers are still worth their time
                 row.failure = f"{type(error).__name__}: {error}"[:600]
             print(report.row_text(row), flush=True)
@@ -123,7 +170,13 @@ class Bench:
         return rows
 
     async def measure(
-        self, row: report.Row, problem: graphconv.Problem, plan: Any, operands: Operands, tf32: bool
+        self,
+        row: report.Row,
+        problem: graphconv.Problem,
+        plan: Any,
+        operands: Operands,
+        tf32: bool,
+        time_peer: Callable[[graphconv.Problem, report.Row], Awaitable[float]],
     ) -> None:
         row.solver, row.workspace_bytes = plan.solver, plan.workspace_bytes
         tensors, checked, turns = operands.for_peer(problem), None, []
@@ -139,9 +192,7 @@ class Bench:
                 row.rms = found.rms
                 if not found.within(limit):
                     row.failure = f"{found} against a limit of {limit:g}; {problem.command}"
-            turn.peer_ms = peer.time_ms(
-                problem, tensors, tf32=tf32, rounds=self.rounds, repeats=turn.repeats
-            )
+            turn.peer_ms = await time_peer(problem, turn)
         for name in ("ours_ms", "peer_ms", "wall_ms", "device_ms", "repeats"):
             setattr(row, name, min(getattr(turn, name) for turn in turns))
 
@@ -172,7 +223,7 @@ class Bench:
 
 
 def as_json(row: report.Row) -> dict[str, Any]:
-    figures = dataclasses.asdict(row) | {"speed": row.speed}
+    figures = dataclasses.asdict(row) | {"speed": row.speed, "roofline": row.roofline}
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in figures.items()
@@ -198,18 +249,26 @@ async def main(words: list[str]) -> int:
         if not (jobs := [job for job in jobs if job[2]]):
             sys.exit(f"no layer's name matches {arguments.filter!r}")
         start = time.perf_counter()
-        plans = await asyncio.gather(*(bench.compile(layers, case) for _, case, layers in jobs))
+        wanted = [bench.wanted_plans(layers, case) for _, case, layers in jobs]
+        processes = arguments.jobs or (min(os.cpu_count() or 1, 16) if bench.is_gpu else 1)
+        everything = [job for case_jobs in wanted for job in case_jobs]
+        precompile(everything, processes, device=arguments.device, backend=arguments.backend)
+        plans = await asyncio.gather(*map(bench.compile, wanted))
         print(f"Planned and compiled in {time.perf_counter() - start:.1f} s")
         for (file, case, layers), case_plans in zip(jobs, plans, strict=True):
             batch = layers[0].problem.input_shape[0]
-            print(f"\n{Path(file).stem}, batch {batch}, {case}\n{report.HEADER}", flush=True)
+            peaks = roofline.measure(device, bench.peer_device, case.dtype, "tf32" in case.allow)
+            own = bench.own_peer(case)
+            title = f"{Path(file).stem}, batch {batch}, {case}" + f", against our {own}" * bool(own)
+            print(f"\n{title}; peaks of {peaks}\n{report.HEADER}", flush=True)
             start = time.perf_counter()
-            rows = await bench.run(layers, case_plans, case)
+            rows = await bench.run(layers, case_plans, case, peaks)
             case_plans.clear()
             summary = report.summarise(rows)
             print(report.summary_text(summary))
             print(f"Measured in {time.perf_counter() - start:.1f} s", flush=True)
             about = {"layers": Path(file).stem, "batch": batch, **dataclasses.asdict(case)}
+            about |= {"against": own, "peaks": dataclasses.asdict(peaks)}
             record["cases"].append(about | summary | {"rows": [as_json(row) for row in rows]})
             if arguments.json:  # after each case, in case a later one never ends
                 arguments.json.write_text(json.dumps(record, indent=1))

@@ -18,19 +18,19 @@ class Operands:
     ) -> None:
         self.queue = queue
         self.device = device
-        self.dtype = problems[0].dtype
-        self.torch_dtype = getattr(torch, self.dtype.name)
+        self.result_dtype = problems[0].result[2]
         sizes: dict[str, int] = {}
         for problem in problems:
             for name, shape in peer.shapes(problem).items():
                 sizes[name] = max(sizes.get(name, 0), math.prod(shape))
         # A whole number of the words that `poisoned_result` fills.
-        largest = -(-max(sizes.values()) * self.dtype.itemsize // 4) * 4
+        largest = -(-max(sizes.values()) * self.result_dtype.itemsize // 4) * 4
         self.staging = torch.empty(largest, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self.result = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, largest)
-        generator = torch.Generator(device).manual_seed(0)
+        torch.manual_seed(0)
+        dtypes = {"bias": self.result_dtype}
         self.theirs = {
-            name: torch.randn(size, generator=generator, dtype=self.torch_dtype, device=device)
+            name: peer.random(size, dtypes.get(name, problems[0].dtype).name, device)
             for name, size in sizes.items()
         }
         self.ours = {name: self._upload(flat) for name, flat in self.theirs.items()}
@@ -51,12 +51,13 @@ class Operands:
         """An `out` full of NaN, so that a cell that no kernel writes fails the check."""
         all_ones = np.uint32(0xFFFFFFFF)
         cl.enqueue_fill_buffer(self.queue, self.result, all_ones, 0, self.result.size).wait()
-        return cl_array.Array(self.queue, problem.result[1], self.dtype, data=self.result)
+        return cl_array.Array(self.queue, problem.result[1], self.result_dtype, data=self.result)
 
     def to_peer(self, result: cl_array.Array, layout: str) -> torch.Tensor:
         staged = self.staging[: result.nbytes]
         cl.enqueue_copy(self.queue, staged.numpy(), result.base_data, src_offset=result.offset)
-        return peer.view(staged.view(self.torch_dtype).to(self.device), result.shape, layout)
+        flat = staged.view(getattr(torch, self.result_dtype.name)).to(self.device)
+        return peer.view(flat, result.shape, layout)
 
     def _upload(self, flat: torch.Tensor) -> cl.Buffer:
         raw = flat.view(torch.uint8)

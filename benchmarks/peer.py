@@ -26,6 +26,13 @@ def shapes(problem: Problem) -> dict[str, tuple[int, ...]]:
     return every | {name: shape for name, (shape, _) in problem.operands.items()}
 
 
+def random(size: int, dtype: str, device: torch.device) -> torch.Tensor:
+    """Normal values, or integers in int8's range. Zeros would let some devices run faster."""
+    if dtype.startswith("int"):
+        return torch.randint(-128, 128, (size,), dtype=getattr(torch, dtype), device=device)
+    return torch.randn(size, dtype=getattr(torch, dtype), device=device)
+
+
 def view(flat: torch.Tensor, shape: tuple[int, ...], layout: str) -> torch.Tensor:
     """The start of `flat` as a tensor in `layout`, with its axes in PyTorch's order."""
     tensor = flat[: math.prod(shape)].view(shape)
@@ -33,13 +40,22 @@ def view(flat: torch.Tensor, shape: tuple[int, ...], layout: str) -> torch.Tenso
 
 
 def convolve(problem: Problem, tensors: Tensors) -> torch.Tensor:
+    """A 1D problem runs as 2D, where PyTorch takes channels last without transposing them."""
+    if problem.rank > 1:
+        return _convolve(problem, tensors, 0)
+    images = {name: t if name == "bias" else t.unsqueeze(2) for name, t in tensors.items()}
+    return _convolve(problem, images, 1).squeeze(2)
+
+
+def _convolve(problem: Problem, tensors: Tensors, added_axes: int) -> torch.Tensor:
     x, w, dy = tensors["x"], tensors["w"], tensors["dy"]
+    zeros, ones = [0] * added_axes, [1] * added_axes
     geometry = (
-        list(problem.stride),
-        [before for before, _ in problem.padding],
-        list(problem.dilation),
+        [*ones, *problem.stride],
+        [*zeros, *(before for before, _ in problem.padding)],
+        [*ones, *problem.dilation],
         problem.transposed,
-        list(problem.output_padding),
+        [*zeros, *problem.output_padding],
         problem.groups,
     )
     if problem.direction == "forward":
@@ -65,14 +81,14 @@ def deviation(problem: Problem, tensors: Tensors, result: torch.Tensor) -> Devia
 
 
 def time_ms(problem: Problem, tensors: Tensors, *, tf32: bool, rounds: int, repeats: int) -> float:
-    """The best of `rounds`: of one call on the CPU, of a replay of `repeats` calls on a GPU."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+    return best_ms(lambda: convolve(problem, tensors), tensors["x"].device, rounds, repeats)
 
-    def call() -> None:
-        convolve(problem, tensors)
 
-    if tensors["x"].is_cuda:
+def best_ms(call: Callable[[], object], device: torch.device, rounds: int, repeats: int) -> float:
+    """The best of `rounds`: of one call on the CPU, of a replay of `repeats` calls on a GPU."""
+    if device.type == "cuda":
         return graph_replay_ms(call, rounds, repeats)
     call()
     times = []
@@ -83,7 +99,7 @@ def time_ms(problem: Problem, tensors: Tensors, *, tf32: bool, rounds: int, repe
     return 1e3 * min(times)
 
 
-def graph_replay_ms(call: Callable[[], None], rounds: int, repeats: int) -> float:
+def graph_replay_ms(call: Callable[[], object], rounds: int, repeats: int) -> float:
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     times = []

@@ -14,6 +14,8 @@ class Row:
     count: int
     command: str
     flops: int
+    least_ms: float
+    """What the device's measured arithmetic and bandwidth allow."""
     solver: str = ""
     workspace_bytes: int = 0
     ours_ms: float = math.nan
@@ -30,10 +32,15 @@ class Row:
         """Ours as a multiple of the peer's."""
         return self.peer_ms / self.ours_ms
 
+    @property
+    def roofline(self) -> float:
+        """The share of it that our kernels reach."""
+        return self.least_ms / self.device_ms
+
 
 HEADER = (
     f"{'layer':<34}{'direction':<17}{'n':>2} {'solver':<21}{'ours ms':>9}{'peer ms':>9}"
-    f"{'speed':>7}{'GFLOP/s':>9}{'device ms':>10}{'wall ms':>9}{'rms':>9}"
+    f"{'speed':>7}{'GFLOP/s':>9}{'roofline':>9}{'device ms':>10}{'wall ms':>9}{'rms':>9}"
 )
 
 
@@ -42,8 +49,8 @@ def row_text(row: Row) -> str:
     if not math.isnan(row.speed):
         text += (
             f"{row.ours_ms:9.3f}{row.peer_ms:9.3f}{row.speed:7.2f}"
-            f"{row.flops / row.ours_ms / 1e6:9.0f}{row.device_ms:10.3f}{row.wall_ms:9.3f}"
-            f"{row.rms:9.1e}"
+            f"{row.flops / row.ours_ms / 1e6:9.0f}{row.roofline:9.0%}"
+            f"{row.device_ms:10.3f}{row.wall_ms:9.3f}{row.rms:9.1e}"
         )
     return f"{text}  FAILED: {row.failure}" if row.failure else text
 
@@ -70,20 +77,26 @@ def summarise(rows: Sequence[Row]) -> dict[str, Any]:
 def _total(rows: Sequence[Row]) -> dict[str, float]:
     total = {
         name: sum(row.count * getattr(row, name) for row in rows)
-        for name in ("ours_ms", "peer_ms", "device_ms", "wall_ms")
+        for name in ("ours_ms", "peer_ms", "device_ms", "wall_ms", "least_ms")
     }
-    return total | {"speed": total["peer_ms"] / total["ours_ms"]}
+    return total | {
+        "speed": total["peer_ms"] / total["ours_ms"],
+        "geometric_mean": statistics.geometric_mean(row.speed for row in rows),
+        "roofline": total["least_ms"] / total["device_ms"],
+    }
 
 
 def summary_text(summary: dict[str, Any]) -> str:
     lines = [
         f"{'total':<34}{name:<41}{total['ours_ms']:9.3f}{total['peer_ms']:9.3f}"
-        f"{total['speed']:7.2f}{'':9}{total['device_ms']:10.3f}{total['wall_ms']:9.3f}"
+        f"{total['speed']:7.2f}{'':9}{total['roofline']:9.0%}"
+        f"{total['device_ms']:10.3f}{total['wall_ms']:9.3f}"
         for name, total in summary.get("totals", {}).items()
     ]
     if worst := summary.get("worst"):
+        means = (f"{name} {t['geometric_mean']:.2f}" for name, t in summary["totals"].items())
         lines.append(
-            f"geometric mean {summary['geometric_mean']:.2f}; "
+            f"geometric mean: {', '.join(means)}; "
             f"worst {worst['speed']:.2f} ({worst['layer']} {worst['direction']})"
         )
     if summary["failed"]:

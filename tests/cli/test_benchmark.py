@@ -54,3 +54,13 @@ async def test_a_wrong_layer_fails_and_the_others_still_run(benchmark_json, monk
     status, case = await benchmark_json("--directions", "forward")
     assert (status, case["failed"]) == (1, 1)
     assert [row["failure"][:9] for row in case["rows"]] == ["Deviation", ""]
+
+
+async def test_int8_runs_forward_against_our_own_floats_and_its_roofline(benchmark_json):
+    status, case = await benchmark_json("--dtype", "int8", "--filter", "k16")
+    (row,) = case["rows"]
+    assert (status, row["direction"], row["rms"]) == (0, "forward", 0)
+    assert case["against"] in ("float16", "float32")
+    flops, moved = 2 * 162 * 16 * 72, 162 * 8 + 16 * 72 + 162 * 16 * 4
+    least_s = max(flops / case["peaks"]["flops"], moved / case["peaks"]["bandwidth"])
+    assert row["roofline"] == pytest.approx(1e3 * least_s / row["device_ms"])
