@@ -55,8 +55,8 @@ def any_dtype(name: str, value: Any) -> DType:
 
 
 def check_computable(operation: str, name: str, dtype: DType) -> None:
-    if dtype not in KERNEL_NAMES:
-        known = ", ".join(known.name for known in KERNEL_NAMES)
+    if dtype not in (taken := list(KERNEL_NAMES)[:6]):
+        known = ", ".join(known.name for known in taken)
         raise ProblemError(
             f"{name} is {dtype}, which {operation} does not take; use one of {known}"
         )

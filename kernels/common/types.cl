@@ -90,3 +90,46 @@
 #define store_i8(p, value) (*(p) = (char)(value))
 #define load_vector_i8(n, p) convert_int##n(vload##n(0, p))
 #define store_vector_i8(n, p, value) vstore##n(convert_char##n(value), 0, p)
+
+/* The types that only expressions take. A bool is a u8. */
+#define storage_u8 uchar
+#define accumulator_u8 int
+#define load_u8 load_i8
+#define store_u8(p, value) (*(p) = (uchar)(value))
+#define load_vector_u8 load_vector_i8
+#define store_vector_u8(n, p, value) vstore##n(convert_uchar##n(value), 0, p)
+
+#define storage_i16 short
+#define accumulator_i16 int
+#define load_i16 load_i8
+#define store_i16(p, value) (*(p) = (short)(value))
+#define load_vector_i16 load_vector_i8
+#define store_vector_i16(n, p, value) vstore##n(convert_short##n(value), 0, p)
+
+#define storage_u16 ushort
+#define accumulator_u16 int
+#define load_u16 load_i8
+#define store_u16(p, value) (*(p) = (ushort)(value))
+#define load_vector_u16 load_vector_i8
+#define store_vector_u16(n, p, value) vstore##n(convert_ushort##n(value), 0, p)
+
+#define storage_u32 uint
+#define accumulator_u32 uint
+#define load_u32 load_f32
+#define store_u32 store_f32
+#define load_vector_u32 load_vector_f32
+#define store_vector_u32 store_vector_f32
+
+#define storage_i64 long
+#define accumulator_i64 long
+#define load_i64 load_f32
+#define store_i64 store_f32
+#define load_vector_i64 load_vector_f32
+#define store_vector_i64 store_vector_f32
+
+#define storage_u64 ulong
+#define accumulator_u64 ulong
+#define load_u64 load_f32
+#define store_u64 store_f32
+#define load_vector_u64 load_vector_f32
+#define store_vector_u64 store_vector_f32
