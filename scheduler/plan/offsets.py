@@ -11,7 +11,7 @@ Integers: TypeAlias = NDArray[Any]
 
 
 def extent(offsets: Integers, sizes: Integers) -> int:
-    return int((offsets + sizes).max())
+    return int((offsets + sizes).max(initial=0))
 
 
 def _lowest_gap(starts: Integers, ends: Integers, size: int) -> int:
@@ -23,10 +23,9 @@ def _lowest_gap(starts: Integers, ends: Integers, size: int) -> int:
     return int(floors[roomy[0] if len(roomy) else -1])
 
 
-def _pack_in_order(sizes: Integers, conflicts: Flags, order: Iterable[int]) -> Integers:
-    offsets = np.zeros_like(sizes)
-    placed = np.zeros(len(sizes), bool)
-    for block in order:
+def _pack_in_order(sizes: Integers, conflicts: Flags, given: Integers, order: Integers) -> Integers:
+    offsets, placed = given.copy(), given >= 0
+    for block in order[~placed[order]].tolist():
         others = (conflicts[block] & placed).nonzero()[0]
         others = others[offsets[others].argsort()]
         starts = offsets[others]
@@ -35,22 +34,34 @@ def _pack_in_order(sizes: Integers, conflicts: Flags, order: Iterable[int]) -> I
     return offsets
 
 
-def pack(sizes: Integers, conflicts: Flags, lower_bound: int) -> Integers:
-    """The tightest first-fit packing among four orders. Blocks are numbered by first use."""
-    numbers = np.arange(len(sizes))
-    crowding = conflicts.sum(axis=1)
+def pack(sizes: Integers, conflicts: Flags, given: Integers, lower_bound: int) -> Integers:
+    """The tightest first-fit packing among four orders. Blocks are numbered by first use.
+
+    A block keeps its `given` offset unless that is negative. The last blocks need no row in
+    `conflicts` if they all keep theirs.
+    """
+    numbers = np.arange(len(conflicts))
+    crowding, largest_first = conflicts.sum(axis=1), -sizes[: len(conflicts)]
     orders = (
-        np.lexsort((numbers, -sizes)),
-        np.lexsort((-crowding, -sizes)),
-        np.lexsort((-sizes, -crowding)),
+        np.lexsort((numbers, largest_first)),
+        np.lexsort((-crowding, largest_first)),
+        np.lexsort((largest_first, -crowding)),
         numbers,
     )
     packings = []
     for order in orders:
-        packings.append(_pack_in_order(sizes, conflicts, order.tolist()))
+        packings.append(_pack_in_order(sizes, conflicts, given, order))
         if extent(packings[-1], sizes) <= lower_bound:
             break
     return min(packings, key=lambda offsets: extent(offsets, sizes))
+
+
+def merged_ranges(offsets: Integers, sizes: Integers) -> tuple[Integers, Integers]:
+    """The offsets and sizes of the runs that blocks form, none of which overlap."""
+    starts, ends = np.sort(offsets), np.sort(offsets + sizes)
+    gaps = starts[1:] != ends[:-1]
+    starts, ends = np.append(starts[:1], starts[1:][gaps]), np.append(ends[:-1][gaps], ends[-1:])
+    return starts, ends - starts
 
 
 def heaviest_clique(sizes: Integers, conflicts: Flags, seeds: Iterable[Sequence[int]]) -> int:
@@ -70,16 +81,22 @@ def heaviest_clique(sizes: Integers, conflicts: Flags, seeds: Iterable[Sequence[
 
 
 def spread(
-    offsets: Integers, sizes: Integers, hard: Flags, soft: Flags, last_use: Integers, limit: int
+    offsets: Integers,
+    sizes: Integers,
+    hard: Flags,
+    soft: Flags,
+    last_use: Integers,
+    movable: Iterable[int],
+    limit: int,
 ) -> Integers:
     """Loosen a packing of the `hard` conflicts so that it avoids what `soft` ones `limit` allows.
 
-    Each block in turn moves to the bytes that have been idle longest. It never moves onto a hard
-    conflict, so its present place is always open and the result always fits.
+    Each `movable` block in turn moves to the bytes that have been idle longest, but never onto a
+    hard conflict, so its present place is always open and the result always fits.
     """
     offsets = offsets.copy()
-    never = int(last_use.max()) + 1
-    for block in range(len(sizes)):
+    never = int(last_use.max(initial=0)) + 1
+    for block in movable:
         avoid = hard[block].copy()
         avoid[:block] |= soft[block, :block]
         avoid[block] = False

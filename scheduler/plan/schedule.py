@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from graphconv.errors import Error
 from graphconv.scheduler.plan.queues import assign_queues
+from graphconv.scheduler.plan.stages import Stage, joined_edges
 from graphconv.scheduler.plan.tasks import Node, TaskGraph
 from graphconv.scheduler.plan.validator import find_fault
 from graphconv.scheduler.plan.workspace import WorkspacePlanner
@@ -107,24 +108,43 @@ def make_schedule(
     nodes = planner.nodes
     offsets = planner.place(workspace_limit, serial=queues == 1)
     edges = planner.with_reuse_edges(offsets)
-    assigned = assign_queues(nodes, edges, queues, concurrent_writes, hop_s)
+    steps: list[Step] = []
+    tails: dict[int, int] = {}
+    for stage, within in zip(planner.stages, edges, strict=True):
+        assigned = assign_queues(stage.nodes, within, queues, concurrent_writes, hop_s)
+        steps += _stage_steps(stage, assigned, tails)
+        tails = {queue: stage.start + number for number, (queue, _) in enumerate(assigned)}
     buffers = {
         tensor.name: Buffer(offset, tensor.nbytes, tuple(nodes[user].name for user in users))
         for tensor, offset, users in zip(planner.tensors, offsets, planner.users, strict=True)
     }
     schedule = Schedule(
         tasks=tasks,
-        steps=tuple(Step(node, *where) for node, where in zip(nodes, assigned, strict=True)),
+        steps=tuple(steps),
         edges=tuple(
             Edge(nodes[source].name, node.name, direct[source])
-            for node, direct in zip(nodes, edges, strict=True)
+            for node, direct in zip(nodes, joined_edges(planner.stages, edges), strict=True)
             for source in sorted(direct)
         ),
         buffers=MappingProxyType(buffers),
         workspace_bytes=max(map(sum, zip(offsets, planner.padded, strict=True)), default=0),
         lower_bound_bytes=planner.lower_bound(edges),
-        queue_count=1 + max((queue for queue, _ in assigned), default=0),
+        queue_count=1 + max((step.queue for step in steps), default=0),
     )
     if fault := find_fault(schedule, alignment=alignment, concurrent_writes=concurrent_writes):
         raise Error(f"the scheduler made an unsafe plan, which is a bug in graphconv: {fault}")
     return schedule
+
+
+def _stage_steps(
+    stage: Stage, assigned: Sequence[tuple[int, tuple[int, ...]]], tails: dict[int, int]
+) -> list[Step]:
+    """The barrier waits for `tails`: the last step of the stage before on each queue."""
+    start = stage.start
+    steps = [
+        Step(node, queue, tuple(start + wait for wait in waits))
+        for node, (queue, waits) in zip(stage.nodes, assigned, strict=True)
+    ]
+    waits = sorted(index for queue, index in tails.items() if queue != steps[0].queue)
+    steps[0] = Step(steps[0].node, steps[0].queue, tuple(waits))
+    return steps

@@ -6,13 +6,14 @@ vector clocks over the queues and waits, as the device would see them.
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from itertools import combinations, groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
-from graphconv.scheduler.plan.tasks import Access, Role
+from graphconv.scheduler.plan.tasks import Access, Part, Role
 
 if TYPE_CHECKING:
     from graphconv.scheduler.plan.schedule import Schedule
@@ -79,68 +80,81 @@ def _clocks(schedule: Schedule) -> list[list[int]]:
     return at_start
 
 
-def _disjoint(accesses: list[Access]) -> NDArray[np.bool_]:
-    parts = [dict(access.part) for access in accesses]
-    disjoint = np.zeros((len(parts), len(parts)), bool)
-    for partition in {partition for part in parts for partition in part}:
-        named = np.array([partition in part for part in parts])
-        indices = np.array([part.get(partition, 0) for part in parts])
-        disjoint |= named[:, None] & named & (indices[:, None] != indices)
-    return disjoint
+class _Latest:
+    """The last step on each queue among some accesses, for any part that they may touch."""
+
+    def __init__(self) -> None:
+        self._steps: dict[frozenset[str], dict[frozenset[tuple[str, int]], dict[int, int]]] = {}
+        """By the partitions that an access names, and by each subset of its part."""
+
+    def add(self, part: Part, queue: int, step: int) -> None:
+        table = self._steps.setdefault(frozenset(dict(part)), {})
+        for count in range(len(part) + 1):
+            for subset in combinations(part, count):
+                steps = table.setdefault(frozenset(subset), {})
+                steps[queue] = max(step, steps.get(queue, step))
+
+    def unfinished(self, part: Part, clock: list[int]) -> int | None:
+        """A step that may touch `part` and need not have ended at `clock`."""
+        for partitions, table in self._steps.items():
+            shared = frozenset(pair for pair in part if pair[0] in partitions)
+            for queue, step in table.get(shared, {}).items():
+                if step > clock[queue]:
+                    return step
+        return None
 
 
 def _tensor_race(
     schedule: Schedule, uses: _Uses, clocks: list[list[int]], concurrent_writes: bool
 ) -> str | None:
-    clock_table = np.array(clocks)
-    queues = np.array([step.queue for step in schedule.steps])
     for name, used in uses.items():
-        accesses = [access for _, access in used]
-        if len(used) == 1 or not any(access.writes for access in accesses):
+        if len(used) == 1 or not any(access.writes for _, access in used):
             continue
-        steps = np.array([step for step, _ in used])
-        writes = np.array([access.writes for access in accesses])
-        # Row: an access. Column: one that is earlier in the program, and must have ended.
-        follows = clock_table[steps][:, queues[steps]] >= steps
-        clash = (writes[:, None] | writes) & (steps[:, None] != steps) & ~follows
-        clash &= np.tri(len(used), dtype=bool)
-        if not clash.any():
-            continue
-        # Disjoint parts may go in either order, and at once where the driver allows that.
-        clash &= ~(_disjoint(accesses) & (follows.T | concurrent_writes))
-        if clash.any():
-            later, earlier = (schedule.steps[steps[i]].node.name for i in np.argwhere(clash)[0])
+        race = _unordered(schedule, used, clocks)
+        if not race and not concurrent_writes and any(access.part for _, access in used):
+            # Disjoint parts may go in either order, but not at once.
+            whole = [(step, replace(access, part=())) for step, access in used]
+            race = _unordered(schedule, sorted(whole, key=itemgetter(0)), clocks)
+        if race:
+            later, earlier = (schedule.steps[step].node.name for step in race)
             return f"{later!r} may use {name!r} before {earlier!r} has finished with it"
     return None
 
 
-def _workspace_race(schedule: Schedule, uses: _Uses, clocks: list[list[int]]) -> str | None:
-    names = list(schedule.buffers)
-    if len(names) < 2:
-        return None
-    integer: Any = np.int64 if schedule.workspace_bytes < 2**63 else object
-    starts = np.array([buffer.offset for buffer in schedule.buffers.values()], integer)
-    ends = starts + np.array([buffer.size for buffer in schedule.buffers.values()], integer)
-    begun = starts[:, None] < ends
-    overlap = begun & begun.T
-    np.fill_diagonal(overlap, False)
-    if not overlap.any():
-        return None
+def _unordered(
+    schedule: Schedule, used: list[tuple[int, Access]], clocks: list[list[int]]
+) -> tuple[int, int] | None:
+    """A step, and one before it in `used` that touches the same cells but need not have ended."""
+    everything, writes = _Latest(), _Latest()
+    for step, group in groupby(used, key=itemgetter(0)):
+        accesses, queue = [access for _, access in group], schedule.steps[step].queue
+        for access in accesses:
+            clashing = everything if access.writes else writes
+            if (earlier := clashing.unfinished(access.part, clocks[step])) is not None:
+                return step, earlier
+        for access in accesses:
+            everything.add(access.part, queue, step)
+            if access.writes:
+                writes.add(access.part, queue, step)
+    return None
 
-    last_use = np.full((len(names), schedule.queue_count), -1)
-    ended_before = np.empty_like(last_use)
-    for row, name in enumerate(names):
-        steps = sorted(step for step, _ in uses[name])
-        for step in steps:
-            last_use[row, schedule.steps[step].queue] = step
-        ended_before[row] = [
-            min(column) for column in zip(*(clocks[s] for s in steps), strict=True)
-        ]
-    precedes = np.ones_like(overlap)
-    for queue in range(schedule.queue_count):
-        precedes &= last_use[:, queue, None] <= ended_before[:, queue]
-    races = np.argwhere(overlap & ~precedes & ~precedes.T)
-    if len(races):
-        first, second = races[0]
-        return f"{names[first]!r} and {names[second]!r} share bytes but may be live at once"
+
+def _workspace_race(schedule: Schedule, uses: _Uses, clocks: list[list[int]]) -> str | None:
+    """Each buffer must follow the last tenants of its bytes, and so follows those before them."""
+    steps = {name: sorted(step for step, _ in uses[name]) for name in schedule.buffers}
+    last_uses: dict[str, dict[int, int]] = {}
+    bounds = [0]
+    tenants: list[str | None] = [None]  # of the bytes from each bound to the next
+    for name in sorted(steps, key=lambda name: steps[name][0]):
+        buffer = schedule.buffers[name]
+        start, end = buffer.offset, buffer.offset + max(buffer.size, 1)
+        first, past = bisect_right(bounds, start) - 1, bisect_left(bounds, end)
+        ended = [min(column) for column in zip(*(clocks[s] for s in steps[name]), strict=True)]
+        for tenant in tenants[first:past]:
+            if tenant is not None and any(s > ended[q] for q, s in last_uses[tenant].items()):
+                return f"{tenant!r} and {name!r} share bytes but may be live at once"
+        last_uses[name] = {schedule.steps[step].queue: step for step in steps[name]}
+        low, high = bisect_left(bounds, start), bisect_right(bounds, end)
+        tenants[low:high] = [name, tenants[high - 1]]
+        bounds[low:high] = [start, end]
     return None

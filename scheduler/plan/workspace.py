@@ -1,25 +1,42 @@
 """Lays a graph's temporaries out in one workspace, and orders the reuse of its bytes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import accumulate
-from operator import and_
+from typing import NamedTuple
 
 import numpy as np
 
 from graphconv.errors import WorkspaceError
-from graphconv.scheduler.plan.edges import Predecessors, ancestors_of, derive_edges, fewest_links
-from graphconv.scheduler.plan.offsets import Flags, Integers, extent, heaviest_clique, pack, spread
+from graphconv.scheduler.plan.edges import Predecessors
+from graphconv.scheduler.plan.lifetimes import Lifetimes
+from graphconv.scheduler.plan.offsets import Flags, Integers, extent, merged_ranges, pack, spread
+from graphconv.scheduler.plan.stages import stages_of
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 
-_CLIQUE_SEEDS = 16
+
+class _Tenants(NamedTuple):
+    """The temporaries that are live in one stage."""
+
+    stage_number: int
+    used: Integers
+    lifetimes: Lifetimes
+    """Of those in `used`."""
+    idle: Integers
+    """Those that only stages before and after it use."""
+    idle_bytes: int
 
 
 class WorkspacePlanner:
-    """Temporaries that some node uses are numbered in order of first use."""
+    """Temporaries that some node uses are numbered in order of first use.
+
+    Stages are laid out in turn, each around what the earlier ones have left in the workspace.
+    """
 
     def __init__(self, tasks: TaskGraph, alignment: int) -> None:
         self.nodes = list(tasks.nodes.values())
+        self.stages = stages_of(self.nodes)
         users: dict[str, dict[int, None]] = {}
         for number, node in enumerate(self.nodes):
             for access in node.accesses:
@@ -36,13 +53,7 @@ class WorkspacePlanner:
         for numbers, size in zip(self.users, self.padded, strict=True):
             changes[numbers[0]] += size
             changes[numbers[-1] + 1] -= size
-        self._live_bytes = list(accumulate(changes))
-        self._peak = max(self._live_bytes)
-
-    @cached_property
-    def edges(self) -> Predecessors:
-        """Those that the reads and writes call for."""
-        return derive_edges(self.nodes)
+        self._peak = max(accumulate(changes))
 
     def minimum_bytes(self) -> int:
         return self.total if self._all_live_at_once else extent(self._tightest, self._sizes)
@@ -56,46 +67,24 @@ class WorkspacePlanner:
             offsets = self._concurrent
         else:
             self._require(self.minimum_bytes(), limit)
-            offsets = self._tightest
-            if limit is not None and not serial:
-                conflicts = self._serial_conflicts, self._concurrent_conflicts
-                offsets = spread(offsets, self._sizes, *conflicts, self._last_use, limit)
+            offsets = self._tightest if limit is None or serial else self._spread(limit)
         return [int(offset) for offset in offsets]
 
-    def with_reuse_edges(self, offsets: Sequence[int]) -> Predecessors:
-        """`edges`, and the fewest more that put each tensor after those whose bytes it takes."""
-        if self._all_live_at_once:
-            return self.edges
-        ends = [offset + size for offset, size in zip(offsets, self.padded, strict=True)]
-        segment = {bound: index for index, bound in enumerate(sorted({*offsets, *ends}))}
-        tenants = [-1] * len(segment)
-        user_sets = [sum(1 << user for user in users) for users in self.users]
-        must_follow = [0] * len(self.nodes)
-        for tensor, users in enumerate(self.users):
-            low, high = segment[offsets[tensor]], segment[ends[tensor]]
-            evicted = 0
-            for tenant in set(tenants[low:high]) - {-1}:
-                evicted |= user_sets[tenant]
-            tenants[low:high] = [tensor] * (high - low)
-            for user in users:
-                must_follow[user] |= evicted
-
-        ancestors: list[int] = []
-        edges: Predecessors = []
-        for direct, wanted in zip(self.edges, must_follow, strict=True):
-            _, reached = fewest_links(sum(1 << node for node in direct), 0, ancestors)
-            links, reached = fewest_links(wanted, reached, ancestors)
-            ancestors.append(reached)
-            edges.append(direct | dict.fromkeys(links, ()))
+    def with_reuse_edges(self, offsets: Sequence[int]) -> list[Predecessors]:
+        """For each stage, its edges and those that order the reuse of bytes."""
+        edges = [stage.edges for stage in self.stages]
+        for number, used, lifetimes, *_ in () if self._all_live_at_once else self._tenants:
+            edges[number] = lifetimes.with_reuse_edges([offsets[i] for i in used.tolist()])
         return edges
 
-    def lower_bound(self, edges: Predecessors) -> int:
-        """A size that no layout can beat while the nodes have only these edges."""
+    def lower_bound(self, edges: Sequence[Predecessors]) -> int:
+        """A size that no layout can beat while the stages have only these edges."""
         if self._all_live_at_once:
             return self.total
-        if edges == self.edges:
-            return self._concurrent_bound
-        return self._clique_bytes(self._conflicts(edges))
+        return max(
+            each.idle_bytes + each.lifetimes.lower_bound(edges[each.stage_number])
+            for each in self._tenants
+        )
 
     @property
     def _all_live_at_once(self) -> bool:
@@ -117,60 +106,77 @@ class WorkspacePlanner:
         return np.array(self.padded, np.int64 if self.total < 2**62 else object)
 
     @cached_property
-    def _first_use(self) -> Integers:
-        return np.array([users[0] for users in self.users])
+    def _tenants(self) -> list[_Tenants]:
+        """Of each stage that uses a temporary."""
+        length = len(self.stages[0].nodes)
+        by_stage: list[dict[int, dict[int, None]]] = [defaultdict(dict) for _ in self.stages]
+        for tensor, users in enumerate(self.users):
+            for user in users:
+                number, own = divmod(user, length)
+                if users[0] < number * length:
+                    by_stage[number][tensor][0] = None
+                by_stage[number][tensor][own] = None
+        first, last = (np.array([users[end] for users in self.users]) // length for end in (0, -1))
+        tenants = []
+        for number, (stage, within) in enumerate(zip(self.stages, by_stage, strict=True)):
+            if within:
+                used, own_users = np.array(list(within)), list(map(list, within.values()))
+                lifetimes = Lifetimes(stage, own_users, self._sizes[used], last[used] > number)
+                is_idle = (first < number) & (number < last)
+                is_idle[used] = False
+                idle = is_idle.nonzero()[0]
+                tenants.append(
+                    _Tenants(number, used, lifetimes, idle, int(self._sizes[idle].sum()))
+                )
+        return tenants
 
-    @cached_property
-    def _last_use(self) -> Integers:
-        return np.array([users[-1] for users in self.users])
+    def _among_idle(
+        self, tenants: _Tenants, offsets: Integers, conflicts: Flags
+    ) -> tuple[Integers, Integers, Flags]:
+        """A stage's offsets, sizes and conflicts, and after them the runs of idle temporaries."""
+        used, idle = tenants.used, tenants.idle
+        if not len(idle):
+            return offsets[used], self._sizes[used], conflicts
+        starts, sizes = merged_ranges(offsets[idle], self._sizes[idle])
+        conflicts = np.pad(conflicts, ((0, 0), (0, len(sizes))), constant_values=True)
+        return np.append(offsets[used], starts), np.append(self._sizes[used], sizes), conflicts
 
-    @cached_property
-    def _serial_conflicts(self) -> Flags:
-        """The pairs that are live together even when nodes run one by one."""
-        begun: Flags = self._first_use[:, None] <= self._last_use
-        return begun & begun.T
+    def _packed(self, *, serial: bool) -> Integers:
+        offsets, reached = np.full_like(self._sizes, -1), self._peak
+        for tenants in self._tenants:
+            lifetimes, used = tenants.lifetimes, tenants.used
+            conflicts = lifetimes.serial_conflicts if serial else lifetimes.concurrent_conflicts
+            bound = lifetimes.serial_bound if serial else lifetimes.concurrent_bound
+            given, sizes, conflicts = self._among_idle(tenants, offsets, conflicts)
+            packed = pack(sizes, conflicts, given, max(tenants.idle_bytes + bound, reached))
+            offsets[used], reached = packed[: len(used)], max(reached, extent(packed, sizes))
+        return offsets
 
-    def _conflicts(self, edges: Predecessors) -> Flags:
-        """The pairs of which neither has all its users before all the users of the other."""
-        ancestors = ancestors_of(edges)
-        width = (len(self.nodes) + 7) // 8
-        common = b"".join(
-            reduce(and_, (ancestors[user] for user in users)).to_bytes(width, "little")
-            for users in self.users
-        )
-        packed = np.frombuffer(common, np.uint8).reshape(-1, width)
-        node_precedes = np.unpackbits(packed.T.copy(), axis=0, bitorder="little").view(bool)
-        precedes = np.array([node_precedes[users].all(axis=0) for users in self.users])
-        conflicts: Flags = ~(precedes | precedes.T)
-        return conflicts
-
-    def _clique_bytes(self, conflicts: Flags) -> int:
-        births = sorted({users[0] for users in self.users}, key=self._live_bytes.__getitem__)
-        seeds = [
-            ((self._first_use <= moment) & (moment <= self._last_use)).nonzero()[0].tolist()
-            for moment in births[-_CLIQUE_SEEDS:]
-        ]
-        return heaviest_clique(self._sizes, conflicts, seeds)
-
-    @cached_property
-    def _concurrent_conflicts(self) -> Flags:
-        return self._conflicts(self.edges)
-
-    @cached_property
-    def _concurrent_bound(self) -> int:
-        return self._clique_bytes(self._concurrent_conflicts)
+    def _spread(self, limit: int) -> Integers:
+        """The tightest layout, in which what one stage has to itself moves into the spare room."""
+        offsets = self._tightest.copy()
+        for tenants in self._tenants:
+            lifetimes, used = tenants.lifetimes, tenants.used
+            given, sizes, hard = self._among_idle(tenants, offsets, lifetimes.serial_conflicts)
+            last_use = np.pad(lifetimes.last_use, (0, len(sizes) - len(used)))
+            inherited = [self.users[i][0] < lifetimes.stage.start for i in used.tolist()]
+            movable = (~(lifetimes.outlives | inherited)).nonzero()[0].tolist()
+            soft = lifetimes.concurrent_conflicts
+            offsets[used] = spread(given, sizes, hard, soft, last_use, movable, limit)[: len(used)]
+        return offsets
 
     @cached_property
     def _concurrent(self) -> Integers:
         """A layout that needs no reuse edge."""
-        return pack(self._sizes, self._concurrent_conflicts, self._concurrent_bound)
+        return self._packed(serial=False)
 
     def _concurrent_fits(self, limit: int) -> bool:
-        return self._concurrent_bound <= limit and extent(self._concurrent, self._sizes) <= limit
+        bounds = (each.idle_bytes + each.lifetimes.concurrent_bound for each in self._tenants)
+        return max(bounds) <= limit and extent(self._concurrent, self._sizes) <= limit
 
     @cached_property
     def _tightest(self) -> Integers:
-        serial = pack(self._sizes, self._serial_conflicts, self._peak)
+        serial = self._packed(serial=True)
         size = extent(serial, self._sizes)
         # Packing is a heuristic, so more conflicts now and then give a smaller result.
         if size > self._peak and self._concurrent_fits(size - 1):

@@ -84,6 +84,23 @@ def network(node_count, seed=0):
     return tasks
 
 
+def training(node_count):
+    """A chain forward, and then back with a weight gradient from each saved activation."""
+    tasks, x, y = with_ends()
+    saved = [x]
+    for layer in range(node_count // 3):
+        saved.append(tensor(tasks, f"h{layer}"))
+        add(tasks, f"forward{layer}", read(saved[-2]), write(saved[-1]))
+    gradient = saved.pop()
+    for layer, activation in reversed(list(enumerate(saved))):
+        weights = tensor(tasks, f"dw{layer}", role=Role.OUTPUT)
+        add(tasks, f"weights{layer}", read(activation), read(gradient), write(weights))
+        before = tensor(tasks, f"d{layer}") if layer else y
+        add(tasks, f"data{layer}", read(gradient), write(before))
+        gradient = before
+    return tasks
+
+
 def random_graph(seed, node_count=12):
     """Any mix of reads, writes and updates, of whole tensors and of parts in two partitions."""
     rng = random.Random(seed)
