@@ -67,7 +67,7 @@ _problems: dict[Hashable, _Checked] = {}
 async def forward(
     x: Any, w: Any, bias: Any = None, *, activation: str | None = None, **options: Unpack[Options]
 ) -> Any:
-    """y: the cross-correlation of x with w, plus `bias`, through `activation` (None or "relu")."""
+    """y: the cross-correlation of x with w, plus `bias`, through `activation`, such as "relu"."""
     inputs = {"x": as_array("x", x), "w": as_array("w", w)}
     if bias is not None:
         inputs["bias"] = as_array("bias", bias)

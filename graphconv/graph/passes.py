@@ -127,7 +127,7 @@ def _fused(first: Operation, second: Operation) -> Operation | None:
         return None
     problem, inputs = first.problem, first.inputs
     forward = problem.direction == "forward"
-    if isinstance(second, Relu) and forward:
+    if isinstance(second, Relu) and forward and problem.activation in (None, "relu"):
         problem = _with_epilogue(problem, problem.bias, "relu")
     elif not isinstance(second, Add) or problem.activation or first.addend:
         return None

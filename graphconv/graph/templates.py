@@ -1,12 +1,16 @@
 """Each distinct convolution's nodes, made once. Networks repeat their layers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from graphconv.errors import SolverError, WorkspaceError
 from graphconv.graph.dataflow import Convolve
 from graphconv.graph.packing import PackingBuilder
 from graphconv.graph.task_passes import rebound
+from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.common.strided import dense
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.epilogue import Chain
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from graphconv.selection.candidates import Choice
@@ -79,8 +83,13 @@ class Templates:
             tasks.tensor(operand, *kind, Role.INPUT)
         addend = tasks.tensor("addend", shape, dtype, Role.INPUT) if adds else None
         tasks.tensor(name, shape, dtype, Role.OUTPUT)
+        chain = None
+        if addend:
+            total = apply("add", Operand(0, dtype), Operand(1, dtype))
+            total = apply(problem.activation, total) if problem.activation else total
+            problem, chain = replace(problem, activation=None), Chain(total, (dense(addend),))
         where = (tasks, "", problem, choice, tasks.tensors, self.target)
-        emit_choice(*where, addend=addend, builder=PackingBuilder if pack else Builder)
+        emit_choice(*where, chain=chain, builder=PackingBuilder if pack else Builder)
         return tasks
 
 

@@ -62,7 +62,7 @@ def problem_of(settings: Settings, direction: str) -> Problem:
         output_padding=_per_axis(settings, "trans_output_pad") if transposed else 0,
         layout=(x_layout, w_layout, y_layout),
         bias=is_forward and bool(settings.bias),
-        activation="relu" if is_forward and settings.activation == "relu" else None,
+        activation=settings.activation if is_forward and settings.activation != "none" else None,
     )
 
 

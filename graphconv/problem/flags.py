@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from graphconv.kernels.common.expression import ACTIVATIONS
+
 Parser = Callable[[str], Any]
 """Turns a flag's text into its value, or raises ValueError with what the text should be."""
 
@@ -166,7 +168,9 @@ class Settings:
     pad_after_d: int | None = _flag(None, None, _COUNT, "Padding after the depth, if not -$")
     pad_after_h: int | None = _flag(None, None, _COUNT, "Padding after the height, if not -p")
     pad_after_w: int | None = _flag(None, None, _COUNT, "Padding after the width, if not -q")
-    activation: str = _flag(None, "none", _one_of("none", "relu"), "relu, applied in forward")
+    activation: str = _flag(
+        None, "none", _one_of("none", *ACTIVATIONS), "such as relu or gelu, applied in forward"
+    )
     device: str = _flag(None, "", str, "gpu, cpu, an index or part of a name")
     workspace_limit: int | None = _flag(None, None, _byte_count, "Bytes of temporaries, as 64MiB")
     dump_graph: str = _path(None, "Write each graph: .json, .dot, .txt, .svg or .html")

@@ -4,6 +4,8 @@ from graphconv.errors import ProblemError
 
 MAX_EXTENT = 2**30
 """Of any size or option, of a padded axis, of the pixels of one image and of the terms of a sum."""
+MAX_INT8_TERMS = 2**17 - 1
+"""Of a sum. One more product of -128 and -128 would leave int32."""
 MAX_ELEMENTS = 2**40
 """Of one tensor."""
 MAX_PIXELS = 2**35

@@ -8,8 +8,16 @@ from typing import Any
 from graphconv.errors import ProblemError
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import INT8, INT32
+from graphconv.kernels.common.expression import ACTIVATIONS
 from graphconv.problem import options
-from graphconv.problem.limits import MAX_ELEMENTS, MAX_EXTENT, MAX_PIXELS, MAX_TILES, check_limit
+from graphconv.problem.limits import (
+    MAX_ELEMENTS,
+    MAX_EXTENT,
+    MAX_INT8_TERMS,
+    MAX_PIXELS,
+    MAX_TILES,
+    check_limit,
+)
 from graphconv.problem.options import Layout, Padding, PerAxis, Shape, channels_first, in_layout
 from graphconv.scheduler.plan.tasks import DType
 
@@ -77,13 +85,15 @@ class Problem:
             output_padding=options.per_axis("output_padding", output_padding, rank, 0),
             layout=options.layout_triple(layout),
             bias=options.flag("bias", bias),
-            activation=options.one_of("activation", activation, (None, "relu")),
+            activation=options.one_of("activation", activation, (None, *ACTIVATIONS)),
         )
         vars(self)["padding"] = self._normal_padding(padding)
         self._check_direction()
         self._check_channels()
         self._check_output_padding()
         self._check_extents()
+        if self.dtype == INT8:
+            self._check_int8()
 
     @property
     def rank(self) -> int:
@@ -192,6 +202,23 @@ class Problem:
                 f"activation is {self.activation!r}, but {self.direction} applies none; "
                 "leave it out, and pass the gradient before the activation as dy"
             )
+
+    def _check_int8(self) -> None:
+        if self.activation not in (None, "relu"):
+            raise ProblemError(
+                f"activation is {self.activation!r}, but int8 takes only 'relu'; "
+                "cast the result to a float type first"
+            )
+        channels, taps = self._w[1], self._w[2:]
+        if self.transposed:  # a cell meets only some of the taps
+            axes = zip(taps, self.stride, self.dilation, strict=True)
+            taps = tuple(ceil_div(count, s // math.gcd(s, d)) for count, s, d in axes)
+            channels = self._w[0] // self.groups
+        # Taps in the padding add nothing.
+        terms = channels * math.prod(map(min, taps, self._x[2:]))
+        what = f"int8 terms in one sum over weight_shape {self.weight_shape}"
+        remedy = "the sum could leave int32, so cast to float64, or split the channels"
+        check_limit(what, terms, MAX_INT8_TERMS, remedy)
 
     def _check_channels(self) -> None:
         channels, (first, second, *_) = self._x[1], self._w

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphconv.kernels.common.expression import OPERATIONS
+
 if TYPE_CHECKING:
     from graphconv.problem.problem import Problem
 
@@ -50,8 +52,11 @@ def reference(problem: Problem, *operands: Array) -> Array:
             windows.fill_narrow()
         if bias is not None:
             y += bias.astype(np.float64).reshape(-1, *[1] * problem.rank)
-        if problem.activation == "relu":
-            np.maximum(result, 0, out=result)
+        if problem.activation:
+            cells, activate = result.reshape(-1), OPERATIONS[problem.activation].meaning
+            for start in range(0, cells.size, BLOCK_ELEMENTS):
+                block = slice(start, start + BLOCK_ELEMENTS)
+                cells[block] = activate(cells[block])
     # Sums of int8 products stay far below 2^53, so float64 held them exactly.
     return result.astype(np.int64) if problem.dtype == np.int8 else result
 

@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from graphconv.errors import SolverError, WorkspaceError
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.epilogue import Chain
 from graphconv.problem import options
 from graphconv.problem.options import Layout, Shape
 from graphconv.problem.problem import Problem
@@ -127,18 +129,17 @@ def emit_choice(
     prefix: str,
     problem: Problem,
     choice: Choice,
-    tensors: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor | Strided],
     target: Target,
     *,
-    addend: Tensor | None = None,
+    chain: Chain | None = None,
     builder: Callable[..., Builder] = Builder,
 ) -> None:
     """Add `choice` to a larger graph, on that graph's `tensors`, with `prefix` on every new name.
 
-    `tensors` is keyed by the problem's names. `addend` is laid out like the result, and is added
-    before the activation.
+    `convolution_of` describes `tensors` and `chain`, which must pass `can_fuse`.
     """
-    conv = convolution_of(problem, tensors, addend)
+    conv = convolution_of(problem, tensors, chain)
     tally = Tally(counted_nodes=len(tasks.nodes))
     emit_sliced(builder(tasks, target, choice.config, prefix, tally=tally), choice.solver, conv)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from graphconv.kernels.common.dtypes import FLOAT32
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.epilogue import Epilogue
 from graphconv.kernels.gemm import lowering
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.lowering import GemmPolicy, strided
@@ -130,6 +131,12 @@ class Builder:
         """Add a `set_zero` node that gives the whole result the value of an empty sum."""
         name, shape = self.prefix + "set_zero", conv.shape(conv.result_role)
         emit_fill(self.tasks, name, shape, strided(conv.result), self.target, conv.epilogue)
+
+    def map_result(self, conv: Convolution, epilogue: Epilogue) -> None:
+        """Add a node that applies `epilogue`, which has no addend, to the result in place."""
+        name, shape = self.prefix + "epilogue", conv.shape(conv.result_role)
+        in_place = replace(epilogue, addend=conv.result.tensor)
+        emit_fill(self.tasks, name, shape, strided(conv.result), self.target, in_place, kind="map")
 
     def expect(self, time_s: float) -> None:
         """Raise TooSlowError now, if nodes that take at least `time_s` would pass the budget."""

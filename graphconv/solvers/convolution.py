@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from graphconv.kernels.common.strided import dense_strides
+from graphconv.kernels.common.expression import Operand, apply, substitute
+from graphconv.kernels.common.strided import Strided, dense_strides
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.lowering import channel_epilogue
+from graphconv.kernels.epilogue import NO_EPILOGUE, Chain, Epilogue, Frame
+from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.map.elementwise import Epilogue
 from graphconv.problem.options import Shape, channels_first
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType, Tensor
+from graphconv.solvers.chains import epilogue_of
 
 _RESULTS = {"forward": "y", "backward_data": "x", "backward_weights": "w"}
 _SWAPPED = {"forward": "backward_data", "backward_data": "forward"}
@@ -38,11 +40,8 @@ class Convolution:
     y: View
     labels: Mapping[str, str]
     """What the user calls "x", "w" and "y", for naming nodes."""
-    bias: Tensor | None = None
-    """One for each channel of the result. Never in backward_weights, like the next two."""
-    addend: Tensor | None = None
-    """Laid out like the result's tensor, and added after the bias."""
-    relu: bool = False
+    epilogue: Epilogue = NO_EPILOGUE
+    """None in backward_weights. Its operands have the indices of `shape`."""
 
     @property
     def rank(self) -> int:
@@ -78,12 +77,6 @@ class Convolution:
     @cached_property
     def taps(self) -> Shape:
         return tuple(window.taps for window in self.windows)
-
-    @property
-    def epilogue(self) -> Epilogue:
-        """For a kernel that writes the result by the indices of `shape`."""
-        channels = self.shape(self.result_role)[2]
-        return channel_epilogue(self.bias, self.addend, self.relu, channels, self.rank)
 
     def view(self, role: str) -> View:
         return {"x": self.x, "w": self.w, "y": self.y}[role]
@@ -122,9 +115,13 @@ class Convolution:
 
 
 def convolution_of(
-    problem: Problem, tensors: Mapping[str, Tensor], addend: Tensor | None = None
+    problem: Problem, tensors: Mapping[str, Tensor | Strided], chain: Chain | None = None
 ) -> Convolution:
-    """`tensors` has the problem's operands and result, by the names that the problem gives them."""
+    """`tensors` has the problem's operands and result, by the names that the problem gives them.
+
+    An image may be a slice of a larger tensor of its layout, along the batch or the channels.
+    `chain` follows the problem's activation. It and the slices have the problem's order of axes.
+    """
     names = (*problem.operands, problem.result[0])
     labels = {name[-1]: name for name in names if name != "bias"}
     layouts = dict(zip("xwy", problem.layout, strict=True))
@@ -132,11 +129,19 @@ def convolution_of(
     shapes = {role: channels_first(given[role], layouts[role]) for role in "xwy"}
     groups, direction = problem.groups, problem.direction
 
-    def view(role: str) -> View:
-        outer, channel, *axes = channels_first(dense_strides(given[role]), layouts[role])
+    def indexed(view: Strided, role: str) -> Strided:
+        """By the indices [outer, group, channel, *axes]."""
+        outer, channel, *axes = channels_first(view.strides, layouts[role])
         shape = shapes[role]
         group = shape[0] // groups * outer if role == "w" else shape[1] // groups * channel
-        return View(tensors[labels[role]], outer, group if groups > 1 else 0, channel, tuple(axes))
+        return replace(view, strides=(outer, group if groups > 1 else 0, channel, *axes))
+
+    def view(role: str) -> View:
+        found = tensors[labels[role]]
+        if isinstance(found, Tensor):
+            found = Strided(found, dense_strides(given[role]))
+        outer, group, channel, *axes = indexed(found, role).strides
+        return View(found.tensor, outer, group, channel, tuple(axes), found.offset, found.part)
 
     x, y = "yx" if problem.transposed else "xy"
     windows = map(
@@ -146,7 +151,7 @@ def convolution_of(
         problem.dilation,
         (before for before, _ in problem.padding),
     )
-    return Convolution(
+    conv = Convolution(
         direction=_SWAPPED.get(direction, direction) if problem.transposed else direction,
         batch=shapes["x"][0],
         groups=groups,
@@ -157,7 +162,16 @@ def convolution_of(
         w=view("w"),
         y=view(y),
         labels={"x": labels[x], "w": labels["w"], "y": labels[y]},
-        bias=tensors["bias"] if problem.bias else None,
-        addend=addend,
-        relu=problem.activation == "relu",
     )
+    bias = tensors["bias"] if problem.bias else None
+    assert not isinstance(bias, Strided)
+    if not (chain or problem.activation):
+        return replace(conv, epilogue=Epilogue(bias)) if bias else conv
+
+    result = Operand(0, problem.result[2])
+    chain = chain or Chain(result)
+    activated = apply(problem.activation, result) if problem.activation else result
+    operands = tuple(indexed(operand, problem.result[0][-1]) for operand in chain.operands)
+    chain = Chain(substitute(chain.expression, {0: activated}), operands)
+    frame = Frame(conv.shape(conv.result_role), strided(conv.result).strides, conv.result.offset)
+    return replace(conv, epilogue=epilogue_of(chain, frame, bias))

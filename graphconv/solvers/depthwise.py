@@ -48,7 +48,6 @@ class DepthwiseSolver(Solver):
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         sizes = (conv.batch, conv.groups, conv.features, conv.windows)
-        epilogue = (conv.bias, conv.addend, conv.relu)
-        job = Depthwise(conv.direction, *sizes, conv.x, conv.w, conv.y, *epilogue)
+        job = Depthwise(conv.direction, *sizes, conv.x, conv.w, conv.y, conv.epilogue)
         options = {name: builder.option(name) for name in ("run", "spread")}
         emit_depthwise(builder.tasks, builder.prefix + "depthwise", job, builder.target, **options)

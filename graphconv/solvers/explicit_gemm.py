@@ -9,6 +9,7 @@ from graphconv.kernels.common.dtypes import accumulator
 from graphconv.kernels.common.strided import gpu_style
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
+from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.move.columns import Columns, col2im_node, im2col_node
@@ -137,7 +138,7 @@ class GemmCol2im(_ExplicitGemm):
         if terms > _terms(conv):
             given = replace(product, channels=_terms(conv)).shape("w")
             w = packed(builder, "w", w, channels_last("w", given, product.shape("w")))
-        _emit_product(builder, replace(product, w=w, bias=None, addend=None, relu=False))
+        _emit_product(builder, replace(product, w=w, epilogue=NO_EPILOGUE))
         name, target = builder.prefix + "col2im", builder.target
         if inserts_zeros:
             builder.tasks.add(

@@ -40,9 +40,7 @@ def window_gemm(conv: Convolution) -> Gemm:
         image=conv.x,
         filter=conv.w,
         grid=conv.y,
-        bias=conv.bias,
-        addend=conv.addend,
-        relu=conv.relu,
+        epilogue=conv.epilogue,
     )
 
 

@@ -100,9 +100,7 @@ def tiles_gemm(conv: Convolution, tiles: Sequence[Tile], index: int | None) -> G
         image=conv.y,
         filter=View(w.tensor, w.channel, w.group, w.outer, tap_strides, w.offset, w.part),
         grid=replace(x, axes=cell_strides, part=part),
-        bias=conv.bias,
-        addend=conv.addend,
-        relu=conv.relu,
+        epilogue=conv.epilogue,
     )
 
 

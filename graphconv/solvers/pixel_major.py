@@ -29,7 +29,7 @@ def suits_pixel_major(conv: Convolution, pixels: int, target: Target) -> bool:
         has_tensor_cores(conv.dtype, target)
         and pixels % TENSOR_CORE_CHANNELS == 0
         and conv.groups == 1
-        and conv.bias is None
+        and conv.epilogue.bias is None
     )
 
 
@@ -67,8 +67,7 @@ def emit_pixel_major(builder: Builder, conv: Convolution) -> None:
         image=replace(w, outer=rows * w.outer, group=0, axes=(w.outer,)),
         filter=replace(source, outer=1, group=source.outer, axes=(0,)),
         grid=replace(result, group=result.outer, channel=1, axes=(result.channel,)),
-        addend=conv.addend,
-        relu=conv.relu,
+        epilogue=conv.epilogue,
     )
     builder.gemm("gemm", gemm)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from graphconv.kernels.common.dtypes import accumulator
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
+from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backends import TF32_CHANNELS
 from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
@@ -89,20 +90,29 @@ class Gemm1x1Strided(Solver):
     def emit(self, builder: Builder, conv: Convolution) -> None:
         dense, x, y = conv.unstrided(), conv.labels["x"], conv.labels["y"]
         shape, order = dense.shape("x"), (1, 2, 0, *range(3, 3 + conv.rank))
-        # An addend is met only on the way back, and the result is rounded once.
-        sum_type = accumulator(conv.dtype) if conv.addend else conv.x.tensor.dtype
+        # Other tensors are met only on the way back, and the result is rounded once.
+        ends_late = bool(conv.epilogue.addend or conv.epilogue.operands)
+        sum_type = accumulator(conv.dtype) if ends_late else conv.x.tensor.dtype
         dy = builder.temporary_view(f"{y}_cnhw", conv.shape("y"), order, conv.dtype)
         dx = builder.temporary_view(f"{x}_cnhw", shape, order, sum_type)
         builder.fill_result(conv)
         builder.copy(f"transpose_{y}", "transpose", conv.shape("y"), conv.y, dy)
         product = _as_one_image(replace(dense, x=dx, y=dy))
-        if conv.addend is None:
+        if not ends_late:
             _emit_product(builder, product)
             builder.copy(f"transpose_{x}", "transpose", shape, dx, dense.x)
             return
-        _emit_product(builder, replace(product, bias=None, addend=None, relu=False))
-        where = (builder.tasks, f"{builder.prefix}transpose_{x}", shape, strided(dx))
-        emit_reduce(*where, strided(dense.x), builder.target, conv.epilogue, kind="transpose")
+        _emit_product(builder, replace(product, epilogue=NO_EPILOGUE))
+        emit_reduce(
+            builder.tasks,
+            f"{builder.prefix}transpose_{x}",
+            shape,
+            strided(dx),
+            strided(dense.x),
+            builder.target,
+            conv.epilogue,
+            kind="transpose",
+        )
 
 
 def _as_one_image(conv: Convolution) -> Convolution:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from graphconv.kernels.epilogue import Frame
+from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
 from graphconv.problem.options import Shape
-from graphconv.scheduler.plan.tasks import DType
+from graphconv.scheduler.plan.tasks import DType, Part, Tensor
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution
 
@@ -72,14 +74,29 @@ def staged(builder: Builder, label: str, view: View, packing: Packing) -> View:
 
 
 def with_staged_result(builder: Builder, conv: Convolution, packing: Packing) -> Convolution:
-    """`conv` with its result, and any addend, in `packing`."""
-    role = conv.result_role
+    """`conv` with its result in `packing`, and whatever its epilogue reads in step with that."""
+    role, epilogue = conv.result_role, conv.epilogue
     stage = staged(builder, conv.labels[role], conv.result, packing)
-    inner = conv.with_views(**{role: stage})
-    if conv.addend is None or stage.tensor is conv.result.tensor:
-        return inner
-    addend = replace(conv.result, tensor=conv.addend, part=())
-    return replace(inner, addend=packed(builder, "addend", addend, packing).tensor)
+    if stage.tensor is conv.result.tensor:
+        return conv.with_views(**{role: stage})
+
+    def packed_alike(label: str, tensor: Tensor, offset: int, part: Part = ()) -> View:
+        like = replace(conv.result, tensor=tensor, offset=offset, part=part)
+        return packed(builder, label, like, packing)
+
+    if epilogue.addend:
+        addend = packed_alike("addend", epilogue.addend, conv.result.offset)
+        epilogue = replace(epilogue, addend=addend.tensor)
+    if epilogue.chain and (frame := epilogue.frame):
+        operands = [frame.from_cell(operand, conv.result.offset) for operand in epilogue.operands]
+        for i, operand in enumerate(operands):
+            if frame.is_alike(operand):
+                copy = packed_alike(f"operand{i}", operand.tensor, operand.offset, operand.part)
+                operands[i] = strided(copy)
+        chain = replace(epilogue.chain, operands=tuple(operands))
+        frame = Frame(packing.shape, strided(stage).strides)
+        epilogue = replace(epilogue, chain=chain, frame=frame)
+    return replace(conv.with_views(**{role: stage}), epilogue=epilogue)
 
 
 def unpack(builder: Builder, label: str, stage: View, view: View, packing: Packing) -> None:

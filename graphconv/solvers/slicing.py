@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import accumulator
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.epilogue import Epilogue
 from graphconv.kernels.gemm.lowering import strided
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.map.elementwise import Epilogue, emit_reduce
+from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution

@@ -84,7 +84,7 @@ class Solver(ABC):
 
     @abstractmethod
     def emit(self, builder: Builder, conv: Convolution) -> None:
-        """Add nodes that write every cell of `conv.result`, bias, addend and ReLU included.
+        """Add nodes that write every cell of `conv.result`, through `conv.epilogue`.
 
         `conv` may be a slice of the batch, so honour each view's `offset` and `part`. The result
         of a sliced backward_weights has the accumulator's type.

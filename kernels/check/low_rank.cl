@@ -44,7 +44,7 @@ kernel void compare_low_rank(global const STORAGE(ELEMENT) *tensor, MATRIX, int 
     EACH_ROW(row) {
         float wanted = cell(left, right, rows, columns, terms, row, column);
         if (relu)
-            wanted = RELU(wanted);
+            wanted = fmax(wanted, 0.0f);
         float got = LOAD(ELEMENT, tensor + row * columns + column);
         close &= fabs(got - wanted) <= relative * fabs(wanted) + absolute; /* false for NaN */
     }

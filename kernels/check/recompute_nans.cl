@@ -1,13 +1,14 @@
-/* Scans a dense channels-last result, and computes each NaN cell again, directly. See recompute_nans.py.
+/* Scans a dense channels-last result, and computes each NaN cell again, directly.
  *
- * TYPE             of every tensor
+ * RESULT           element type of every tensor
  * WIDTH, PACKETS   cells in a packet, and packets per work-item
  * GROUP            work-items in a group
  */
 
 #include "common/windows.cl"
+#include "epilogue/epilogue.cl"
 
-typedef STORAGE(TYPE) cell_t;
+typedef STORAGE(RESULT) cell_t;
 
 /* Tap t of position p reads cell (p * scale + t * dilation + origin) / divisor, if that is whole. */
 typedef struct {
@@ -18,7 +19,7 @@ typedef struct {
     View image, filter;
     long offset, packets;
     Reach reach[3];
-    int groups, channels, features, has_bias, has_addend, relu;
+    int groups, channels, features;
 } Job;
 
 INLINE float sum_at(global const cell_t *image, global const cell_t *filter, const Job *job,
@@ -49,34 +50,34 @@ INLINE float sum_at(global const cell_t *image, global const cell_t *filter, con
             weights += tap * job->filter.axis[a];
         }
         for (int c = 0; inside && c < job->channels; c++)
-            sum = fma(LOAD(TYPE, image + cells + c * job->image.channel),
-                      LOAD(TYPE, filter + weights + c * job->filter.channel), sum);
+            sum = fma(LOAD(RESULT, image + cells + c * job->image.channel),
+                      LOAD(RESULT, filter + weights + c * job->filter.channel), sum);
     }
     return sum;
 }
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void recompute_nans(global const cell_t *restrict image, global const cell_t *restrict filter,
-            global cell_t *restrict result, global const cell_t *restrict bias,
-            global const cell_t *restrict addend, const Job job) {
+                    global cell_t *restrict result, EPILOGUE_PARAMETERS, const Job job) {
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
     const long first = (long)get_group_id(0) * (GROUP * PACKETS) + get_local_id(0);
     result += job.offset;
-    PACKET(TYPE, WIDTH) packet[PACKETS];
+    PACKET(RESULT, WIDTH) packet[PACKETS];
     UNROLL for (int p = 0; p < PACKETS; p++) {
         packet[p].whole = 0;
         if (first + p * GROUP < job.packets)
-            packet[p].whole = READ_PACKET(TYPE, result + (first + p * GROUP) * WIDTH);
+            packet[p].whole = READ_PACKET(RESULT, result + (first + p * GROUP) * WIDTH);
     }
     uint spoilt = 0;
     UNROLL for (int i = 0; i < PACKETS * WIDTH; i++)
-        spoilt |= (uint)isnan(DECODE(TYPE, &packet[i / WIDTH].lane[i % WIDTH])) << i;
+        spoilt |= (uint)isnan(DECODE(RESULT, &packet[i / WIDTH].lane[i % WIDTH])) << i;
     while (spoilt) {
         const int i = 31 - clz(spoilt);
         spoilt ^= 1u << i;
         const long index = (first + i / WIDTH * GROUP) * WIDTH + i % WIDTH;
         float value = sum_at(image, filter, &job, index);
-        if (job.has_bias) value += LOAD(TYPE, bias + index % ((long)job.groups * job.features));
-        if (job.has_addend) value += LOAD(TYPE, addend + job.offset + index);
-        STORE(TYPE, result + index, job.relu ? RELU(value) : value);
+        APPLY_EPILOGUE(&epilogue, 1, , value, LOAD(RESULT, bias + index % ((long)job.groups * job.features)),
+                       LOAD(RESULT, addend + job.offset + index), job.offset + index, 0, 1);
+        STORE(RESULT, result + index, value);
     }
 }

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.divisor import ceil_div, divisor
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.plan.tasks import DType, Part, Tensor
 
@@ -17,22 +18,8 @@ VECTOR_BYTES = 16
 RAW_NAMES = {1: "i8", 2: "b16", 4: "i32", 8: "b64"}
 """By size: the types in walk.cl that move bits without looking at them."""
 
-_DIMENSION = np.dtype(
-    [
-        *((name, "i8") for name in ("source", "destination", "bias")),
-        ("count", DIVISOR),
-        *((name, "i4") for name in ("first", "length")),
-    ],
-    align=True,
-)
-WALK = np.dtype(
-    [
-        *((name, "i8") for name in ("source", "destination", "count")),
-        ("dimension", _DIMENSION, (MAX_DIMENSIONS,)),
-        ("rank", "i4"),
-    ],
-    align=True,
-)
+_WALK = Struct("common/walk.cl", "Walk")
+WALK = _WALK.dtype
 
 
 @dataclass(frozen=True)
@@ -62,6 +49,11 @@ class Dimension(NamedTuple):
     def padded(self) -> bool:
         return self.length != self.count
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those of walk.cl's Dimension."""
+        return self._asdict() | {"count": divisor(self.count)}
+
     def tiled(self, length: int) -> "Dimension":
         """Counts runs of `length` values. The last may be short."""
         tiles = ceil_div(self.count, length)
@@ -69,7 +61,6 @@ class Dimension(NamedTuple):
 
 
 UNIT = Dimension(1, 0, 0, 0, 0, 1)
-_UNUSED = (0, 0, 0, divisor(1), 0, 1)
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -106,15 +97,15 @@ def _continues(inner: Dimension, outer: Dimension) -> bool:
     )
 
 
-def walk_fields(dimensions: Sequence[Dimension], source: int, destination: int) -> tuple[Any, ...]:
-    """The fields of a `Walk` whose index 0 has these offsets. Dimension 0 varies fastest."""
-    fields = [(*d[1:4], divisor(d.count), d.first, d.length) for d in dimensions]
-    return (
-        source,
-        destination,
-        math.prod(d.count for d in dimensions),
-        fields + [_UNUSED] * (MAX_DIMENSIONS - len(fields)),
-        len(fields),
+def walk_fields(dimensions: Sequence[Dimension], source: int, destination: int) -> np.void:
+    """A `Walk` whose index 0 has these offsets. Dimension 0 varies fastest."""
+    unused = [UNIT.fields] * (MAX_DIMENSIONS - len(dimensions))
+    return _WALK(
+        source=source,
+        destination=destination,
+        count=math.prod(d.count for d in dimensions),
+        dimension=[d.fields for d in dimensions] + unused,
+        rank=len(dimensions),
     )
 
 

@@ -25,8 +25,13 @@
 #define multiply_add_double(a, b, c) fma(a, b, c)
 #define multiply_add_int(a, b, c) ((a) * (b) + (c))
 
-/* Unlike max(), this keeps NaN. */
-#define RELU(value) ((value) < 0 ? 0 : (value))
+/* n values of a scalar type, where n may be 1. */
+#define VECTOR(type, n) PASTE(vector_of_, n)(type)
+#define vector_of_1(type) type
+#define vector_of_2(type) PASTE(type, 2)
+#define vector_of_4(type) PASTE(type, 4)
+#define vector_of_8(type) PASTE(type, 8)
+#define vector_of_16(type) PASTE(type, 16)
 
 #define storage_f16 ushort
 #define accumulator_f16 float

@@ -44,12 +44,6 @@
 #define encode_b64 store_b64
 
 /* n elements that move in one access, which must be aligned to their whole size. */
-#define VECTOR(type, n) PASTE(vector_of_, n)(type)
-#define vector_of_1(type) type
-#define vector_of_2(type) PASTE(type, 2)
-#define vector_of_4(type) PASTE(type, 4)
-#define vector_of_8(type) PASTE(type, 8)
-#define vector_of_16(type) PASTE(type, 16)
 #define PACKET(T, n) union { VECTOR(STORAGE(T), n) whole; STORAGE(T) lane[n]; }
 #define PACKET_AT(T, n, p) (*(global VECTOR(STORAGE(T), n) *)(p))
 
@@ -68,13 +62,13 @@ typedef int index_t;
 typedef struct {
     long source, destination, bias;
     Divisor count;
-    int first, length;
+    int first, length, unused;
 } Dimension;
 
 typedef struct {
     long source, destination, count;
     Dimension dimension[MAX_DIMENSIONS];
-    int rank;
+    int rank, unused;
 } Walk;
 
 typedef struct {

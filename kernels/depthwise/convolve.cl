@@ -4,6 +4,7 @@
  */
 
 #include "depthwise/spots.cl"
+#include "epilogue/epilogue.cl"
 
 #define BLOCK_TERMS 256
 #define STAGED_AT_ONCE (GROUP > 1 ? 4 : 1) /* a GPU waits once for all of their loads */
@@ -133,7 +134,7 @@ INLINE void prefetch_next(const Job *job, const Spot *spot, global const input_t
 }
 
 INLINE void finish(const Job *job, const Spot *spot, int packet, int multiple, lanes_t *sums,
-                   global result_t *grid, global const result_t *bias, global const result_t *addend) {
+                   global result_t *grid, const Epilogue *epilogue) {
     const int channel = first_channel(job, packet), first = packet * PACKET_CHANNELS - channel;
     int end = WIDTH;
     if (LANES_ON_ROW) {
@@ -141,17 +142,16 @@ INLINE void finish(const Job *job, const Spot *spot, int packet, int multiple, l
         if (rest <= 0) return;
         end = min(BACKWARD ? divide(rest - 1, job->axis[1].stride) + 1 : rest, WIDTH);
     }
-    if (job->has_bias) {
+    lanes_t biases = 0;
+    if (epilogue->flags.has_bias) {
         const int multiples = job->multiples.value;
-        bias += channel * multiples + multiple;
-        const lanes_t values = CHANNELS_LAST ? load_result(bias, multiples, WIDTH) : (lanes_t)LOAD(RESULT, bias);
-        EACH_POSITION(j) sums[j] += values;
+        global const result_t *bias = epilogue->bias + channel * multiples + multiple;
+        biases = CHANNELS_LAST ? load_result(bias, multiples, WIDTH) : (lanes_t)LOAD(RESULT, bias);
     }
     const long offset = spot->grid + channel * job->grid.group + multiple * job->grid.multiple;
     const long step = job->axis[2].grid;
-    if (job->has_addend) EACH_POSITION(j)
-        if (HOLDS_POSITION(j)) sums[j] += load_result(addend + offset + j * step, GRID_LANE, end);
-    if (job->relu) EACH_POSITION(j) sums[j] = RELU(sums[j]);
+    APPLY_EPILOGUE(epilogue, WIDTH, EACH_POSITION(j) if (HOLDS_POSITION(j)), sums[j], biases,
+                   load_result(epilogue->addend + offset + j * step, GRID_LANE, end), offset + j * step, GRID_LANE, end);
     grid += offset;
 #if GROUP == 1 && CHANNELS_LAST
     if (starts_line(channel))
@@ -174,8 +174,8 @@ INLINE void finish(const Job *job, const Spot *spot, int packet, int multiple, l
 }
 
 GROUP_KERNEL depthwise(global const input_t *restrict source, global const input_t *restrict filter,
-                       global result_t *restrict grid, global const result_t *restrict bias,
-                       global const result_t *restrict addend, const Job given) {
+                       global result_t *restrict grid, EPILOGUE_PARAMETERS, const Job given) {
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
     local piece_t staged[CHANNELS_LAST ? LOCAL_BYTES / sizeof(piece_t) : 1];
     const Job *job = &given;
     const Share share = share_of(job);
@@ -198,7 +198,7 @@ GROUP_KERNEL depthwise(global const input_t *restrict source, global const input
             if (CHANNELS_LAST && starts_line(channel)) prefetch_next(job, &spot, source, channel);
             lanes_t sums[RUN];
             sum_windows(job, &spot, source, spot.source + channel * job->source.group, weights, sums);
-            finish(job, &spot, packet, share.multiple, sums, grid, bias, addend);
+            finish(job, &spot, packet, share.multiple, sums, grid, &epilogue);
         }
     }
 }

@@ -41,7 +41,7 @@ _JOB = np.dtype(
         *((name, DIVISOR) for name in ("multiples", "tiles", "row_tiles", "tile", "rows")),
         *((name, DIVISOR) for name in ("workers", "residues", "terms")),
         *((name, "i4") for name in ("groups", "multiplier", "taps", "spot_count", "chunk_spots")),
-        *((name, "i4") for name in ("shift", "has_bias", "has_addend", "relu")),
+        ("shift", "i4"),
     ],
     align=True,
 )
@@ -90,7 +90,6 @@ def _node(name: str, job: Depthwise, form: Form, shares: Shares, w: View, target
         *map(divisor, (job.multiples, shares.tiles, shares.row_tiles, shares.tile, shares.rows)),
         *map(divisor, (shares.workers, form.residues, job.terms)),
         *(job.groups, job.multiplier, job.taps, form.spot_count, shares.chunk_spots, form.shift),
-        *(job.bias is not None, job.addend is not None, job.relu),
     )
     arguments: list[Argument] = [read(source.tensor, source.part)]
     if job.correlates:
@@ -99,7 +98,7 @@ def _node(name: str, job: Depthwise, form: Form, shares: Shares, w: View, target
     else:
         path, kernel, result = "convolve", "depthwise", grid
         arguments += [read(w.tensor, w.part), write(grid.tensor, grid.part)]
-        arguments += [read(tensor) if tensor else None for tensor in (job.bias, job.addend)]
+        arguments += job.epilogue.arguments()
     known_steps = () if form.width == 1 else (1,) if form.channels_last else (1, 2)
     code = program(
         f"depthwise/{path}.cl",
@@ -117,6 +116,7 @@ def _node(name: str, job: Depthwise, form: Form, shares: Shares, w: View, target
         GROUP=form.group,
         LOCAL_BYTES=form.local_bytes,
     )
+    code = job.epilogue.compiled_into(code, form.width)
     groups = job.multiples * shares.tiles * shares.row_tiles * shares.chunks
     time_s = _time_s(job, form, shares, groups, target)
     sizes = (groups * form.group,), (form.group,)

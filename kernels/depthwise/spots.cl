@@ -45,7 +45,7 @@ typedef struct {
     Divisor tile, rows, workers;         /* the digits of a work-item's number */
     Divisor residues;                    /* of axis 1, whose lanes are a stride apart in dx */
     Divisor terms;                       /* of one sum of a forward or backward pass */
-    int groups, multiplier, taps, spot_count, chunk_spots, shift, has_bias, has_addend, relu;
+    int groups, multiplier, taps, spot_count, chunk_spots, shift;
 } Job;
 
 typedef struct {

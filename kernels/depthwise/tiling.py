@@ -15,8 +15,8 @@ from graphconv.kernels.common.strided import (
 )
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
+from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
 from graphconv.kernels.gemm.spec import MAX_RANK, View
-from graphconv.scheduler.plan.tasks import Tensor
 
 _SLIDING_TAPS = (3, 5, 7)
 _BLOCK_TERMS = 1024
@@ -38,9 +38,7 @@ class Depthwise:
     x: View
     w: View
     y: View
-    bias: Tensor | None = None
-    addend: Tensor | None = None
-    relu: bool = False
+    epilogue: Epilogue = NO_EPILOGUE
 
     @property
     def backward(self) -> bool:

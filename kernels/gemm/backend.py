@@ -57,6 +57,6 @@ class Backend(ABC, Generic[Config]):
     def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Config) -> None:
         """Add a `gemm` node called `name`, after any nodes that pack its operands.
 
-        A split `gemm` has no bias, addend or ReLU, and a result of the accumulator's type. Part i
+        A split `gemm` has no epilogue, and a result of the accumulator's type. Part i
         is stored whole at `i * gemm.split_stride`, or added to the result if `config.atomic`.
         """

@@ -4,12 +4,12 @@
  * RANK      spatial axes, outermost first
  * PHASES    GATHERs that share the launch
  * INPUT     element type of both operands, as in types.cl
- * RESULT    element type of the result, the bias and the addend
+ * RESULT    element type of the result
  * OFFSET    int or long: holds any offset within a view
  * ATOMIC    1 to add split parts atomically
  */
 
-#include "common/divisor.cl"
+#include "epilogue/epilogue.cl"
 
 typedef STORAGE(INPUT) input_t;
 typedef STORAGE(RESULT) result_t;
@@ -32,7 +32,7 @@ typedef struct {
     long split_stride;
     Phase phase[PHASES];
     int batch, groups, features, position_count;
-    int splits, has_bias, has_addend, relu;
+    int splits;
     Divisor channels, positions[3];
     int size[3], stride[3], dilation[3];
 } Geometry;
@@ -47,8 +47,7 @@ typedef struct {
 /* `other` is the filter in a GATHER, and the grid otherwise. */
 #define GEMM_PARAMETERS \
     global const input_t *restrict image, global const input_t *restrict other, \
-    global result_t *restrict result, global const result_t *restrict bias, \
-    global const result_t *restrict addend, const Geometry geometry
+    global result_t *restrict result, EPILOGUE_PARAMETERS, const Geometry geometry
 
 /* OpenCL 1.2 has no floating-point atomics. */
 INLINE void add_atomically(volatile global float *cell, float value) {

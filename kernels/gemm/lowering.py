@@ -12,11 +12,12 @@ from graphconv.kernels.common.divisor import round_up
 from graphconv.kernels.common.dtypes import FLOAT32, accumulator
 from graphconv.kernels.common.strided import Strided, memory_time_s
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backend import Backend, GemmConfig
 from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_cores
 from graphconv.kernels.gemm.spec import Gemm, View
-from graphconv.kernels.map.elementwise import Epilogue, emit_fill, emit_reduce
-from graphconv.scheduler.plan.tasks import TaskGraph, Tensor
+from graphconv.kernels.map.elementwise import emit_fill, emit_reduce
+from graphconv.scheduler.plan.tasks import TaskGraph
 
 _VECTOR = 8
 """Strides that are multiples of this stay so in a split's parts."""
@@ -56,7 +57,7 @@ def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> tuple[Gemm
         for t in (v.tensor,)
     )
     sizes = (gemm.batch, gemm.groups, gemm.channels, gemm.features, gemm.axes, gemm.phases)
-    shape = (gemm.form, sizes, views, gemm.bias is None, gemm.addend is None, gemm.tf32)
+    shape = (gemm.form, sizes, views, gemm.tf32)
     return _default_config(_Question(shape, target, policy, gemm))
 
 
@@ -133,14 +134,6 @@ def strided(view: View, offset: int = 0) -> Strided:
     return Strided(view.tensor, strides, view.offset + offset, view.part)
 
 
-def channel_epilogue(
-    bias: Tensor | None, addend: Tensor | None, relu: bool, channels: int, rank: int
-) -> Epilogue:
-    """For a result indexed like `strided`, with `channels` in each group."""
-    strides = (0, channels, 1, *(0,) * rank)
-    return Epilogue(Strided(bias, strides) if bias else None, addend, relu)
-
-
 def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: GemmConfig) -> None:
     """Add the `gemm` node `name`, with the nodes that a split reduction needs around it."""
     backend = BACKENDS[config.backend]
@@ -157,8 +150,7 @@ def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: G
         shape = (gemm.features, gemm.groups, gemm.channels, *phase.taps)
         result = strided(gemm.filter, phase.filter_offset)
         phase = replace(phase, filter_offset=0)
-    epilogue = channel_epilogue(gemm.bias, gemm.addend, gemm.relu, gemm.features, gemm.rank)
-    if config.atomic and result.tensor.dtype == FLOAT32 and not epilogue:
+    if config.atomic and result.tensor.dtype == FLOAT32 and not gemm.epilogue:
         emit_fill(tasks, f"{name}_zero", shape, result, target)
         backend.emit(tasks, name, gemm, target, config)
         return
@@ -172,15 +164,23 @@ def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: G
     partial = replace(
         gemm.with_result(View(tensor, strides[0], strides[1], strides[2], strides[3:])),
         phases=(phase,),
-        bias=None,
-        addend=None,
-        relu=False,
+        epilogue=NO_EPILOGUE,
         split_stride=0 if config.atomic else size,
     )
     backend.emit(tasks, name, partial, target, config)
     kind = "cast" if config.atomic else "reduce"
-    where = (tasks, f"{name}_{kind}", shape, sums, result, target, epilogue)
-    emit_reduce(*where, parts=parts, part_stride=size, kind=kind)
+    emit_reduce(
+        tasks,
+        f"{name}_{kind}",
+        shape,
+        sums,
+        result,
+        target,
+        gemm.epilogue,
+        parts=parts,
+        part_stride=size,
+        kind=kind,
+    )
 
 
 def _compact(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], int]:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
+from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
 from graphconv.scheduler.plan.tasks import DType, Part, Tensor
 
 MAX_RANK = 3
@@ -77,11 +78,8 @@ class Gemm:
     image: View
     filter: View
     grid: View
-    bias: Tensor | None = None
-    """GATHER only: [g * features + k], of the result's type, added before rounding."""
-    addend: Tensor | None = None
-    """GATHER only: laid out like the result's tensor, and added after the bias."""
-    relu: bool = False
+    epilogue: Epilogue = NO_EPILOGUE
+    """GATHER only. Its bias is indexed by g * features + k."""
     tf32: bool = False
     """Whether float32 operands may be rounded to TF32, for tensor cores."""
     split_stride: int = 0
@@ -99,11 +97,6 @@ class Gemm:
     @property
     def gathers(self) -> bool:
         return self.form is Form.GATHER
-
-    @property
-    def is_fused(self) -> bool:
-        """Whether anything happens to the sums before they are rounded."""
-        return self.bias is not None or self.addend is not None or self.relu
 
     @property
     def other(self) -> View:

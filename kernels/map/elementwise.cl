@@ -1,11 +1,12 @@
-/* destination = activation(sum of the source's parts + bias + addend), cell by cell.
+/* destination = epilogue(sum of the source's parts), cell by cell.
  *
  * With one part that is a copy or a cast, and with none a fill. See elementwise.py.
  *
- * SOURCE, RESULT   element types; the bias and the addend have the result's
+ * SOURCE, RESULT   element types
  */
 
 #include "common/walk.cl"
+#include "epilogue/epilogue.cl"
 
 typedef STORAGE(SOURCE) source_t;
 typedef STORAGE(RESULT) result_t;
@@ -15,12 +16,13 @@ typedef ACCUMULATOR(RESULT) value_t;
 typedef struct {
     Walk walk;
     long part_stride;
-    int parts, has_bias, has_addend, accumulates, relu;
+    int parts;
+    int accumulates; /* the addend is the destination itself */
     /* The rest is for elementwise_gpu.cl. */
-    int column_bits, source_packets, destination_packets;
+    int column_bits, source_packets, destination_packets, unused;
     Dimension lanes;
 } Job;
 
 #define ELEMENTWISE_PARAMETERS \
     global const source_t *restrict source, global result_t *restrict destination, \
-    global const result_t *restrict bias, global const result_t *restrict addend, const Job job
+    EPILOGUE_PARAMETERS, const Job job

@@ -2,19 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from graphconv.kernels.common.divisor import ceil_div, divisor
+from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
     RAW_NAMES,
     UNIT,
     VECTOR_BYTES,
-    WALK,
     Dimension,
     Strided,
     aligned,
@@ -26,20 +22,12 @@ from graphconv.kernels.common.strided import (
     merged,
     walk_fields,
 )
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.geometry import struct
-from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, update, write
+from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
+from graphconv.scheduler.plan.tasks import Node, TaskGraph, read, update, write
 
-_JOB = np.dtype(
-    [
-        ("walk", WALK),
-        ("part_stride", "i8"),
-        *((name, "i4") for name in ("parts", "has_bias", "has_addend", "accumulates", "relu")),
-        *((name, "i4") for name in ("column_bits", "source_packets", "destination_packets")),
-        ("lanes", WALK["dimension"].base),
-    ],
-    align=True,
-)
+_JOB = Struct("map/elementwise.cl", "Job")
 _CPU_RUN = 8192
 _CPU_ROW_S = 15e-9
 _CPU_STRIDED_CELL_S = 0.6e-9
@@ -49,23 +37,6 @@ _COPY_PACKETS = 4
 _MOST_ROWS = 32
 _PARTS_PER_ROW = 4
 _BUSY_ITEMS_PER_UNIT = 1024
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """What follows a sum, in this order and before the one rounding."""
-
-    bias: Strided | None = None
-    """Of the destination's type, from offset 0."""
-    addend: Tensor | None = None
-    """Laid out like the destination's tensor. That tensor itself, to add in place."""
-    relu: bool = False
-
-    def __bool__(self) -> bool:
-        return self.bias is not None or self.addend is not None or self.relu
-
-
-NO_EPILOGUE = Epilogue()
 
 
 class _Lanes(NamedTuple):
@@ -82,7 +53,7 @@ def dimensions_of(
     shape: Sequence[int],
     source: Strided | None,
     destination: Strided,
-    bias: Strided | None = None,
+    bias: Sequence[int] | None = None,
     padding: Sequence[tuple[int, int]] | None = None,
 ) -> list[Dimension]:
     """`padding` is the zeros before and after `shape` in the destination, on each axis."""
@@ -94,10 +65,15 @@ def dimensions_of(
             padding or [(0, 0)] * len(shape),
             source.strides if source else zeros,
             destination.strides,
-            bias.strides if bias else zeros,
+            bias or zeros,
             strict=True,
         )
     )
+
+
+def _bias_strides(shape: Sequence[int], epilogue: Epilogue) -> tuple[int, ...] | None:
+    """With a bias, the indices are [outer, group, channel, *axes]."""
+    return (0, shape[2], 1, *[0] * len(shape[3:])) if epilogue.bias else None
 
 
 def emit_fill(
@@ -107,10 +83,11 @@ def emit_fill(
     destination: Strided,
     target: Target,
     epilogue: Epilogue = NO_EPILOGUE,
+    kind: str = "set_zero",
 ) -> None:
-    """Add a `set_zero` node: every cell gets the epilogue of an empty sum."""
-    dimensions = dimensions_of(shape, None, destination, epilogue.bias)
-    emit_elementwise(tasks, name, "set_zero", dimensions, None, destination, target, epilogue, 0)
+    """Add a node in which every cell gets the epilogue of an empty sum."""
+    dimensions = dimensions_of(shape, None, destination, _bias_strides(shape, epilogue))
+    emit_elementwise(tasks, name, kind, dimensions, None, destination, target, epilogue, 0)
 
 
 def emit_reduce(
@@ -126,8 +103,11 @@ def emit_reduce(
     part_stride: int = 0,
     kind: str = "reduce",
 ) -> None:
-    """Add a node that sums `parts` views, `part_stride` elements apart, in a fixed order."""
-    dimensions = dimensions_of(shape, source, destination, epilogue.bias)
+    """Add a node that sums `parts` views, `part_stride` elements apart, in a fixed order.
+
+    The addend may be the destination's own tensor.
+    """
+    dimensions = dimensions_of(shape, source, destination, _bias_strides(shape, epilogue))
     emit_elementwise(
         tasks, name, kind, dimensions, source, destination, target, epilogue, parts, part_stride
     )
@@ -171,21 +151,25 @@ def emit_elementwise(
         kernel = "elementwise"
         defines = {"RUN": _CPU_RUN, "WIDTH": cpu_width(target, source_type, result_type)}
 
-    bias, addend = epilogue.bias, epilogue.addend
+    addend = epilogue.addend
     accumulates = addend == destination.tensor
-    lane = lanes.dimension
-    job = struct(
-        _JOB,
-        walk_fields(lanes.walk, offset, destination.offset),
-        *(part_stride, parts, bias is not None, addend is not None, accumulates, epilogue.relu),
-        *(per_group.bit_length() - 1, lanes.source_packets, lanes.destination_packets),
-        (*lane[1:4], divisor(lane.count), lane.first, lane.length),
+    job = _JOB(
+        walk=walk_fields(lanes.walk, offset, destination.offset),
+        part_stride=part_stride,
+        parts=parts,
+        accumulates=accumulates,
+        column_bits=per_group.bit_length() - 1,
+        source_packets=lanes.source_packets,
+        destination_packets=lanes.destination_packets,
+        lanes=lanes.dimension.fields,
     )
+    bias_argument, addend_argument, *rest = epilogue.arguments()
     arguments = (
         read(source.tensor, source.part) if source else None,
         (update if accumulates else write)(destination.tensor, destination.part),
-        read(bias.tensor) if bias else None,
-        None if addend is None or accumulates else read(addend),
+        bias_argument,
+        None if accumulates else addend_argument,
+        *rest,
         job,
     )
     code = program(
@@ -195,6 +179,7 @@ def emit_elementwise(
         WIDE=is_wide(count, target),
         **defines,
     )
+    code = epilogue.compiled_into(code, 1 if gpu_style(target) else defines["WIDTH"])
     moved = parts * source_type.itemsize + (1 + (addend is not None)) * result_type.itemsize
     time_s = _time_s(dimensions[0], lanes, cells, moved, target)
     size = (ceil_div(count, per_group) * group,)

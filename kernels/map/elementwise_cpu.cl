@@ -12,8 +12,8 @@ typedef VECTOR(ACCUMULATOR(RESULT), WIDTH) values_t;
 
 /* `count` cells along the first dimension, of which all or none are in the source. */
 INLINE void do_cells(global const source_t *source, global result_t *destination,
-                     global const result_t *bias, global const result_t *addend, const Job *job,
-                     Place at, int count, int parts) {
+                     const Epilogue *epilogue, const Job *job, Place at, int count, int parts) {
+    global const result_t *bias = epilogue->bias + at.bias, *addend = epilogue->addend;
     const Dimension row = job->walk.dimension[0];
     int i = 0;
     if (row.destination == 1 && (row.source == 1 || parts == 0) && row.bias <= 1) {
@@ -24,14 +24,13 @@ INLINE void do_cells(global const source_t *source, global result_t *destination
             for (int part = 1; part < parts; part++)
                 sum += LOAD_VECTOR(SOURCE, WIDTH, terms + part * job->part_stride);
             values_t value = TO_VALUES(sum);
-            if (job->has_bias && row.bias) value += LOAD_VECTOR(RESULT, WIDTH, bias + at.bias + i);
-            else if (job->has_bias) value += LOAD(RESULT, bias + at.bias);
-            if (job->has_addend) value += LOAD_VECTOR(RESULT, WIDTH, addend + at.destination + i);
-            if (job->relu) value = RELU(value);
+            APPLY_EPILOGUE(epilogue, WIDTH, , value,
+                           row.bias ? LOAD_VECTOR(RESULT, WIDTH, bias + i) : (values_t)LOAD(RESULT, bias),
+                           LOAD_VECTOR(RESULT, WIDTH, addend + at.destination + i), at.destination + i, 1, WIDTH);
             STORE_VECTOR(RESULT, WIDTH, destination + at.destination + i, value);
         }
     }
-    if (parts == 1 && !(job->has_bias | job->has_addend | job->relu)) {
+    if (parts == 1 && is_empty(epilogue)) {
         for (; i < count; i++) {
             const value_t value = LOAD(SOURCE, source + at.source + i * row.source);
             STORE(RESULT, destination + at.destination + i * row.destination, value);
@@ -44,16 +43,15 @@ INLINE void do_cells(global const source_t *source, global result_t *destination
             sum += LOAD(SOURCE, terms + part * job->part_stride);
         value_t value = sum;
         const long cell = at.destination + i * row.destination;
-        if (job->has_bias) value += LOAD(RESULT, bias + at.bias + i * row.bias);
-        if (job->has_addend) value += LOAD(RESULT, addend + cell);
-        if (job->relu) value = RELU(value);
+        APPLY_EPILOGUE(epilogue, 1, , value, LOAD(RESULT, bias + i * row.bias), LOAD(RESULT, addend + cell), cell, 0, 1);
         STORE(RESULT, destination + cell, value);
     }
 }
 
 kernel void elementwise(ELEMENTWISE_PARAMETERS) {
     const Dimension row = job.walk.dimension[0];
-    global const result_t *other = job.accumulates ? destination : addend;
+    Epilogue epilogue = EPILOGUE_ARGUMENTS;
+    if (job.accumulates) epilogue.addend = destination;
     index_t index = (index_t)get_global_id(0) * RUN;
     const index_t end = min((long)index + RUN, job.walk.count);
     while (index < end) {
@@ -62,7 +60,7 @@ kernel void elementwise(ELEMENTWISE_PARAMETERS) {
         const int edge = digit < row.first ? row.first : digit < stop ? stop : row.count.value;
         const int count = min((index_t)(edge - digit), end - index);
         const int parts = at.inside && holds(row, digit) ? job.parts : 0;
-        do_cells(source, destination, bias, other, &job, at, count, parts);
+        do_cells(source, destination, &epilogue, &job, at, count, parts);
         index += count;
     }
 }

@@ -62,23 +62,16 @@ void elementwise(ELEMENTWISE_PARAMETERS) {
     const bool whole = job.destination_packets && count >= WIDTH;
     value_t value[WIDTH];
     UNROLL for (int i = 0; i < WIDTH; i++) value[i] = (value_t)sum[i];
-    if (job.has_bias) {
-        UNROLL for (int i = 0; i < WIDTH; i++)
-            if (i < count) value[i] += LOAD(RESULT, bias + at.bias + i * lanes.bias);
-    }
-    PACKET(RESULT, WIDTH) packet;
-    if (job.has_addend) {
-        global const result_t *other = (job.accumulates ? destination : addend) + at.destination;
-        if (whole) {
-            packet.whole = PACKET_AT(RESULT, WIDTH, other);
-            UNROLL for (int i = 0; i < WIDTH; i++) value[i] += DECODE(RESULT, &packet.lane[i]);
-        } else {
-            UNROLL for (int i = 0; i < WIDTH; i++)
-                if (i < count) value[i] += LOAD(RESULT, other + i * lanes.destination);
-        }
-    }
-    UNROLL for (int i = 0; i < WIDTH; i++)
-        ENCODE(RESULT, &packet.lane[i], job.relu ? RELU(value[i]) : value[i]);
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
+    global const result_t *other = (job.accumulates ? destination : addend) + at.destination;
+    PACKET(RESULT, WIDTH) packet = {0};
+    if (epilogue.flags.has_addend && whole) packet.whole = PACKET_AT(RESULT, WIDTH, other);
+    else if (epilogue.flags.has_addend)
+        UNROLL for (int i = 0; i < WIDTH; i++) if (i < count) packet.lane[i] = other[i * lanes.destination];
+    APPLY_EPILOGUE(&epilogue, 1, UNROLL for (int i = 0; i < WIDTH; i++) if (i < count), value[i],
+                   LOAD(RESULT, bias + at.bias + i * lanes.bias), DECODE(RESULT, &packet.lane[i]),
+                   at.destination + i * lanes.destination, 0, 1);
+    UNROLL for (int i = 0; i < WIDTH; i++) ENCODE(RESULT, &packet.lane[i], value[i]);
     if (whole) {
         PACKET_AT(RESULT, WIDTH, destination + at.destination) = packet.whole;
     } else {

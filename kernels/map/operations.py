@@ -6,6 +6,7 @@ import numpy as np
 
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
+from graphconv.kernels.common.expression import Operand, apply
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
     VECTOR_BYTES,
@@ -17,7 +18,8 @@ from graphconv.kernels.common.strided import (
     memory_time_s,
 )
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.map.elementwise import Epilogue, emit_reduce
+from graphconv.kernels.epilogue import Chain, Epilogue, Frame
+from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
 
@@ -39,7 +41,9 @@ def emit_add(
     if smaller.size == result.size:
         epilogue = Epilogue(addend=smaller, relu=relu)
     else:
-        epilogue = Epilogue(bias=broadcast(smaller, rank), relu=relu)
+        total = apply("add", Operand(0, result.dtype), Operand(1, result.dtype))
+        chain = Chain(apply("relu", total) if relu else total, (broadcast(smaller, rank),))
+        epilogue = Epilogue(chain=chain, frame=Frame(result.shape, dense_strides(result.shape)))
     source = broadcast(larger, rank)
     emit_reduce(tasks, name, result.shape, source, dense(result), target, epilogue, kind="add")
 

@@ -10,6 +10,7 @@
  */
 
 #include "common/windows.cl"
+#include "epilogue/epilogue.cl"
 
 #define IN_FLIGHT (GROUP > 1 ? 4 : 1) /* taps whose loads are issued before any is used */
 #define BLOCK_ROUNDS (256 / IN_FLIGHT)
@@ -27,7 +28,7 @@ typedef struct {
     long tap[3], count;
     Window window[3];
     Divisor inner_packets, outer_packets, groups; /* one of the first two is 1 */
-    int channels, source_packets, result_packets, has_bias, has_addend, relu;
+    int channels, source_packets, result_packets, unused;
 } Job;
 
 typedef struct {
@@ -152,8 +153,8 @@ INLINE Hits hits_of(int cell, Window w, long position_stride, long tap_stride) {
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
 void col2im(global const STORAGE(SOURCE) *restrict columns, global STORAGE(RESULT) *restrict image,
-            global const STORAGE(RESULT) *restrict bias,
-            global const STORAGE(RESULT) *restrict addend, const Job job) {
+            EPILOGUE_PARAMETERS, const Job job) {
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
     EACH_STEP(index) {
         const Step step = step_at(&job, index);
         Hits hits[3] = {{1, 0, 0}, {1, 0, 0}, {1, 0, 0}};
@@ -180,13 +181,11 @@ void col2im(global const STORAGE(SOURCE) *restrict columns, global STORAGE(RESUL
             if (++rounds % BLOCK_ROUNDS == 0) blocks += block, block = 0;
         }
         PACKET(SOURCE, WIDTH) total = {blocks + block};
-        if (job.has_bias)
-            EACH_LANE(i) if (i < step.lanes) total.lane[i] += LOAD(RESULT, bias + step.channel + i);
-        if (job.has_addend)
-            EACH_LANE(i) if (i < step.lanes)
-                total.lane[i] += LOAD(RESULT, addend + cell + i * job.image.channel);
+        APPLY_EPILOGUE(&epilogue, 1, EACH_LANE(i) if (i < step.lanes), total.lane[i],
+                       LOAD(RESULT, bias + step.channel + i), LOAD(RESULT, addend + cell + i * job.image.channel),
+                       cell + i * job.image.channel, 0, 1);
         Stored sums;
-        EACH_LANE(i) ENCODE(RESULT, &sums.lane[i], job.relu ? RELU(total.lane[i]) : total.lane[i]);
+        EACH_LANE(i) ENCODE(RESULT, &sums.lane[i], total.lane[i]);
         store_lanes(image + cell, job.image.channel, step.lanes, job.result_packets, sums);
     }
 }

@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.divisor import ceil_div, divisor
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
@@ -18,37 +16,14 @@ from graphconv.kernels.common.strided import (
     is_wide,
     memory_time_s,
 )
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.geometry import struct
+from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
 from graphconv.kernels.gemm.spec import MAX_RANK, View
-from graphconv.kernels.map.elementwise import NO_EPILOGUE, Epilogue
 from graphconv.scheduler.plan.tasks import Argument, Node, read, write
 
-VIEW = np.dtype(
-    [*((name, "i8") for name in ("offset", "outer", "group", "channel")), ("axis", "i8", MAX_RANK)]
-)
-_WINDOW = np.dtype(
-    [
-        ("pixels", DIVISOR),
-        *((name, "i4") for name in ("size", "positions", "taps", "stride", "dilation", "padding")),
-        *((name, DIVISOR) for name in ("common", "period", "reach")),
-        ("inverse", "i4"),
-    ],
-    align=True,
-)
-_JOB = np.dtype(
-    [
-        *((name, VIEW) for name in ("image", "columns")),
-        ("tap", "i8", MAX_RANK),
-        ("count", "i8"),
-        ("window", _WINDOW, (MAX_RANK,)),
-        *((name, DIVISOR) for name in ("inner_packets", "outer_packets", "groups")),
-        *((name, "i4") for name in ("channels", "source_packets", "result_packets")),
-        *((name, "i4") for name in ("has_bias", "has_addend", "relu")),
-    ],
-    align=True,
-)
+_JOB = Struct("move/columns.cl", "Job")
 _MOST_LANES = 8
 _FEW_LANES = 4
 _GPU_STEP_CLOCKS = 7
@@ -74,10 +49,11 @@ class Columns:
     tap_strides: tuple[int, ...]
 
 
-def view_fields(view: View) -> tuple[Any, ...]:
+def view_fields(view: View) -> dict[str, Any]:
     """The fields of windows.cl's View."""
     axes = (0,) * (MAX_RANK - len(view.axes)) + view.axes
-    return view.offset, view.outer, view.group, view.channel, axes
+    strides = {"outer": view.outer, "group": view.group, "channel": view.channel, "axis": axes}
+    return {"offset": view.offset, **strides}
 
 
 def im2col_node(name: str, job: Columns, target: Target) -> Node:
@@ -109,16 +85,19 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
 
     unused = MAX_RANK - len(job.windows)
     windows = zip([1] * unused + pixels, [Window(1, 1)] * unused + [*job.windows], strict=True)
-    order = (packets, 1) if job.image.channel == 1 else (1, packets)
-    fields = struct(
-        _JOB,
-        *map(view_fields, (job.image, job.columns)),
-        (0,) * unused + job.tap_strides,
-        count,
-        [_window_fields(*pair) for pair in windows],
-        *map(divisor, (*order, job.groups)),
-        *(job.channels, in_packets(source), in_packets(result)),
-        *(epilogue.bias is not None, epilogue.addend is not None, epilogue.relu),
+    inner, outer = (packets, 1) if job.image.channel == 1 else (1, packets)
+    fields = _JOB(
+        image=view_fields(job.image),
+        columns=view_fields(job.columns),
+        tap=(0,) * unused + job.tap_strides,
+        count=count,
+        window=[_window_fields(*pair) for pair in windows],
+        inner_packets=divisor(inner),
+        outer_packets=divisor(outer),
+        groups=divisor(job.groups),
+        channels=job.channels,
+        source_packets=in_packets(source),
+        result_packets=in_packets(result),
     )
     arguments: list[Argument] = [
         read(source.tensor, source.part),
@@ -128,8 +107,7 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
         types = [RAW_NAMES[itemsize]] * 2
     else:
         types = [KERNEL_NAMES[view.tensor.dtype] for view in (source, result)]
-        bias, addend = epilogue.bias, epilogue.addend
-        arguments += [read(bias.tensor) if bias else None, read(addend) if addend else None]
+        arguments += epilogue.arguments()
     code = program(
         "move/columns.cl",
         TO_COLUMNS=to_columns,
@@ -141,16 +119,22 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
         STEPS=steps,
         WIDE=is_wide(count, target),
     )
+    code = epilogue.compiled_into(code)
     time_s = _time_s(kind, job, count, width, in_packets(job.columns), target)
     size = (ceil_div(count, group * steps) * group,)
     return Node(name, kind, code, kind, (*arguments, fields), size, (group,), time_s)
 
 
-def _window_fields(pixels: int, window: Window) -> tuple[Any, ...]:
+def _window_fields(pixels: int, window: Window) -> dict[str, Any]:
     common = math.gcd(window.stride, window.dilation)
     period, reach = window.stride // common, window.dilation // common
-    inverse = pow(reach, -1, period) or 1
-    return (divisor(pixels), *window, *map(divisor, (common, period, reach)), inverse)
+    return window._asdict() | {
+        "pixels": divisor(pixels),
+        "common": divisor(common),
+        "period": divisor(period),
+        "reach": divisor(reach),
+        "inverse": pow(reach, -1, period) or 1,
+    }
 
 
 def _time_s(

@@ -3,12 +3,9 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
     RAW_NAMES,
-    WALK,
     Dimension,
     Strided,
     cpu_width,
@@ -19,20 +16,13 @@ from graphconv.kernels.common.strided import (
     packet_width,
     walk_fields,
 )
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.map.elementwise import dimensions_of, emit_elementwise
 from graphconv.kernels.move.narrow_transpose import narrow_transpose_node
 from graphconv.scheduler.plan.tasks import Node, TaskGraph, read, write
 
-_JOB = np.dtype(
-    [
-        ("walk", WALK),
-        *((name, "i8") for name in ("source_pitch", "destination_pitch", "source_size")),
-        *((name, "i4") for name in ("columns", "rows", "padded_rows")),
-    ],
-    align=True,
-)
+_JOB = Struct("move/transpose.cl", "Job")
 _CPU_TILE = 128
 _GPU_TILE = 64
 _LEAST_GPU_SIDE = 16
@@ -109,11 +99,14 @@ def _transpose(
 
     walk = [columns.tiled(tile), rows.tiled(tile), *repeats]
     count = math.prod(d.count for d in walk)
-    job = struct(
-        _JOB,
-        walk_fields(walk, source.offset, destination.offset),
-        *(rows.source, columns.destination, source.tensor.size),
-        *(columns.count, rows.length, rows.count),
+    job = _JOB(
+        walk=walk_fields(walk, source.offset, destination.offset),
+        source_pitch=rows.source,
+        destination_pitch=columns.destination,
+        source_size=source.tensor.size,
+        columns=columns.count,
+        rows=rows.length,
+        padded_rows=rows.count,
     )
     code = program(
         "move/transpose.cl",

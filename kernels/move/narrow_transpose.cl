@@ -18,7 +18,7 @@ typedef struct {
     Walk walk;
     long pitch;
     Divisor short_side;
-    int long_side, tile_length;
+    int long_side, tile_length, unused;
 } Job;
 
 typedef struct {

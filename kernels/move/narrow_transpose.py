@@ -2,14 +2,11 @@
 
 import math
 
-import numpy as np
-
-from graphconv.kernels.common.divisor import DIVISOR, divisor
+from graphconv.kernels.common.divisor import divisor
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
     RAW_NAMES,
     VECTOR_BYTES,
-    WALK,
     Dimension,
     Strided,
     aligned,
@@ -18,19 +15,11 @@ from graphconv.kernels.common.strided import (
     memory_time_s,
     walk_fields,
 )
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.geometry import struct
 from graphconv.scheduler.plan.tasks import Node, read, write
 
-_JOB = np.dtype(
-    [
-        ("walk", WALK),
-        ("pitch", "i8"),
-        ("short_side", DIVISOR),
-        *((name, "i4") for name in ("long_side", "tile_length")),
-    ],
-    align=True,
-)
+_JOB = Struct("move/narrow_transpose.cl", "Job")
 _PACKETS = 4
 _BLOCK_PACKETS = 8
 """A tile's length is a multiple of this many packets."""
@@ -69,8 +58,13 @@ def narrow_transpose_node(
     length = blocks * _BLOCK_PACKETS * width
     walk = [long.tiled(length), *repeats]
     count = math.prod(d.count for d in walk)
-    fields = walk_fields(walk, source.offset, destination.offset)
-    job = struct(_JOB, fields, pitch, divisor(short.count), long.count, length)
+    job = _JOB(
+        walk=walk_fields(walk, source.offset, destination.offset),
+        pitch=pitch,
+        short_side=divisor(short.count),
+        long_side=long.count,
+        tile_length=length,
+    )
     code = program(
         "move/narrow_transpose.cl",
         TYPE=RAW_NAMES[itemsize],

@@ -16,6 +16,7 @@ typedef struct {
     Walk walk;
     long source_pitch, destination_pitch, source_size;
     int columns, rows, padded_rows; /* rows past the source's are written as zeros */
+    int unused;
 } Job;
 
 #define TRANSPOSE_PARAMETERS \

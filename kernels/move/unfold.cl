@@ -20,7 +20,7 @@ typedef struct {
     Divisor inner_channels; /* the channels if they are the image's inner index, else 1 */
     Divisor tile_cells, tile_rows, packets;
     int tile_positions, pitch, channels, window, step, positions, stored_rows;
-    int height, width, top, left, stride, row_stride, cell_stride, channel_stride;
+    int height, width, top, left, stride, row_stride, cell_stride, channel_stride, unused;
 } Job;
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))

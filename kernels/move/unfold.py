@@ -5,14 +5,11 @@ The rows of one position follow each other, so a whole two-dimensional window is
 
 import math
 
-import numpy as np
-
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor, round_up
+from graphconv.kernels.common.divisor import ceil_div, divisor, round_up
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
     RAW_NAMES,
     VECTOR_BYTES,
-    WALK,
     Dimension,
     dense_strides,
     group_size,
@@ -20,9 +17,9 @@ from graphconv.kernels.common.strided import (
     memory_time_s,
     walk_fields,
 )
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import View
 from graphconv.scheduler.plan.tasks import Node, Tensor, read, write
 
@@ -31,16 +28,7 @@ MAX_WINDOW = 256
 
 _CAPACITY = 4096
 _TILE_ROWS = 16
-_JOB = np.dtype(
-    [
-        ("walk", WALK),
-        *((name, DIVISOR) for name in ("inner_channels", "tile_cells", "tile_rows", "packets")),
-        *((name, "i4") for name in ("tile_positions", "pitch", "channels", "window", "step")),
-        *((name, "i4") for name in ("positions", "stored_rows", "height", "width", "top", "left")),
-        *((name, "i4") for name in ("stride", "row_stride", "cell_stride", "channel_stride")),
-    ],
-    align=True,
-)
+_JOB = Struct("move/unfold.cl", "Job")
 
 
 def unfold_node(
@@ -74,13 +62,27 @@ def unfold_node(
         Dimension(count, source, destination, 0, 0, count)
         for count, source, destination in zip(counts, sources, destinations, strict=True)
     ]
-    job = struct(
-        _JOB,
-        walk_fields(walk, image.offset, 0),
-        *map(divisor, (channels if image.channel == 1 else 1, cells, rows, line // width)),
-        *(tile_positions, pitch, channels, window, min(step, _CAPACITY)),
-        *(positions, stored_rows, down.size, across.size, down.padding, across.padding),
-        *(across.stride, *image.axes[1:], image.channel),
+    job = _JOB(
+        walk=walk_fields(walk, image.offset, 0),
+        inner_channels=divisor(channels if image.channel == 1 else 1),
+        tile_cells=divisor(cells),
+        tile_rows=divisor(rows),
+        packets=divisor(line // width),
+        tile_positions=tile_positions,
+        pitch=pitch,
+        channels=channels,
+        window=window,
+        step=min(step, _CAPACITY),
+        positions=positions,
+        stored_rows=stored_rows,
+        height=down.size,
+        width=across.size,
+        top=down.padding,
+        left=across.padding,
+        stride=across.stride,
+        row_stride=image.axes[1],
+        cell_stride=image.axes[2],
+        channel_stride=image.channel,
     )
     groups = math.prod(counts)
     code = program(

@@ -2,28 +2,19 @@
 
 import math
 
-import numpy as np
-
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.divisor import ceil_div, divisor
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import RAW_NAMES, group_size, memory_time_s, packet_width
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.geometry import per_axis, struct
-from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.kernels.gemm.geometry import per_axis
+from graphconv.kernels.gemm.spec import View
 from graphconv.scheduler.plan.tasks import Node, Tensor, read, write
 
 MAX_CELLS = 2**30
 
-_JOB = np.dtype(
-    [
-        ("offset", "i8"),
-        *((name, DIVISOR, MAX_RANK) for name in ("size", "stride")),
-        ("positions", "i4", MAX_RANK),
-        ("packets", "i4"),
-    ],
-    align=True,
-)
+_JOB = Struct("move/zero_insertion.cl", "Job")
 _PACKETS = 4
 
 
@@ -36,12 +27,12 @@ def zero_insertion_node(
     cells = columns.size // math.prod(positions) * math.prod(sizes)
     width = packet_width(itemsize, image.offset, sizes[0])
     sizes[0] //= width
-    job = struct(
-        _JOB,
-        image.offset,
-        *([divisor(value) for value in per_axis(values, 1)] for values in (sizes, strides)),
-        per_axis(positions, 1),
-        cells // width,
+    job = _JOB(
+        offset=image.offset,
+        size=[divisor(size) for size in per_axis(sizes, 1)],
+        stride=[divisor(stride) for stride in per_axis(strides, 1)],
+        positions=per_axis(positions, 1),
+        packets=cells // width,
     )
     code = program(
         "move/zero_insertion.cl",

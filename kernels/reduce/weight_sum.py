@@ -5,35 +5,18 @@ It reads both operands again for every cell, so it is only a last resort.
 
 import math
 
-import numpy as np
-
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.divisor import ceil_div, divisor
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import group_size
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import MAX_RANK, View
-from graphconv.kernels.move.columns import VIEW, view_fields
+from graphconv.kernels.move.columns import view_fields
 from graphconv.scheduler.plan.tasks import Node, read, write
 
-_WINDOW = np.dtype(
-    [
-        ("positions", DIVISOR),
-        *((name, "i4") for name in ("size", "taps", "stride", "dilation", "padding")),
-    ],
-    align=True,
-)
-_JOB = np.dtype(
-    [
-        *((name, VIEW) for name in "xyw"),
-        ("window", _WINDOW, (MAX_RANK,)),
-        ("pixels", DIVISOR),
-        *((name, "i4") for name in ("batch", "groups", "channels")),
-    ],
-    align=True,
-)
+_JOB = Struct("reduce/weight_sum.cl", "Job")
 _CPU_TERM_CLOCKS = 20
 _GPU_TERM_CLOCKS = 1000
 
@@ -48,11 +31,17 @@ def weight_sum_node(
     """`counts` are the images, groups, channels and features. `views` are x, dy and dw."""
     (batch, groups, channels, features), (x, y, w) = counts, views
     pixels, group = math.prod(window.positions for window in windows), group_size(target)
-    axes = [
-        (divisor(a.positions), a.size, a.taps, a.stride, a.dilation, a.padding)
-        for a in (*[Window(1, 1)] * (MAX_RANK - len(windows)), *windows)
-    ]
-    job = struct(_JOB, *map(view_fields, views), axes, divisor(pixels), batch, groups, channels)
+    axes = (*[Window(1, 1)] * (MAX_RANK - len(windows)), *windows)
+    job = _JOB(
+        x=view_fields(x),
+        y=view_fields(y),
+        w=view_fields(w),
+        window=[axis._asdict() | {"positions": divisor(axis.positions)} for axis in axes],
+        pixels=divisor(pixels),
+        batch=batch,
+        groups=groups,
+        channels=channels,
+    )
     arguments = (read(x.tensor, x.part), read(y.tensor, y.part), write(w.tensor, w.part), job)
     code = program(
         "reduce/weight_sum.cl", TYPE=KERNEL_NAMES[x.tensor.dtype], GROUP=group, WIDE=False

@@ -52,23 +52,22 @@ INLINE void load_tile(const Job *job, const Step *step, global const input_t *im
 }
 
 INLINE void store_tile(const Job *job, const Step *step, global result_t *image,
-                       global const result_t *addend, const lanes_t *tile) {
+                       const Epilogue *epilogue, lanes_t biases, const lanes_t *tile) {
     ROLLED for (int row = 0; row < RESULT_ROWS; row++, tile += RESULT_COLUMNS) {
 #if WIDTH >= 4 && RESULT_COLUMNS == 4
         if (has_quads(job, step) && holds_cell(job, step, 0, row) && holds_cell(job, step, 1, 3)) {
             Quads lines[4];
             EACH(j, 4) lines[j].whole = tile[j];
             UNROLL for (int pass = 1; pass < WIDTH; pass *= 2) unzip(lines);
-            EACH_LANE(i) {
-                const long at = cell_offset(job, step, row, 0) + i * job->image.channel;
-                if (job->has_addend) QUAD(i) += LOAD_VECTOR(RESULT, 4, addend + at);
-                if (job->relu) QUAD(i) = RELU(QUAD(i));
-                STORE_VECTOR(RESULT, 4, image + at, QUAD(i));
-            }
+            const long at = cell_offset(job, step, row, 0), channel = job->image.channel;
+            const Lanes bias = {biases};
+            APPLY_EPILOGUE(epilogue, 4, EACH_LANE(i), QUAD(i), bias.lane[i],
+                           LOAD_VECTOR(RESULT, 4, epilogue->addend + at + i * channel), at + i * channel, 1, 4);
+            EACH_LANE(i) STORE_VECTOR(RESULT, 4, image + at + i * channel, QUAD(i));
             continue;
         }
 #endif
         ROLLED for (int column = 0; column < RESULT_COLUMNS; column++)
-            store_cell(job, step, image, addend, row, column, tile[column]);
+            store_cell(job, step, image, epilogue, biases, row, column, tile[column]);
     }
 }

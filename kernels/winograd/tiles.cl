@@ -1,6 +1,7 @@
 /* Where a step's tile lies in the image and among the points. See transform.py. */
 
 #include "common/lanes.cl"
+#include "epilogue/epilogue.cl"
 
 #define EACH(i, count) UNROLL for (int i = 0; i < count; i++)
 
@@ -20,7 +21,7 @@ typedef struct {
     long point_stride, count, image_size;
     Axis axis[2];
     Divisor inner_packets, tiles, outer_packets; /* a step's digits, before its group; one of the packets is 1 */
-    int channels, steps, has_bias, has_addend, relu;
+    int channels, steps, unused;
 } Job;
 
 typedef struct {
@@ -67,11 +68,12 @@ INLINE lanes_t load_cell(const Job *job, const Step *step, global const input_t 
     return inside ? values : 0;
 }
 
-INLINE void store_cell(const Job *job, const Step *step, global result_t *image,
-                       global const result_t *addend, int row, int column, lanes_t sum) {
+/* `biases` are those of the step's channels, if there are any. */
+INLINE void store_cell(const Job *job, const Step *step, global result_t *image, const Epilogue *epilogue,
+                       lanes_t biases, int row, int column, lanes_t sum) {
     if (!holds_cell(job, step, 0, row) || !holds_cell(job, step, 1, column)) return;
-    const long at = cell_offset(job, step, row, column);
-    if (job->has_addend) sum += load_result(addend + at, job->image.channel, step->lanes);
-    if (job->relu) sum = RELU(sum);
-    store_result(image + at, job->image.channel, 0, step->lanes, sum);
+    const long at = cell_offset(job, step, row, column), channel = job->image.channel;
+    APPLY_EPILOGUE(epilogue, WIDTH, , sum, biases, load_result(epilogue->addend + at, channel, step->lanes),
+                   at, channel, step->lanes);
+    store_result(image + at, channel, 0, step->lanes, sum);
 }

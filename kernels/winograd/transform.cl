@@ -23,8 +23,8 @@
 
 /* With `staged`, the image's cells are in `tile`. */
 INLINE void transform_tile(const Job *job, const Step *step, global const input_t *source,
-                           global result_t *result, global const result_t *bias,
-                           global const result_t *addend, bool staged, lanes_t *tile) {
+                           global result_t *result, const Epilogue *epilogue, lanes_t biases,
+                           bool staged, lanes_t *tile) {
     const sum_t down[RESULT_ROWS][SOURCE_ROWS] = {DOWN};
     const sum_t across[RESULT_COLUMNS][SOURCE_COLUMNS] = {ACROSS};
     lanes_t halfway[RESULT_ROWS][SOURCE_COLUMNS];
@@ -44,18 +44,14 @@ INLINE void transform_tile(const Job *job, const Step *step, global const input_
             halfway[row][column] = sum;
         }
     }
-#if !TO_POINTS
-    lanes_t biases = 0;
-    if (job->has_bias) biases = load_result(bias + step->channel, 1, step->lanes);
-#endif
     EACH_LINE(row, RESULT_ROWS) EACH(column, RESULT_COLUMNS) {
         COMBINE(sum, across[column], halfway[row], SOURCE_COLUMNS)
         const int place = row * RESULT_COLUMNS + column;
 #if TO_POINTS
         store_result(result + step->points + place * job->point_stride, 1, 0, step->lanes, sum);
 #else
-        if (staged) tile[place] = sum + biases;
-        else store_cell(job, step, result, addend, row, column, sum + biases);
+        if (staged) tile[place] = sum;
+        else store_cell(job, step, result, epilogue, biases, row, column, sum);
 #endif
     }
 }
@@ -70,20 +66,21 @@ INLINE void prefetch_points(const Job *job, const Step *step, size_t points) {
 }
 
 GROUP_KERNEL winograd_transform(global const input_t *restrict source, global result_t *restrict result,
-                                global const result_t *restrict bias,
-                                global const result_t *restrict addend, const Job job) {
+                                EPILOGUE_PARAMETERS, const Job job) {
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
     const int steps = GROUP > 1 ? 1 : job.steps;
     const index_t first = (index_t)get_global_id(0) * steps;
     ROLLED for (int i = 0; i < steps && first + i < job.count; i++) {
         const Step step = step_at(&job, first + i);
+        const lanes_t biases = !TO_POINTS && epilogue.flags.has_bias ? load_result(bias + step.channel, 1, step.lanes) : 0;
         if (GROUP > 1 || (step.lanes == WIDTH && job.image.channel == 1)) {
             if (GROUP == 1) prefetch_points(&job, &step, TO_POINTS ? (size_t)result : (size_t)source);
-            transform_tile(&job, &step, source, result, bias, addend, false, 0);
+            transform_tile(&job, &step, source, result, &epilogue, biases, false, 0);
         } else {
             lanes_t tile[TO_POINTS ? SOURCE_ROWS * SOURCE_COLUMNS : RESULT_ROWS * RESULT_COLUMNS];
             if (TO_POINTS) load_tile(&job, &step, source, tile);
-            transform_tile(&job, &step, source, result, bias, addend, true, tile);
-            if (!TO_POINTS) store_tile(&job, &step, result, addend, tile);
+            transform_tile(&job, &step, source, result, &epilogue, biases, true, tile);
+            if (!TO_POINTS) store_tile(&job, &step, result, &epilogue, biases, tile);
         }
     }
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
+from graphconv.kernels.common.divisor import ceil_div, divisor
 from graphconv.kernels.common.dtypes import FLOAT64, KERNEL_NAMES
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
@@ -17,32 +17,14 @@ from graphconv.kernels.common.strided import (
     is_wide,
     memory_time_s,
 )
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.geometry import struct
+from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
 from graphconv.kernels.gemm.spec import View
-from graphconv.kernels.map.elementwise import NO_EPILOGUE, Epilogue
 from graphconv.kernels.winograd.cook_toom import Matrix
 from graphconv.scheduler.plan.tasks import Access, DType, Node, Program, Tensor, read, write
 
-_VIEW = np.dtype([(name, "i8") for name in ("offset", "outer", "group", "channel")])
-_AXIS = np.dtype(
-    [
-        ("stride", "i8"),
-        *((name, "i4") for name in ("size", "first", "step", "spacing")),
-        *((name, DIVISOR) for name in ("residues", "tiles")),
-    ],
-    align=True,
-)
-_JOB = np.dtype(
-    [
-        *((name, _VIEW) for name in ("image", "points")),
-        *((name, "i8") for name in ("point_stride", "count", "image_size")),
-        ("axis", _AXIS, (2,)),
-        *((name, DIVISOR) for name in ("inner_packets", "tiles", "outer_packets")),
-        *((name, "i4") for name in ("channels", "steps", "has_bias", "has_addend", "relu")),
-    ],
-    align=True,
-)
+_JOB = Struct("winograd/tiles.cl", "Job")
 _GPU_GROUP = 128
 _CPU_STEPS = 256
 _LINE_CELLS = 16
@@ -123,31 +105,45 @@ def transform_node(
     count = tiles.groups * packets * tiles.count
     steps = 1 if group > 1 else min(ceil_div(count, 4 * target.device.compute_units), _CPU_STEPS)
 
-    bias, addend = epilogue.bias, epilogue.addend
-    fields = struct(
-        _JOB,
-        (image.offset, image.outer, image.group, image.channel),
-        (0, points.tile, points.matrix, points.channel),
-        *(tiles.groups * points.matrix, count, image.tensor.size),
-        [
-            (stride, a.size, a.first, a.step, a.spacing, divisor(a.residues), divisor(a.tiles))
-            for stride, a in zip(image.axes, tiles.axes, strict=True)
+    fields = _JOB(
+        image={
+            "offset": image.offset,
+            "outer": image.outer,
+            "group": image.group,
+            "channel": image.channel,
+        },
+        points={
+            "offset": 0,
+            "outer": points.tile,
+            "group": points.matrix,
+            "channel": points.channel,
+        },
+        point_stride=tiles.groups * points.matrix,
+        count=count,
+        image_size=image.tensor.size,
+        axis=[
+            axis._asdict()
+            | {"stride": stride, "residues": divisor(axis.residues), "tiles": divisor(axis.tiles)}
+            for stride, axis in zip(image.axes, tiles.axes, strict=True)
         ],
-        *map(divisor, (inner, tiles.count, outer)),
-        *(tiles.channels, steps, bias is not None, addend is not None, epilogue.relu),
+        inner_packets=divisor(inner),
+        tiles=divisor(tiles.count),
+        outer_packets=divisor(outer),
+        channels=tiles.channels,
+        steps=steps,
     )
     if to_points:
         source, result = read(image.tensor, image.part), write(points.tensor)
     else:
         source, result = read(points.tensor), write(image.tensor, image.part)
-    extras = (read(bias.tensor) if bias else None, read(addend) if addend else None)
     types = source.tensor.dtype, result.tensor.dtype
     code = _program(types, matrices, to_points, width, group, is_wide(count, target))
+    code = epilogue.compiled_into(code, width, min(width, 4))
     taken, made = len(down[0]) * len(across[0]), len(down) * len(across)
     tile_cells, tile_points = (taken, made) if to_points else (made, taken)
     time_s = _time_s(tiles, points, tile_cells, tile_points, width, target)
     sizes = (ceil_div(count, group * steps) * group,), (group,)
-    arguments = (source, result, *extras, fields)
+    arguments = (source, result, *epilogue.arguments(), fields)
     return Node(name, "winograd_transform", code, "winograd_transform", arguments, *sizes, time_s)
 
 
@@ -155,7 +151,7 @@ def moved_transform(model: Node, name: str, image: View) -> Node:
     """`model` for other images of the same tensor. Cheaper than making the node afresh."""
     *buffers, fields = model.arguments
     assert isinstance(fields, np.void)
-    job = np.frombuffer(bytearray(fields.tobytes()), _JOB)
+    job = np.frombuffer(bytearray(fields.tobytes()), _JOB.dtype)
     job["image"]["offset"] = image.offset
     for i, access in enumerate(buffers[:2]):
         if isinstance(access, Access) and access.tensor.name == image.tensor.name:

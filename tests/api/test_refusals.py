@@ -38,7 +38,7 @@ def out():
         ({"w": W.astype("f8")}, r"w is float64.*w\.astype\('float32'\)"),
         ({"bias": np.zeros(5, "f4")}, r"bias has shape \(5,\).*\(4,\)"),
         ({"bias": np.zeros(4, "f2")}, "bias is float16"),
-        ({"activation": "gelu"}, "activation"),
+        ({"activation": "softmax"}, "activation"),
         ({"stride": 0}, "stride"),
         ({"stride": 1.0}, "stride"),
         ({"stride": True}, "stride"),

@@ -7,7 +7,8 @@ import pytest
 
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.kernels.common.strided import Strided, dense
-from graphconv.kernels.map.elementwise import Epilogue, emit_fill, emit_reduce
+from graphconv.kernels.epilogue import Epilogue
+from graphconv.kernels.map.elementwise import emit_fill, emit_reduce
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.problem.accuracy import deviation
 from graphconv.problem.reference import reference_bias_gradient
@@ -119,27 +120,27 @@ def test_casts_round_to_nearest_even(target, dtype):
 
 
 @pytest.mark.parametrize("parts", [0, 1, 3, 137])
-@pytest.mark.parametrize(("shape", "bias_axis"), [((5, 24), 1), ((3, 37), 0), ((2, 9001), 1)])
-def test_sums_of_parts_get_bias_addend_and_relu(target, parts, shape, bias_axis):
+@pytest.mark.parametrize("shape", [(5, 1, 24), (1, 1, 3, 37), (2, 1, 9001)])
+def test_sums_of_parts_get_bias_addend_and_relu(target, parts, shape):
     rng = np.random.default_rng(4)
     arrays = {
         "parts": rng.integers(-9, 10, (max(parts, 1), *shape)).astype(FLOAT32),
-        "bias": rng.integers(-9, 10, shape[bias_axis]).astype(FLOAT16),
+        "bias": rng.integers(-9, 10, shape[2]).astype(FLOAT16),
         "addend": rng.integers(-9, 10, shape).astype(FLOAT16),
     }
-    arrays["addend"][0, 1] = np.nan
+    arrays["addend"][0, 0, 1] = np.nan
     tasks = TaskGraph()
     source, bias, addend = (
         tasks.tensor(n, a.shape, a.dtype, Role.INPUT) for n, a in arrays.items()
     )
     result = dense(tasks.tensor("result", shape, FLOAT16, Role.OUTPUT))
-    epilogue = Epilogue(Strided(bias, (1 - bias_axis, bias_axis)), addend, relu=True)
+    epilogue = Epilogue(bias, addend, relu=True)
     if parts:
         where = (tasks, "sum", shape, Strided(source, result.strides), result, target, epilogue)
         emit_reduce(*where, parts=parts, part_stride=addend.size)
     else:
         emit_fill(tasks, "fill", shape, result, target, epilogue)
-    sums = arrays["parts"][:parts].sum(0) + np.expand_dims(arrays["bias"], 1 - bias_axis)
+    sums = arrays["parts"][:parts].sum(0) + arrays["bias"].reshape(-1, *[1] * len(shape[3:]))
     want = np.maximum(sums + arrays["addend"], 0)
     np.testing.assert_array_equal(serial.run(tasks, arrays)["result"], want)
 

@@ -21,6 +21,7 @@ from graphconv.selection.choose import choose, choose_bias_gradient
 from graphconv.selection.probe import make_probe
 from graphconv.selection.request import make_request, solver_named
 from graphconv.solvers.config import parse_solver_config
+from tests.solvers.test_epilogue import assert_gated
 from tests.support import runtimes, serial
 from tests.support.convolutions import assert_right, integer_operands, make_problem
 from tests.support.devices import AVX2_CPU
@@ -72,6 +73,13 @@ def gemms(target):
     yield run("backward_weights", 2, 4, 8, (19,), (2,), layout="NHWC", config=split(1))
     yield run("forward", 1, 5, 3, (3, 3), (1, 1), "int8", layout="NHWC")
     yield from weight_sum(target)
+    yield from chain(target)
+
+
+def chain(target):
+    problem = make_problem("forward", 2, 3, 9, (3, 4), (2, 1), layout="NHWC", activation="relu6")
+    choice = choose(problem, target, solver="implicit_gemm")
+    yield choice.tasks, partial(assert_gated, problem, choice, target, np.random.default_rng(0))
 
 
 def weight_sum(target):
@@ -114,7 +122,7 @@ def packing(target):
     run = partial(convolution, target, "implicit_gemm_nhwc", "forward", padding=1, layout="NHWC")
     yield run(1, 3, 8, (3, 5), (2, 2), "float16", config=lambda _: "pad=8,unfold=8")
     tasks, check = run(1, 8, 8, (3, 5), (2, 2), "float16", groups=2, config=lambda _: "join=2")
-    # Without the GEMM every cell is NaN, so the repair has all of them to compute.
+    # Without the GEMM every cell is NaN, so all of them are computed again.
     tasks.nodes = {name: node for name, node in tasks.nodes.items() if node.kind != "gemm"}
     yield tasks, check
 

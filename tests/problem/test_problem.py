@@ -117,7 +117,7 @@ def test_operands_and_result_follow_direction_and_layout():
         ({"transposed": "yes"}, "transposed is 'yes'"),
         ({"bias": np.ones(6)}, "bias is .*True or False"),
         ({"bias": True, "direction": "backward_weights"}, "backward_bias"),
-        ({"activation": "gelu"}, "activation is 'gelu'"),
+        ({"activation": "softmax"}, "activation is 'softmax'"),
         ({"activation": "relu", "direction": "backward_data"}, "before the activation"),
         ({"stride": 10**5000}, "enormous.*limit"),
         ({"padding": 2**29}, "cells on an axis.*limit"),
@@ -140,3 +140,20 @@ def test_nonsense_is_refused_by_name(changes, words):
     arguments = {"direction": "forward", "input_shape": X, "weight_shape": W} | changes
     with pytest.raises(ProblemError, match=words):
         Problem(**arguments)
+
+
+def test_an_int8_sum_that_can_leave_int32_is_refused():
+    Problem("forward", (1, 2**17 - 1, 1), (1, 2**17 - 1, 1), "int8")
+    with pytest.raises(ProblemError, match="could leave int32"):
+        Problem("forward", (1, 2**16, 2), (1, 2**16, 2), "int8")
+    # Only half of these taps meet any one cell.
+    Problem("forward", (1, 2**16, 2), (2**16, 1, 2), "int8", transposed=True, stride=2)
+    with pytest.raises(ProblemError, match="could leave int32"):
+        Problem("forward", (1, 2**16, 2), (2**16, 1, 2), "int8", transposed=True)
+
+
+def test_an_activation_survives_the_command_line_and_needs_floats():
+    problem = Problem("forward", (1, 2, 3, 3), (4, 2, 1, 1), activation="hard_swish")
+    assert Problem.from_command(problem.command) == [problem]
+    with pytest.raises(ProblemError, match="int8 takes only 'relu'"):
+        Problem("forward", (1, 2, 3, 3), (4, 2, 1, 1), "int8", activation="relu6")

@@ -1,7 +1,5 @@
 """The depthwise kernels in both of their forms. Forcing a GPU back end forces the GPU form."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -9,9 +7,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.problem.reference import reference
-from graphconv.scheduler.plan.tasks import Role, TaskGraph
-from graphconv.selection.choose import choose, emit_choice
-from graphconv.selection.request import make_request
+from graphconv.selection.choose import choose
 from tests.support import serial
 from tests.support.convolutions import (
     LAYOUTS,
@@ -20,6 +16,7 @@ from tests.support.convolutions import (
     make_problem,
     random_problem,
     run,
+    run_with_residual,
 )
 from tests.support.devices import AVX2_CPU, H100
 
@@ -76,17 +73,13 @@ def test_windows_that_share_their_loads(backend, direction, layout, dtype, taps,
 def test_bias_addend_and_relu(backend, layout, transposed):
     rng = np.random.default_rng(2)
     options = {"groups": 19, "stride": 3, "bias": True, "transposed": transposed, "layout": layout}
-    plain = make_problem("forward", 2, 19, 19, (6, 13), (2, 2), **options)
-    problem, target = replace(plain, activation="relu"), serial.target(backend=backend)
+    problem = make_problem("forward", 2, 19, 19, (6, 13), (2, 2), **options)
+    target = serial.target(backend=backend)
     operands = integer_operands(problem, rng)
     addend = rng.integers(-9, 10, problem.output_shape).astype(problem.dtype)
-    tasks = TaskGraph()
-    tasks.tensors.update(make_request(problem, target, (), None).tensors)
-    extra = tasks.tensor("addend", addend.shape, addend.dtype, Role.INPUT)
-    choice = depthwise(problem, backend)
-    emit_choice(tasks, "", problem, choice, tasks.tensors, target, addend=extra)
-    want = np.maximum(reference(plain, *operands.values()) + addend, 0)
-    np.testing.assert_array_equal(run(problem, tasks, operands | {"addend": addend}), want)
+    got = run_with_residual(problem, depthwise(problem, backend), target, operands, addend)
+    want = np.maximum(reference(problem, *operands.values()) + addend, 0)
+    np.testing.assert_array_equal(got, want)
 
 
 @both_forms

@@ -9,9 +9,8 @@ import pytest
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.problem.reference import reference
-from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build
-from graphconv.selection.choose import choose, emit_choice, ranked_choices
+from graphconv.selection.choose import choose, ranked_choices
 from graphconv.selection.request import make_request
 from graphconv.solvers import slicing
 from graphconv.solvers.config import SolverConfig
@@ -22,6 +21,7 @@ from tests.support.convolutions import (
     make_problem,
     random_problem,
     run,
+    run_with_residual,
 )
 
 
@@ -108,18 +108,12 @@ def test_a_split_tile_writes_its_own_cells_only():
 def test_an_addend_is_fused_before_the_activation(options):
     rng = np.random.default_rng(4)
     for _ in range(6):
-        problem = random_problem(rng, "forward", activation="relu", **options)
+        problem = random_problem(rng, "forward", activation=None, **options)
         operands = integer_operands(problem, rng)
         addend = rng.integers(-9, 10, problem.output_shape).astype(problem.dtype)
-        want = np.maximum(
-            reference(replace(problem, activation=None), *operands.values()) + addend, 0
-        )
+        want = np.maximum(reference(problem, *operands.values()) + addend, 0)
         for choice in all_choices(problem):
-            tasks = TaskGraph()
-            tasks.tensors.update(make_request(problem, serial.target(), (), None).tensors)
-            extra = tasks.tensor("addend", addend.shape, addend.dtype, Role.INPUT)
-            emit_choice(tasks, "a.", problem, choice, tasks.tensors, serial.target(), addend=extra)
-            got = run(problem, tasks, operands | {"addend": addend})
+            got = run_with_residual(problem, choice, serial.target(), operands, addend)
             np.testing.assert_array_equal(got, want, err_msg=str(choice.solution))
 
 

@@ -7,9 +7,8 @@ import pytest
 
 from graphconv.kernels.common.target import Target
 from graphconv.problem.problem import DIRECTIONS
-from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.candidates import build
-from graphconv.selection.choose import choose, emit_choice
+from graphconv.selection.choose import choose
 from graphconv.selection.request import make_request, solver_named
 from graphconv.solvers.config import SolverConfig, frozen_variant
 from tests.support import serial
@@ -19,6 +18,7 @@ from tests.support.convolutions import (
     make_problem,
     random_problem,
     run,
+    run_with_residual,
 )
 from tests.support.devices import H100
 
@@ -135,19 +135,17 @@ def test_joined_groups_are_exact_and_keep_non_finite_values_apart(direction):
         np.testing.assert_array_equal(run(problem, sliced.tasks, operands), want)
 
 
-def test_a_repaired_cell_gets_its_addend():
+def test_a_recomputed_cell_gets_its_addend():
     problem = make_problem("forward", 2, 16, 16, (5, 6), (3, 3), "bfloat16", groups=4, bias=True)
     rng = np.random.default_rng(5)
     operands = integer_operands(problem, rng)
     operands["x"][1, 0, 2, 2] = np.nan
-    operands["addend"] = rng.integers(-9, 10, problem.output_shape).astype(problem.dtype)
+    addend = rng.integers(-9, 10, problem.output_shape).astype(problem.dtype)
     request, results = make_request(problem, serial.target(), (), None), []
     for variant in ({"join": 4}, {}):
-        choice, tasks = build(request, NHWC, SolverConfig(frozen_variant(variant))), TaskGraph()
-        tasks.tensors.update(request.tensors)
-        addend = tasks.tensor("addend", problem.output_shape, problem.dtype, Role.INPUT)
-        emit_choice(tasks, "", problem, choice, request.tensors, request.target, addend=addend)
-        results.append(run(problem, tasks, operands).astype(np.float32))
+        choice = build(request, NHWC, SolverConfig(frozen_variant(variant)))
+        got = run_with_residual(problem, choice, request.target, operands, addend)
+        results.append(got.astype(np.float32))
     assert np.isnan(results[0]).sum() == 4 * 3 * 3
     np.testing.assert_array_equal(*results)
 

@@ -1,7 +1,6 @@
 """The Cook-Toom generator, and the Winograd solvers' bounds and graphs."""
 
 import itertools
-from dataclasses import replace
 
 import networkx as nx
 import numpy as np
@@ -13,15 +12,15 @@ from graphconv.kernels.winograd.cook_toom import filtering
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.reference import reference
 from graphconv.scheduler.plan.schedule import make_schedule
-from graphconv.scheduler.plan.tasks import Role, TaskGraph
+from graphconv.scheduler.plan.tasks import Role
 from graphconv.selection.candidates import build
-from graphconv.selection.choose import choose, emit_choice, rank_solutions
+from graphconv.selection.choose import choose, rank_solutions
 from graphconv.selection.request import make_request
 from graphconv.solvers.config import SolverConfig
 from graphconv.solvers.registry import lookup
 from graphconv.solvers.winograd_wrw import WINOGRAD_WRW
 from tests.support import serial
-from tests.support.convolutions import LAYOUTS, make_problem, run
+from tests.support.convolutions import LAYOUTS, make_problem, run, run_with_residual
 from tests.support.devices import AVX2_CPU, H100
 
 CPU, HOPPER = Target(AVX2_CPU), Target(H100)
@@ -115,16 +114,13 @@ def test_the_gpu_form(layout):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_bias_addend_and_relu(transposed):
-    plain = make_problem("forward", 2, 9, 11, (7, 6), (3, 3), bias=True, transposed=transposed)
-    problem, target = replace(plain, activation="relu"), serial.target()
+    problem = make_problem("forward", 2, 9, 11, (7, 6), (3, 3), bias=True, transposed=transposed)
+    target = serial.target()
     operands = normal_operands(problem)
     addend = np.random.default_rng(1).normal(0, 9, problem.output_shape).astype(problem.dtype)
-    tasks = TaskGraph()
-    tasks.tensors.update(make_request(problem, target, (), None).tensors)
-    extra = tasks.tensor("addend", addend.shape, addend.dtype, Role.INPUT)
-    emit_choice(tasks, "", problem, tiled(problem, target, 4), tasks.tensors, target, addend=extra)
-    want = np.maximum(reference(plain, *operands.values()) + addend, 0)
-    assert deviation(run(problem, tasks, operands | {"addend": addend}), want).within(16e-6)
+    got = run_with_residual(problem, tiled(problem, target, 4), target, operands, addend)
+    want = np.maximum(reference(problem, *operands.values()) + addend, 0)
+    assert deviation(got, want).within(16e-6)
 
 
 @pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])

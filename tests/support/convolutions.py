@@ -5,9 +5,15 @@ import math
 import numpy as np
 
 from graphconv.errors import ProblemError
+from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.epilogue import Chain
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.problem import DIRECTIONS, Problem
 from graphconv.problem.reference import reference
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
+from graphconv.selection.choose import emit_choice
+from graphconv.selection.request import make_request
 from tests.support import serial
 
 LAYOUTS = ("NCHW", "NHWC")
@@ -101,3 +107,23 @@ def assert_right(problem, choice, operands):
     else:
         rounded = want.astype(got.dtype).astype(np.float64)
         np.testing.assert_array_equal(got.astype(np.float64), rounded, err_msg=where)
+
+
+def run_with_chain(problem, choice, target, operands, expression, extras):
+    """`extras` are the arrays of operand 1 and on. They are broadcast to the result's shape."""
+    tasks, views = TaskGraph(), []
+    tasks.tensors.update(make_request(problem, target, (), None).tensors)
+    named = {f"extra{i}": array for i, array in enumerate(extras)}
+    for name, array in named.items():
+        spread = np.broadcast_to(np.ascontiguousarray(array), problem.result[1])
+        strides = tuple(stride // array.itemsize for stride in spread.strides)
+        views.append(Strided(tasks.tensor(name, array.shape, array.dtype, Role.INPUT), strides))
+    chain = Chain(expression, tuple(views))
+    emit_choice(tasks, "a.", problem, choice, tasks.tensors, target, chain=chain)
+    return run(problem, tasks, operands | named)
+
+
+def run_with_residual(problem, choice, target, operands, addend):
+    """relu(the convolution + addend)"""
+    total = apply("add", Operand(0, addend.dtype), Operand(1, addend.dtype))
+    return run_with_chain(problem, choice, target, operands, apply("relu", total), [addend])

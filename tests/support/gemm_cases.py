@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphconv.kernels.common.dtypes import FLOAT32, accumulator
+from graphconv.kernels.epilogue import Epilogue
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from tests.support import serial
@@ -63,7 +64,7 @@ def make_case(rng, form, dtype, *, batch, groups, channels, features, axes, phas
         result = gemm.result.tensor
         bias = Tensor("bias", (groups * features,), result.dtype, Role.INPUT)
         addend = replace(result, name="addend", role=Role.INPUT)
-        gemm = replace(gemm, bias=bias, addend=addend, relu=True)
+        gemm = replace(gemm, epilogue=Epilogue(bias, addend, relu=True))
     assert not options, options
     inputs = [t for t in tensors_of(gemm) if t.role is Role.INPUT]
     return Case(gemm, {t.name: rng.integers(-3, 4, t.size).astype(t.dtype) for t in inputs})
@@ -94,8 +95,7 @@ def random_case(rng, form, dtype=FLOAT32, *, rank=2, phases=1, most_channels=40,
 
 
 def tensors_of(gemm):
-    tensors = (gemm.image.tensor, gemm.filter.tensor, gemm.grid.tensor, gemm.bias, gemm.addend)
-    return [tensor for tensor in tensors if tensor is not None]
+    return [gemm.image.tensor, gemm.filter.tensor, gemm.grid.tensor, *gemm.epilogue.tensors]
 
 
 def _window(flat, view, counts, offset=0):
@@ -132,12 +132,12 @@ def expected(case):
                 products = grid.reshape(n, g, k, -1) @ patch.transpose(0, 1, 3, 2)
                 weights[(..., *tap)] = products.sum(0).transpose(1, 0, 2)
         if gemm.gathers:
-            if gemm.bias is not None:
+            if gemm.epilogue.bias is not None:
                 sums += flat["bias"].reshape(g, k, 1)
             sums = sums.reshape(grid_counts)
-            if gemm.addend is not None:
+            if gemm.epilogue.addend is not None:
                 sums += _window(flat["addend"], gemm.grid, grid_counts, phase.grid_offset)
-            grid[...] = np.where(sums < 0, 0, sums) if gemm.relu else sums
+            grid[...] = np.where(sums < 0, 0, sums) if gemm.epilogue.relu else sums
     return flat[gemm.result.tensor.name]
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from graphconv.kernels.check.recompute_nans import MAX_TERMS, Recomputation, recompute_nans_node
 from graphconv.kernels.common.strided import Strided, dense
+from graphconv.kernels.epilogue import Epilogue
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.map.elementwise import emit_fill
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.solvers.builder import Builder
+from graphconv.solvers.chains import keeps_nan
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
 
@@ -46,6 +48,14 @@ def emit_block_diagonal(builder: Builder, conv: Convolution, count: int) -> None
         emit_copy(
             builder.tasks, f"{builder.prefix}unjoin_{label}", shape, diagonal, own, builder.target
         )
+        return
+
+    epilogue = conv.epilogue
+    if epilogue.chain and not keeps_nan(epilogue.chain):
+        # It would hide the cells that must be computed again, so it gets a node of its own.
+        plain = replace(epilogue, chain=None, frame=None)
+        emit_block_diagonal(builder, replace(conv, epilogue=plain), count)
+        builder.map_result(conv, Epilogue(chain=epilogue.chain, frame=epilogue.frame))
         return
 
     key = ("joined", conv.w, conv.shape("w"), count)

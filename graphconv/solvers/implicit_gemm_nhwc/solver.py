@@ -117,9 +117,11 @@ class ImplicitGemmNhwc(ImplicitGemmSolver):
         if join:
             emit_block_diagonal(builder, inner, join)
         else:
-            bias = _padded_bias(builder, conv.bias, result) if conv.bias else None
+            epilogue = inner.epilogue
+            if epilogue.bias:
+                epilogue = replace(epilogue, bias=_padded_bias(builder, epilogue.bias, result))
             emit_implicit_gemm(
-                builder, replace(inner, channels=channels, features=features, bias=bias)
+                builder, replace(inner, channels=channels, features=features, epilogue=epilogue)
             )
         unpack(builder, conv.labels[conv.result_role], inner.result, conv.result, result)
 

@@ -83,19 +83,14 @@ INLINE void multiply_band(const Block *block, const Source *source, const Operan
 
 /* Fills in how the block is stored, once its columns are tabulated. */
 INLINE void aim_block(Block *block, const Product *product, const Item *item,
-                      global result_t *result, global const result_t *bias,
-                      global const result_t *addend) {
+                      global result_t *result, const Epilogue *epilogue) {
     const long offset = item->phase->result_offset + item->group * product->result_group_stride +
                         item->split * product->split_stride;
     block->result = result + offset;
-    block->bias = product->has_bias ? bias + item->group * product->extent[FEATURES] : bias;
-    block->addend = product->has_addend ? addend + offset : addend;
+    block->epilogue = epilogue_from(*epilogue, item->group * product->extent[FEATURES], offset);
     block->first_column = item->first_column;
     block->vectors = ceil_div(item->columns, WIDTH);
-    block->has_bias = product->has_bias;
     block->bias_by_row = product->bias_by_row;
-    block->has_addend = product->has_addend;
-    block->relu = product->relu;
     block->atomic = product->atomic;
     ROLLED for (int j = 0; j < block->vectors; j++)
         block->contiguous[j] = !product->atomic && (j + 1) * WIDTH <= item->columns &&
@@ -144,7 +139,7 @@ INLINE void look_ahead(Queue *queue, const Product *product, const Item *item, c
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void
 gemm_cpu(global const input_t *left, global const input_t *right, global result_t *result,
-         global const result_t *bias, global const result_t *addend, const Product product) {
+         EPILOGUE_PARAMETERS, const Product product) {
     local vector_t memory[LOCAL_VECTORS];
     Item item;
     find_item(&item, &product, get_global_id(0));
@@ -174,7 +169,8 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
     block.columns = &columns;
     block.depth = &depth;
     tabulate(&columns, &product.columns, item.extent, 0, item.first_column, item.columns);
-    aim_block(&block, &product, &item, result, bias, addend);
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
+    aim_block(&block, &product, &item, result, &epilogue);
 
     local vector_t *scratch = memory + product.scratch_at, *sums = memory + product.sums_at;
     const int slices = max(ceil_div(item.depth, block_depth), 1);

@@ -105,8 +105,8 @@ INLINE void sum_windows(vector_t *sums, const Walk *walk, local const sum_t *win
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void
 gather_groups_cpu(global const input_t *image, global const input_t *filter, global result_t *grid,
-                  global const result_t *bias, global const result_t *addend,
-                  const Product product, int all_groups, int block_groups) {
+                  EPILOGUE_PARAMETERS, const Product product, int all_groups, int block_groups) {
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
     local vector_t memory[LOCAL_VECTORS];
     Item item;
     find_item(&item, &product, get_global_id(0));
@@ -130,16 +130,14 @@ gather_groups_cpu(global const input_t *image, global const input_t *filter, glo
                 vector_t sums[RUN];
                 sum_windows(sums, &walk, windows + place * walk.channels,
                             weights + (group * walk.packets + packet) * walk.terms.count);
-                if (product.has_bias) {
-                    const long feature = (number * walk.packets + packet) * WIDTH;
-                    EACH_POSITION sums[m] += LOAD_VECTOR(RESULT, WIDTH, bias + feature);
-                }
                 const long offset = item.phase->result_offset +
                                     number * product.result_group_stride + packet * WIDTH;
+                const long *row = walk.positions.offset[1], feature = (number * walk.packets + packet) * WIDTH;
+                APPLY_EPILOGUE(&epilogue, WIDTH, EACH_POSITION if (m < walk.positions.count), sums[m],
+                               LOAD_VECTOR(RESULT, WIDTH, bias + feature),
+                               LOAD_VECTOR(RESULT, WIDTH, addend + (offset + row[m])), offset + row[m], 1, WIDTH);
                 EACH_POSITION if (m < walk.positions.count) {
-                    const long at = offset + walk.positions.offset[1][m];
-                    if (product.has_addend) sums[m] += LOAD_VECTOR(RESULT, WIDTH, addend + at);
-                    if (product.relu) sums[m] = RELU(sums[m]);
+                    const long at = offset + row[m];
                     STORE_VECTOR(RESULT, WIDTH, grid + at, sums[m]);
                     PREFETCH((size_t)grid + (at + ahead) * sizeof(result_t));
                 }

@@ -33,8 +33,6 @@ def most_groups(gemm: Gemm, core: Core) -> int:
     fits = 2 <= gemm.channels <= SPAN and _terms(gemm) <= core.max_lanes
     if not (packed and fits and 0 < gemm.features <= core.max_lanes and gemm.features % 4 == 0):
         return 0
-    if not gemm.gathers and (gemm.bias or gemm.addend or gemm.relu):
-        return 0
     free = core.local_vectors * core.width - math.prod(gemm.taps) * RUN * SPAN
     return max(free, 0) // ((1 if gemm.gathers else 2) * _terms(gemm) * gemm.features)
 

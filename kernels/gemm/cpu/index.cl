@@ -44,12 +44,12 @@ typedef struct {
     char along_depth; /* vectors are loaded along the depth, not across it */
     char step;        /* elements between the lanes of a load: 1 or 2 */
     char in_place;    /* left only: tiles without padding are not packed */
-    char prefetched;
+    char prefetched, unused[3];
 } Operand;
 
 typedef struct {
     long left_offset, right_offset, result_offset;
-    int origin[3], extent[6];
+    int origin[3], extent[6], unused;
 } ProductPhase;
 
 typedef struct {
@@ -61,8 +61,8 @@ typedef struct {
     int groups, phases, splits, row_blocks, column_blocks, block_rows;
     short block_columns, block_depth, band_rows;
     short strip_stride, line_stride; /* these and the next count vectors of local memory */
+    char bias_by_row, atomic;
     int scratch_at, sums_at;
-    char has_bias, bias_by_row, has_addend, relu, atomic;
 } Product;
 
 /* Consecutive values of an index. The slack takes the last vector that is stored. */
@@ -140,7 +140,7 @@ OUTLINED void tabulate(Table *table, const Index *index, const int *extent, int4
 }
 
 /* Whether a whole vector's offsets are `step` apart. */
-INLINE bool evenly_spaced(const long *offset, int step) {
+INLINE bool evenly_spaced(const long *offset, long step) {
     long differences = 0;
     UNROLLED for (int lane = 1; lane < WIDTH; lane++)
         differences |= offset[lane] - offset[0] - lane * step;

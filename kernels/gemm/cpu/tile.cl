@@ -12,14 +12,14 @@
 /* What the tiles of one block share. The pointers are those of the group and the split part. */
 typedef struct {
     global result_t *result;
-    global const result_t *bias, *addend;
+    Epilogue epilogue;
     local const vector_t *strips; /* the right operand: one vector of columns for each depth */
     const Table *rows, *columns, *depth;
     const int *run_ends; /* of the depths that are neighbours in the left operand; 0 if too short */
     int packed_step;     /* between the depths of a packed row: 1 or WIDTH */
     int strip_stride, vectors;
     int first_row, first_column; /* of the tables, for the bias */
-    bool has_bias, bias_by_row, has_addend, relu, atomic;
+    bool bias_by_row, atomic;
     bool resumes, finishes;             /* sums of earlier depths exist; none will follow */
     bool contiguous[MAX_LANES / WIDTH]; /* in the result, for each vector of columns */
 } Block;
@@ -51,23 +51,41 @@ OUTLINED void find_runs(int *ends, const Table *depth) {
     ends[runs] = count;
 }
 
-/* Adds the bias and the addend to one vector of sums and stores it, lane by lane if need be. */
+/* The bias for vector j of a row, of which `lanes` exist. */
+INLINE vector_t load_bias(const Block *block, int row, int j, int lanes) {
+    if (block->bias_by_row) return LOAD(RESULT, block->epilogue.bias + block->first_row + row);
+    global const result_t *bias = block->epilogue.bias + block->first_column + j * WIDTH;
+    if (lanes == WIDTH) return LOAD_RESULTS(bias);
+    vector_t values = 0;
+    EACH_LANE ((sum_t *)&values)[lane] = LOAD(RESULT, bias + lane);
+    return values;
+}
+
+INLINE vector_t load_addend(global const result_t *row, const long *columns, bool contiguous, int lanes) {
+    if (contiguous) return LOAD_RESULTS(row + columns[0]);
+    vector_t values = 0;
+    EACH_LANE ((sum_t *)&values)[lane] = LOAD(RESULT, row + columns[lane]);
+    return values;
+}
+
+/* Applies the epilogue to one vector of sums and stores it, lane by lane if need be. */
 INLINE void store_vector(const Block *block, int row, int j, int lanes, local vector_t *sums) {
+    const Epilogue *epilogue = &block->epilogue;
     const long *columns = block->columns->offset[1] + j * WIDTH;
-    const long offset = block->rows->offset[1][row];
+    const long offset = block->rows->offset[1][row], step = lanes > 1 ? columns[1] - columns[0] : 0;
     const bool contiguous = block->contiguous[j];
     local sum_t *sum = (local sum_t *)sums;
-    if (block->has_bias) {
-        global const result_t *bias = block->bias + block->first_column + j * WIDTH;
-        if (block->bias_by_row) *sums += LOAD(RESULT, block->bias + block->first_row + row);
-        else if (lanes == WIDTH) *sums += LOAD_RESULTS(bias);
-        else EACH_LANE sum[lane] += LOAD(RESULT, bias + lane);
+    if (CHAIN_OPERANDS && !(lanes == WIDTH && step > 0 && evenly_spaced(columns, step))) {
+        const int first = block->bias_by_row ? block->first_row + row : block->first_column + j * WIDTH;
+        APPLY_EPILOGUE(epilogue, 1, EACH_LANE, sum[lane],
+                       LOAD(RESULT, epilogue->bias + first + (block->bias_by_row ? 0 : lane)),
+                       LOAD(RESULT, epilogue->addend + (offset + columns[lane])),
+                       offset + columns[lane], 0, 1);
+    } else {
+        APPLY_EPILOGUE(epilogue, WIDTH, , *sums, load_bias(block, row, j, lanes),
+                       load_addend(epilogue->addend + offset, columns, contiguous, lanes),
+                       offset + columns[0], step, lanes);
     }
-    if (block->has_addend) {
-        if (contiguous) *sums += LOAD_RESULTS(block->addend + (offset + columns[0]));
-        else EACH_LANE sum[lane] += LOAD(RESULT, block->addend + (offset + columns[lane]));
-    }
-    if (block->relu) *sums = RELU(*sums);
 
     global result_t *result = block->result + offset;
     if (contiguous) {
@@ -98,13 +116,9 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
     const long *row = block->rows->offset[1] + rows->first;
     long column[TILE_VECTORS];
     EACH_VECTOR column[v] = block->columns->offset[1][(j + v) * WIDTH];
-    if (block->has_bias && block->bias_by_row) {
-        EACH_SUM tile[m][v] += LOAD(RESULT, block->bias + block->first_row + rows->first + m);
-    } else if (block->has_bias) {
-        EACH_SUM tile[m][v] += LOAD_RESULTS(block->bias + block->first_column + (j + v) * WIDTH);
-    }
-    if (block->has_addend) EACH_SUM tile[m][v] += LOAD_RESULTS(block->addend + column[v] + row[m]);
-    if (block->relu) EACH_SUM tile[m][v] = RELU(tile[m][v]);
+    const Epilogue *epilogue = &block->epilogue;
+    APPLY_EPILOGUE(epilogue, WIDTH, EACH_SUM, tile[m][v], load_bias(block, rows->first + m, j + v, WIDTH),
+                   LOAD_RESULTS(epilogue->addend + column[v] + row[m]), column[v] + row[m], 1, WIDTH);
     EACH_SUM STORE_RESULTS(block->result + column[v] + row[m], tile[m][v]);
 }
 

@@ -110,7 +110,8 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
     local sum4_t image_tiles[2][DEPTH * PITCH(IMAGE)], other_tiles[2][DEPTH * PITCH(OTHER)];
     local DepthTable table;
 
-    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, bias, addend);
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
+    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, &epilogue);
     const OuterPlaces outer = place_loads(&geometry, &tiling, &tile);
 
     /* 32 work-items form a block that shares its reads, with eight along the result's memory.

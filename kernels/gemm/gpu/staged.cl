@@ -10,7 +10,7 @@
  * X_ALONG_DEPTH          1 if neighbouring work-items load along the depth
  * RESULT_ALONG_ROWS      1 if neighbouring rows of the result are the closer in memory
  * MANY_TAPS              1 if padding must be tested by coordinates, as a mask has too few bits
- * FUSED                  1 if there is a bias, an addend or a ReLU
+ * FUSED                  1 if there is an epilogue
  * BLOCK_STEPS            steps in one block of a long sum
  * ON_GPU                 1 if buffers are aligned for vector accesses, and unrolling pays
  */
@@ -121,13 +121,13 @@ typedef struct {
     int first_row, first_column, first_depth, steps;
     global const input_t *image, *other;
     global result_t *result;
-    global const result_t *bias, *addend;
+    Epilogue epilogue; /* of the group */
 } Tile;
 
 /* Neighbouring work-groups share rows, so that the image is read from memory once. */
 INLINE Tile locate_tile(
     const Geometry *g, const Tiling *tiling, global const input_t *image, global const input_t *other,
-    global result_t *result, global const result_t *bias, global const result_t *addend) {
+    global result_t *result, const Epilogue *epilogue) {
     Tile tile;
     int index = get_group_id(0);
     tile.first_column = take_digit(&index, tiling->column_tiles) * COLUMNS;
@@ -146,8 +146,7 @@ INLINE Tile locate_tile(
     tile.image = image + g->image.offset + group * g->image.group;
     tile.other = other + OTHER_VIEW(g).offset + group * OTHER_VIEW(g).group + other_phase;
     tile.result = result + result_start + split * g->split_stride;
-    tile.addend = addend + result_start;
-    tile.bias = bias + group * g->features;
+    tile.epilogue = epilogue_from(*epilogue, group * g->features, result_start);
     return tile;
 }
 
@@ -263,12 +262,12 @@ INLINE void bank_sums(sum_t *sums, sum_t *totals, int count, bool first) {
     }
 }
 
-/* Bias, addend and ReLU for the cell at `offset` from the tile's result. */
+/* The epilogue of the cell at `offset` from the tile's result. */
 INLINE sum_t finish(const Geometry *g, const Tile *tile, sum_t sum, offset_t offset, int column) {
 #if FUSED
-    if (g->has_bias) sum += LOAD(RESULT, tile->bias + column);
-    if (g->has_addend) sum += LOAD(RESULT, tile->addend + offset);
-    if (g->relu) sum = RELU(sum);
+    const Epilogue *epilogue = &tile->epilogue;
+    APPLY_EPILOGUE(epilogue, 1, , sum, LOAD(RESULT, epilogue->bias + column),
+                   LOAD(RESULT, epilogue->addend + offset), offset, 0, 1);
 #endif
     return sum;
 }

@@ -9,28 +9,19 @@ from typing import ClassVar, TypeVar
 
 import numpy as np
 
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor, round_up
+from graphconv.kernels.common.divisor import ceil_div, divisor, round_up
 from graphconv.kernels.common.source import program
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.access import Walks, taps_inner, walks
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis, struct
+from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis
 from graphconv.kernels.gemm.gpu import search
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm
 from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph
 
 MASK_BITS = 30
-_TILING = np.dtype(
-    [
-        *((name, DIVISOR) for name in ("column_tiles", "row_tiles", "groups")),
-        ("split_depth", "i4"),
-        ("taps_inner", "i4"),
-        ("spacing", DIVISOR, MAX_RANK),
-        ("tap_bit", "u4", MAX_RANK),
-        ("tap_mask", "u4", MAX_RANK),
-    ],
-    align=True,
-)
+_TILING = Struct("gemm/gpu/staged.cl", "Tiling")
 
 _cached_walks = lru_cache(maxsize=64)(walks)
 
@@ -143,10 +134,11 @@ class StagedBackend(search.GpuBackend[Staged]):
             RESULT_VECTOR=result.vector if stores_vectors else 1,
             RESULT_ALONG_ROWS=result.along_second,
             MANY_TAPS=_many_taps(gemm),
-            FUSED=gemm.is_fused,
+            FUSED=bool(gemm.epilogue),
             BLOCK_STEPS=self.block_terms // config.depth,
             ON_GPU=target.device.is_gpu,
         )
+        source = gemm.epilogue.compiled_into(source)
         return search.limit_registers(source, target, config.resident * config.threads)
 
     def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Staged) -> None:
@@ -187,14 +179,13 @@ def _many_taps(gemm: Gemm) -> bool:
 def _tiling(gemm: Gemm, config: StagedConfig) -> np.void:
     bits = per_axis([] if _many_taps(gemm) else _masked_taps(gemm), 0)
     first_bits = [sum(bits[:axis]) for axis in range(MAX_RANK)]
-    return struct(
-        _TILING,
-        divisor(ceil_div(gemm.features, config.columns)),
-        divisor(ceil_div(gemm.rows, config.rows)),
-        divisor(gemm.groups),
-        round_up(ceil_div(gemm.reduction, config.splits), config.depth),
-        taps_inner(gemm),
-        [divisor(abs(d)) for d in per_axis([axis.dilation for axis in gemm.axes], 1)],
-        first_bits,
-        [(1 << count) - 1 << first for count, first in zip(bits, first_bits, strict=True)],
+    return _TILING(
+        column_tiles=divisor(ceil_div(gemm.features, config.columns)),
+        row_tiles=divisor(ceil_div(gemm.rows, config.rows)),
+        groups=divisor(gemm.groups),
+        split_depth=round_up(ceil_div(gemm.reduction, config.splits), config.depth),
+        taps_inner=taps_inner(gemm),
+        spacing=[divisor(abs(d)) for d in per_axis([axis.dilation for axis in gemm.axes], 1)],
+        tap_bit=first_bits,
+        tap_mask=[(1 << count) - 1 << first for count, first in zip(bits, first_bits, strict=True)],
     )

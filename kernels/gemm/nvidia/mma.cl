@@ -48,7 +48,8 @@ kernel WORK_GROUP_SIZE(THREADS) void mma_gemm(GEMM_PARAMETERS, const Tiling tili
     local input_t other_tiles[STAGES][CELLS(OTHER)] __attribute__((aligned(16)));
     local DepthTable table;
 
-    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, bias, addend);
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
+    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, &epilogue);
     const OuterPlaces outer = place_loads(&geometry, &tiling, &tile);
     const uint warp = get_local_id(0) / 32;
     const int warp_row = warp % (ROWS / WARP_ROWS) * WARP_ROWS;

@@ -13,7 +13,7 @@
  * CONSUMER_REGISTERS   if not 0, the producer's warp-group gives up registers to reach this
  * X_TRANSPOSED         1 if the lines of X, which is ROWS or COLUMNS, do not run along the depth
  * RESULT_VECTOR        8 if the result is contiguous and aligned along the columns, else 1
- * FUSED                1 if there is a bias, an addend or a ReLU
+ * FUSED                1 if there is an epilogue
  * EMULATED             1 to use the primitives' portable twins
  */
 
@@ -24,7 +24,7 @@
 
 typedef struct {
     global result_t *cells;
-    global const result_t *bias, *addend;
+    Epilogue epilogue;
 } Result;
 
 /* This lane's two cells in each eighth of a block of columns. Absent cells repeat a present one,
@@ -39,21 +39,30 @@ INLINE float2 load_pair(global const result_t *line, Span columns, offset_t stri
 #endif
 }
 
-/* Bias, addend and ReLU on the sums of one block of rows. */
-INLINE void finish_block(const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, const Span *rows) {
-    if (g->has_bias) UNROLL for (int j = 0; j < COLUMNS / 8; j++) {
-        const int feature = (tile->first_column_block + j / 8) * 64;
-        const Span features = {feature, g->features - feature};
-        const float2 bias = load_pair(to.bias, features, 1, j % 8);
-        UNROLL for (int h = 0; h < 2; h++) sums[4 * j + 2 * h] += bias.x, sums[4 * j + 2 * h + 1] += bias.y;
-    }
-    if (g->has_addend) UNROLL for (int i = 0; i < BLOCK_SUMS; i += 2) {
-        const Span row = rows[i / 2 % 2], columns = result_columns(g, tiling, tile, i / 32);
-        const offset_t stride = RESULT_VECTOR > 1 ? 1 : COLUMN_STRIDE(g);
-        const float2 addend = load_pair(to.addend + (row.count ? row.offset : 0), columns, stride, i / 4 % 8);
-        sums[i] += addend.x, sums[i + 1] += addend.y;
-    }
-    if (g->relu) UNROLL for (int i = 0; i < BLOCK_SUMS; i++) sums[i] = RELU(sums[i]);
+/* Of sum i in a block of rows. The two sums of a pair, and the two rows of a bias, share a load. */
+#define SUM_COLUMN(i) ((i) / 4 % 8 * 8 + (int)get_local_id(0) % 4 * 2 + (i) % 2)
+#define SUM_STRIDE (RESULT_VECTOR > 1 ? 1 : COLUMN_STRIDE(g))
+
+INLINE float bias_of(const Geometry *g, const Tile *tile, global const result_t *bias, int i) {
+    const int feature = (tile->first_column_block + i / 32) * 64;
+    const Span features = {feature, g->features - feature};
+    const float2 pair = load_pair(bias, features, 1, i / 4 % 8);
+    return i % 2 ? pair.y : pair.x;
+}
+
+INLINE float addend_of(const Geometry *g, global const result_t *addend, Span row, Span columns, int i) {
+    const float2 pair = load_pair(addend + (row.count ? row.offset : 0), columns, SUM_STRIDE, i / 4 % 8);
+    return i % 2 ? pair.y : pair.x;
+}
+
+INLINE void finish_block(const Geometry *g, const Tiling *tiling, const Tile *tile, const Epilogue *epilogue, float *sums, const Span *rows) {
+    Span columns[COLUMN_BLOCKS];
+    UNROLL for (int j = 0; j < COLUMN_BLOCKS; j++) columns[j] = result_columns(g, tiling, tile, j);
+    APPLY_EPILOGUE(epilogue, 1, UNROLL for (int i = 0; i < BLOCK_SUMS; i++), sums[i],
+                   bias_of(g, tile, epilogue->bias, i),
+                   addend_of(g, epilogue->addend, rows[i / 2 % 2], columns[i / 32], i),
+                   rows[i / 2 % 2].offset + columns[i / 32].offset + SUM_COLUMN(i) * SUM_STRIDE, 0,
+                   rows[i / 2 % 2].count && SUM_COLUMN(i) < columns[i / 32].count);
 }
 
 INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row, Span columns) {
@@ -86,12 +95,13 @@ INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row,
 INLINE void store_tile(
     const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, int consumer) {
     const long start = result_start(g, tile);
-    to.cells += start, to.addend += start, to.bias += tile->group * g->features;
+    to.cells += start;
+    to.epilogue = epilogue_from(to.epilogue, tile->group * g->features, start);
     const int first_row = get_local_id(0) / 32 % 4 * 16 + get_local_id(0) % 32 / 4;
     UNROLL for (int i = 0; i < CONSUMER_BLOCKS; i++, sums += BLOCK_SUMS) {
         const int block = consumer * CONSUMER_BLOCKS + i;
         const Span rows[2] = {result_row(g, tiling, tile, block, first_row), result_row(g, tiling, tile, block, first_row + 8)};
-        if (FUSED) finish_block(g, tiling, tile, to, sums, rows);
+        if (FUSED) finish_block(g, tiling, tile, &to.epilogue, sums, rows);
         UNROLL for (int j = 0; j < 2 * COLUMN_BLOCKS; j++) {
             const Span columns = result_columns(g, tiling, tile, j / 2);
             store_row(g, to, sums + j / 2 * 32 + j % 2 * 2, rows[j % 2], columns);
@@ -168,7 +178,7 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
 #endif
 #endif
 
-    const Result to = {result, bias, addend};
+    const Result to = {result, EPILOGUE_ARGUMENTS};
     Ring ring = {0, 0};
     for (int index = get_group_id(0); index < tiling.tile_count; index += get_num_groups(0)) {
         const Tile tile = locate_tile(&geometry, &tiling, index);

@@ -289,8 +289,9 @@ def _program(gemm: Gemm, target: Target, config: WgmmaConfig, threads: int) -> P
         ROWS_TRANSPOSED=not gemm.gathers,
         COLUMNS_TRANSPOSED=not gemm.gathers or tensor_map.filter_is_transposed(gemm),
         RESULT_VECTOR=_RESULT_VECTOR if _stores_vectors(gemm) else 1,
-        FUSED=gemm.is_fused,
+        FUSED=bool(gemm.epilogue),
     )
+    source = gemm.epilogue.compiled_into(source)
     limited = search.limit_registers(source, target, config.resident * threads)
     return warp_group.retargeted(limited, target)
 

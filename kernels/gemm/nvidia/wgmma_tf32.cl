@@ -77,7 +77,8 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_tf32_gemm(GEMM_PARAMETERS, const Tili
     local float image_tiles[STAGES][CELLS(IMAGE)] __attribute__((aligned(16)));
     local DepthTable table;
 
-    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, bias, addend);
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
+    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, &epilogue);
     const OuterPlaces outer = place_loads(&geometry, &tiling, &tile);
     const int warp_row = get_local_id(0) / 32 * WARP_ROWS;
 
