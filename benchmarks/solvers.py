@@ -21,8 +21,8 @@ from cases import Case, Layer, read_layers
 import graphconv
 from graphconv.api.trial import Trial
 from graphconv.problem.problem import DIRECTIONS
-from graphconv.scheduler.waiting import run_blocking
-from graphconv.scheduler.work import TimedWork
+from graphconv.scheduler.run.work import TimedWork
+from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.selection.candidates import Choice, default_choice, tuning_choices
 from graphconv.selection.choose import ranked_choices
 from graphconv.selection.request import make_request

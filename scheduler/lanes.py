@@ -10,7 +10,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.threads.workers import Workers
 
 MAX_LANES = 8
 

@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.lanes import Lane
-from graphconv.scheduler.workers import is_exiting
+from graphconv.scheduler.threads.workers import is_exiting
 
 Frontier: TypeAlias = list[tuple[cl.CommandQueue | None, cl.Event]]
 """Events, each with its queue, or with None if it is the caller's."""

@@ -11,9 +11,9 @@ from pyopencl.array import Array
 from graphconv.errors import ProblemError
 from graphconv.kernels.common.dtypes import BFLOAT16
 from graphconv.problem.options import Shape
-from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.ports import AnyArray
+from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.transfers import AnyArray
 
 
 def as_array(name: str, value: Any) -> AnyArray:

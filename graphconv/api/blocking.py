@@ -8,15 +8,15 @@ from graphconv.api import planning
 from graphconv.api.graph import Graph
 from graphconv.api.plans import Plan, PlanDescription
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.inspection import DebugReport
-from graphconv.scheduler.waiting import run_blocking
+from graphconv.scheduler.run.inspection import DebugReport
+from graphconv.scheduler.threads.waiting import run_blocking
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """`function` must wait only through `graphconv.scheduler.waiting`."""
+    """`function` must wait only through `graphconv.scheduler.threads.waiting`."""
 
     @functools.wraps(function)
     def twin(*args: P.args, **kwargs: P.kwargs) -> T:

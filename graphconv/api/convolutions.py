@@ -29,7 +29,7 @@ from graphconv.problem import options as checks
 from graphconv.problem.options import Layout, Padding, PerAxis
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.waiting import checkpoint
+from graphconv.scheduler.threads.waiting import checkpoint
 
 MAX_PROBLEMS = 4096
 

@@ -16,8 +16,8 @@ from graphconv.errors import ProblemError
 from graphconv.kernels.common.target import Target
 from graphconv.problem.options import shown
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.waiting import checkpoint, wait
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.threads.waiting import checkpoint, wait
+from graphconv.scheduler.threads.workers import Workers
 from graphconv.selection.record_format import Depth
 from graphconv.selection.solution import Solution
 

@@ -16,7 +16,7 @@ from graphconv.graph.draft import Draft
 from graphconv.problem.options import Layout, Padding, PerAxis, layout_triple, single_layout
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import Program
-from graphconv.scheduler.waiting import run_blocking
+from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.selection.solution import Solution
 from graphconv.solvers.bias_gradient import gradient_tensors
 

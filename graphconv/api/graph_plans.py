@@ -17,9 +17,9 @@ from graphconv.graph.passes import drop_unused
 from graphconv.graph.task_passes import with_constants
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.programs import RetargetError
-from graphconv.scheduler.inspection import DebugReport
 from graphconv.scheduler.plan.tasks import TaskGraph
-from graphconv.scheduler.waiting import wait
+from graphconv.scheduler.run.inspection import DebugReport
+from graphconv.scheduler.threads.waiting import wait
 
 _AS_WRITTEN = Passes(fuse=False, transposes=False, constants=False)
 

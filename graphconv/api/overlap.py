@@ -9,8 +9,8 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.errors import ProblemError
-from graphconv.scheduler.host_copy import HostArray
-from graphconv.scheduler.ports import AnyArray
+from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.transfers import AnyArray
 
 _MOST_WORK: Any = 100_000
 _NOMINAL_ADDRESS = 1 << 16

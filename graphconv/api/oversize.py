@@ -16,9 +16,9 @@ from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import accumulator
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.host_copy import HostArray, is_revocable
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.waiting import wait, wait_uninterrupted
+from graphconv.scheduler.run.host_copy import HostArray, is_revocable
+from graphconv.scheduler.threads.waiting import wait, wait_uninterrupted
 
 _BATCHED = ("x", "y", "dx", "dy")
 _SLICES_IN_LIMIT = 8

@@ -22,7 +22,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.waiting import checkpoint, wait
+from graphconv.scheduler.threads.waiting import checkpoint, wait
 from graphconv.selection.records import generation
 from graphconv.selection.solution import Solution
 

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from pyopencl.array import Array
 
 from graphconv.api.arrays import as_array, as_out, check_tensor, common_context
-from graphconv.api.binding import input_port, output_port
 from graphconv.api.environment import is_checking
+from graphconv.api.operands import input_port, output_port
 from graphconv.api.overlap import check_no_overlap
 from graphconv.api.profiling import Record, active_profiles, add_record
 from graphconv.api.runtime import check_context
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.problem.options import Shape, shown
-from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.inspection import CheckedWork, DebugReport, DebugWork
 from graphconv.scheduler.plan.schedule import Buffer
 from graphconv.scheduler.plan.tasks import DType, Role, TaskGraph
-from graphconv.scheduler.ports import AnyArray, Port
-from graphconv.scheduler.run import Run
-from graphconv.scheduler.waiting import checkpoint
-from graphconv.scheduler.work import GraphWork, Work
+from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.inspection import CheckedWork, DebugReport, DebugWork
+from graphconv.scheduler.run.run import Run
+from graphconv.scheduler.run.transfers import AnyArray, Port
+from graphconv.scheduler.run.work import GraphWork, Work
+from graphconv.scheduler.threads.waiting import checkpoint
 from graphconv.selection.solution import Solution
 
 if TYPE_CHECKING:

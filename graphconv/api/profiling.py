@@ -11,8 +11,8 @@ import pyopencl as cl
 
 from graphconv.scheduler.plan.schedule import Schedule, make_schedule
 from graphconv.scheduler.plan.tasks import TaskGraph
+from graphconv.scheduler.plan.timeline import NodeTime, RunTimes
 from graphconv.scheduler.stream import Timing
-from graphconv.scheduler.timeline import NodeTime, RunTimes
 
 if TYPE_CHECKING:
     from graphconv.api.plans import Plan

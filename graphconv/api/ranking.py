@@ -7,7 +7,7 @@ from graphconv.api.keywords import check_keywords
 from graphconv.api.planning import RankingOptions, check_problem, selection_of
 from graphconv.kernels.common.target import Target
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.waiting import run_blocking
+from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.selection.solution import Solution
 
 

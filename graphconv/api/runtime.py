@@ -21,11 +21,11 @@ from graphconv.kernels.gemm.backends import BACKENDS
 from graphconv.problem.options import one_of, shown
 from graphconv.scheduler.device.choice import DeviceSpec, candidates, open_device
 from graphconv.scheduler.device.process import is_forked, refuse_if_forked
-from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.interrupts import uninterrupted
-from graphconv.scheduler.waiting import checkpoint, run_blocking, wait
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
+from graphconv.scheduler.threads.workers import Workers
 
 MAX_QUEUES = 64
 

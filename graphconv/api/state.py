@@ -10,10 +10,10 @@ from graphconv.errors import DeviceError
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.process import refuse_if_forked
 from graphconv.scheduler.device.programs import RetargetError
-from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.lending import unlock_loans
-from graphconv.scheduler.shared_cache import SharedCache
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.results import unlock_loans
+from graphconv.scheduler.threads.shared_cache import SharedCache
+from graphconv.scheduler.threads.workers import Workers
 
 logger = logging.getLogger("graphconv")
 

@@ -7,10 +7,10 @@ import numpy as np
 from graphconv.api.plans import Arrays, Plan
 from graphconv.api.state import RuntimeState
 from graphconv.kernels.common.source import program
-from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.plan.tasks import Node, TaskGraph
-from graphconv.scheduler.waiting import wait
-from graphconv.scheduler.work import TimedWork
+from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.work import TimedWork
+from graphconv.scheduler.threads.waiting import wait
 
 MOST_QUEUED_LAUNCHES = 500
 """A driver's queue of commands that have not started may be finite."""

@@ -3,14 +3,14 @@
 from typing import Any
 
 from graphconv.api.arrays import native
-from graphconv.api.binding import input_port, output_port
+from graphconv.api.operands import input_port, output_port
 from graphconv.api.profiling import Record, active_profiles, add_record
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.scheduler.plan.tasks import Role, Tensor
-from graphconv.scheduler.ports import AnyArray
-from graphconv.scheduler.run import Run
-from graphconv.scheduler.work import CopyWork
+from graphconv.scheduler.run.run import Run
+from graphconv.scheduler.run.transfers import AnyArray
+from graphconv.scheduler.run.work import CopyWork
 
 
 async def transfer(state: RuntimeState, array: AnyArray, *, to_device: bool) -> Any:

@@ -15,17 +15,17 @@ from graphconv.api.timing import time_plan
 from graphconv.errors import DeviceError
 from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
-from graphconv.scheduler.blocks import Block
 from graphconv.scheduler.device.programs import RetargetError
-from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.inspection import POISON
 from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph
-from graphconv.scheduler.ports import DeviceResult
-from graphconv.scheduler.run import Run
+from graphconv.scheduler.run.allocations import Block
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.inspection import POISON
+from graphconv.scheduler.run.run import Run
+from graphconv.scheduler.run.transfers import DeviceResult
+from graphconv.scheduler.run.work import GraphWork
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.waiting import run_blocking
-from graphconv.scheduler.work import GraphWork
-from graphconv.scheduler.workers import is_exiting
+from graphconv.scheduler.threads.waiting import run_blocking
+from graphconv.scheduler.threads.workers import is_exiting
 from graphconv.selection.candidates import Choice
 from graphconv.selection.probe import Probe, make_probe
 from graphconv.selection.request import Request

@@ -15,8 +15,8 @@ from graphconv.scheduler.device.driver import Driver
 from graphconv.scheduler.device.process import usable_cores
 from graphconv.scheduler.device.ptx import build_retargeted
 from graphconv.scheduler.plan.tasks import Program
-from graphconv.scheduler.shared_cache import SharedCache
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.threads.shared_cache import SharedCache
+from graphconv.scheduler.threads.workers import Workers
 
 logger = logging.getLogger("graphconv")
 

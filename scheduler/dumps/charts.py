@@ -8,7 +8,7 @@ from graphconv.scheduler.dumps.graph_picture import CHARACTER_WIDTH, clipped
 from graphconv.scheduler.dumps.markup import Markup, element, lines, svg
 from graphconv.scheduler.dumps.trace import lanes, spans
 from graphconv.scheduler.plan.schedule import Schedule
-from graphconv.scheduler.timeline import RunTimes
+from graphconv.scheduler.plan.timeline import RunTimes
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 84.0, 10.0, 40.0, 42.0
 _WIDTH = 1000.0

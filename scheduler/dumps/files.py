@@ -11,7 +11,7 @@ from graphconv.scheduler.dumps.record import schedule_json
 from graphconv.scheduler.dumps.tables import schedule_text, timeline_text
 from graphconv.scheduler.dumps.trace import chrome_trace
 from graphconv.scheduler.plan.schedule import Schedule
-from graphconv.scheduler.timeline import RunTimes
+from graphconv.scheduler.plan.timeline import RunTimes
 
 
 def dump_schedule(schedule: Schedule, path: str | os.PathLike[str], *, title: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.plan.tasks import Access, Node, Tensor
-from graphconv.scheduler.timeline import NodeTime
+from graphconv.scheduler.plan.timeline import NodeTime
 
 _QUEUE_COLOURS = ("#cfe3fb", "#fde2c0", "#cdeccf", "#e6d7f7", "#fbf1b5", "#c8eeee", "#f9d3e3")
 

@@ -16,7 +16,7 @@ from graphconv.scheduler.dumps.markup import Markup, element, lines
 from graphconv.scheduler.dumps.record import plain, type_name
 from graphconv.scheduler.plan.schedule import Schedule, Step
 from graphconv.scheduler.plan.tasks import Access, Argument, Program
-from graphconv.scheduler.timeline import RunTimes, critical_path
+from graphconv.scheduler.plan.timeline import RunTimes, critical_path
 
 
 @cache

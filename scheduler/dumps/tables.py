@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphconv.scheduler.dumps import labels
 from graphconv.scheduler.dumps.trace import Span, spans
 from graphconv.scheduler.plan.schedule import Schedule
-from graphconv.scheduler.timeline import RunTimes
+from graphconv.scheduler.plan.timeline import RunTimes
 
 
 class Table(NamedTuple):

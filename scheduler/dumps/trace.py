@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphconv.scheduler.dumps.labels import lane
-from graphconv.scheduler.timeline import NodeTime, RunTimes, critical_path
+from graphconv.scheduler.plan.timeline import NodeTime, RunTimes, critical_path
 
 VERSION = 1
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import graphconv
 from graphconv import ProblemError
-from graphconv.scheduler.run import Run
+from graphconv.scheduler.run.run import Run
 from tests.support.runtimes import case
 
 C = case()

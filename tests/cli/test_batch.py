@@ -52,7 +52,7 @@ def test_the_pitfalls_verify_or_are_refused_as_marked(cli):
 def test_a_dry_run_plans_huge_lines_from_standard_input(cli, monkeypatch):
     log = "\r\n".join(pitfalls.PLAN_ONLY).encode("utf-16")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(log)))
-    monkeypatch.delattr("graphconv.scheduler.engine.Engine.compile")
+    monkeypatch.delattr("graphconv.scheduler.run.engine.Engine.compile")
     status, out, _ = cli("batch - --dry-run")
     assert status == 0
     assert out.endswith("Distinct lines: 3 (3 ok)\n")

@@ -10,9 +10,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.scheduler import run, waiting
-from graphconv.scheduler.host_copy import is_revocable
-from graphconv.scheduler.ports import StagedInput
+from graphconv.scheduler.run import run
+from graphconv.scheduler.run.host_copy import is_revocable
+from graphconv.scheduler.run.transfers import StagedInput
+from graphconv.scheduler.threads import waiting
 from tests.support.runtimes import case, drained, holding_kernels, until
 
 

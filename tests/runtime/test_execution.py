@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.api.timing import time_plan
-from graphconv.scheduler.executable import Executable
 from graphconv.scheduler.plan.tasks import Program, Role, TaskGraph
+from graphconv.scheduler.run.executable import Executable
 from tests.support.runtimes import (
     FLOAT32,
     case,

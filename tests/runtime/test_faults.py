@@ -15,10 +15,10 @@ import graphconv
 from graphconv.api.planning import build_plan
 from graphconv.api.plans import Recipe
 from graphconv.scheduler import stream
-from graphconv.scheduler.blocks import Allocator
 from graphconv.scheduler.device import programs
 from graphconv.scheduler.device.compiler import BuildError
-from graphconv.scheduler.executable import Executable
+from graphconv.scheduler.run.allocations import Allocator
+from graphconv.scheduler.run.executable import Executable
 from tests.support.runtimes import (
     FLOAT32,
     PATIENCE_S,

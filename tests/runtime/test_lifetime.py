@@ -142,7 +142,7 @@ def test_ctrl_c_at_any_moment_of_a_short_call_leaks_nothing():
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         for round in range(2000):
             if round == 300:
-                graphconv.scheduler.run.POLL_S = 0  # from here on, calls wait for a thread
+                graphconv.scheduler.run.run.POLL_S = 0  # from here on, calls wait for a thread
             try:
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 1e-3))
                 for _ in range(1000):

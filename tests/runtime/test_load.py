@@ -12,10 +12,10 @@ from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.api import convolutions, state
-from graphconv.scheduler.blocks import Allocator, size_class
 from graphconv.scheduler.device.programs import compile_program
-from graphconv.scheduler.executable import NULL_POINTER
-from graphconv.scheduler.pool import Pool
+from graphconv.scheduler.run.allocations import Allocator, size_class
+from graphconv.scheduler.run.executable import NULL_POINTER
+from graphconv.scheduler.run.pool import Pool
 from tests.support.runtimes import (
     ARITHMETIC,
     STEP,

@@ -10,9 +10,10 @@ import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
 
-from graphconv.scheduler import lending, page_lock
+from graphconv.scheduler import page_lock
 from graphconv.scheduler.device import process
-from graphconv.scheduler.host_copy import HostCopier
+from graphconv.scheduler.run import results as lending
+from graphconv.scheduler.run.host_copy import HostCopier
 from tests.support.runtimes import open_runtime, run_script, until
 
 CELLS = lending.LEAST_LOCKED_BYTES // 4

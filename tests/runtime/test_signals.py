@@ -26,7 +26,9 @@ def install():
 def test_a_handler_that_raises_after_any_step_of_a_run_leaks_nothing(name, awaited):
     finished = run_script(f"""
         import asyncio, signal
-        from graphconv.scheduler import lanes, pool, run, workers
+        from graphconv.scheduler import lanes
+        from graphconv.scheduler.run import pool, run
+        from graphconv.scheduler.threads import workers
         c, runtime = case(), open_runtime()
         options = dict(padding=1, runtime=runtime)
         graphconv.sync.forward(c.x, c.w, **options)

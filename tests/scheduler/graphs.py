@@ -7,7 +7,7 @@ import numpy as np
 
 from graphconv.scheduler.plan.schedule import make_schedule
 from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, update, write
-from graphconv.scheduler.timeline import NodeTime, RunTimes
+from graphconv.scheduler.plan.timeline import NodeTime, RunTimes
 
 BYTE = np.dtype("uint8")
 UNIT = 256

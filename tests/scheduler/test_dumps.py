@@ -9,7 +9,7 @@ import pytest
 from graphconv.errors import Error, ProblemError
 from graphconv.scheduler.dumps import dump_schedule, dump_timeline, schedule_text, timeline_text
 from graphconv.scheduler.plan.tasks import Node, TaskGraph, update
-from graphconv.scheduler.timeline import NodeTime, RunTimes, critical_path
+from graphconv.scheduler.plan.timeline import NodeTime, RunTimes, critical_path
 from tests.scheduler.graphs import (
     HOSTILE,
     HOSTILE_SHOWN,

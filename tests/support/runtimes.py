@@ -18,9 +18,9 @@ import graphconv
 from graphconv.api.planning import build_plan
 from graphconv.api.plans import Recipe
 from graphconv.problem.reference import reference
-from graphconv.scheduler import engine
 from graphconv.scheduler.device.driver import driver_of
 from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, write
+from graphconv.scheduler.run import engine
 
 PATIENCE_S = 90
 """Only a hang takes this long."""

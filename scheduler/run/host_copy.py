@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from graphconv.scheduler.device.process import usable_cores
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.threads.workers import Workers
 
 HostArray: TypeAlias = npt.NDArray[Any]
 

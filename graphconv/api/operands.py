@@ -11,10 +11,10 @@ from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.kernels.common.strided import MAX_DIMENSIONS, Strided, dense_strides
 from graphconv.kernels.move.copy import emit_copy
-from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.host_copy import is_revocable
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
-from graphconv.scheduler.ports import (
+from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.host_copy import is_revocable
+from graphconv.scheduler.run.transfers import (
     AnyArray,
     BorrowedInput,
     DeviceOperand,
@@ -25,7 +25,7 @@ from graphconv.scheduler.ports import (
     StagedInput,
     StridedOperand,
 )
-from graphconv.scheduler.waiting import is_blocking, wait
+from graphconv.scheduler.threads.waiting import is_blocking, wait
 
 _RAW_TYPES = {4: np.int32, 2: np.float16, 1: np.int8}
 """By size. A copy between equal types moves the bits without looking at them."""

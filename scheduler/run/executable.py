@@ -12,14 +12,14 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.bare_launch import BareLaunch, is_available
-from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.device.compiler import BuildError
 from graphconv.scheduler.device.driver import Driver
 from graphconv.scheduler.device.process import keep_in_children
 from graphconv.scheduler.device.programs import Programs, RetargetError, make_kernel
 from graphconv.scheduler.plan.schedule import Schedule, Step
 from graphconv.scheduler.plan.tasks import Access, Node, Role
-from graphconv.scheduler.pool import Pool
+from graphconv.scheduler.run.allocations import Block, Kind, Need
+from graphconv.scheduler.run.pool import Pool
 from graphconv.scheduler.slots import slots_of
 from graphconv.scheduler.stream import Stream
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import pyopencl as cl
 
-from graphconv.scheduler.blocks import Block, Need
-from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.executable import Executable
+from graphconv.scheduler.run.allocations import Block, Need
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.executable import Executable
 from graphconv.scheduler.stream import Stream
 
 _MANY_LAUNCHES = 256

@@ -6,18 +6,18 @@ from concurrent.futures import Future
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.blocks import Allocator
 from graphconv.scheduler.device.description import describe
 from graphconv.scheduler.device.driver import driver_of
 from graphconv.scheduler.device.process import keep_in_children
 from graphconv.scheduler.device.programs import Programs
-from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.host_copy import HostCopier
 from graphconv.scheduler.lanes import Lanes
 from graphconv.scheduler.plan.schedule import Schedule, make_schedule
 from graphconv.scheduler.plan.tasks import TaskGraph
-from graphconv.scheduler.pool import Pool
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.run.allocations import Allocator
+from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.host_copy import HostCopier
+from graphconv.scheduler.run.pool import Pool
+from graphconv.scheduler.threads.workers import Workers
 
 _DEFAULT_SHARE_OF_MEMORY = 0.9
 _GPU_QUEUES = 4

@@ -7,12 +7,17 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.scheduler.blocks import Block, Kind, Need
-from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.host_copy import HostArray, is_revocable
-from graphconv.scheduler.lending import is_worth_locking, lend_to_device, lend_to_host, locked_room
 from graphconv.scheduler.plan.tasks import Tensor
+from graphconv.scheduler.run.allocations import Block, Kind, Need
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.host_copy import HostArray, is_revocable
+from graphconv.scheduler.run.results import (
+    is_worth_locking,
+    lend_to_device,
+    lend_to_host,
+    locked_room,
+)
 from graphconv.scheduler.stream import Stream
 
 AnyArray: TypeAlias = HostArray | Array

@@ -8,12 +8,12 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.scheduler.blocks import Block, Kind
 from graphconv.scheduler.device.process import is_forked
-from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.host_copy import HostArray, LastingMemory
 from graphconv.scheduler.plan.tasks import Tensor
-from graphconv.scheduler.pool import Pool
+from graphconv.scheduler.run.allocations import Block, Kind
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.host_copy import HostArray, LastingMemory
+from graphconv.scheduler.run.pool import Pool
 
 LEAST_LOCKED_BYTES = 1 << 20
 MOST_LOCKED_BYTES = 1 << 30

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.blocks import Block, Kind, Need
 from graphconv.scheduler.interrupts import uninterrupted
+from graphconv.scheduler.run.allocations import Block, Kind, Need
 
 ALWAYS_ADMITTED = 6
 """Runs in flight that keep every stage busy: two host copies, upload, compute and download."""

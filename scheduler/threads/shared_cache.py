@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from graphconv.scheduler.interrupts import uninterrupted
-from graphconv.scheduler.workers import Workers
+from graphconv.scheduler.threads.workers import Workers
 
 T = TypeVar("T")
 

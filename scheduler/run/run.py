@@ -14,17 +14,17 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.blocks import Kind, rounded_up
 from graphconv.scheduler.dependencies import follow_callers
 from graphconv.scheduler.device.process import keep_for_ever
-from graphconv.scheduler.engine import Engine
 from graphconv.scheduler.interrupts import uninterrupted
-from graphconv.scheduler.pool import Claim
-from graphconv.scheduler.ports import AnyArray, Port
+from graphconv.scheduler.run.allocations import Kind, rounded_up
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.pool import Claim
+from graphconv.scheduler.run.transfers import AnyArray, Port
+from graphconv.scheduler.run.work import Work
 from graphconv.scheduler.stream import Stream, Timing
-from graphconv.scheduler.waiting import block_until_done, wait, wait_uninterrupted
-from graphconv.scheduler.work import Work
-from graphconv.scheduler.workers import is_exiting
+from graphconv.scheduler.threads.waiting import block_until_done, wait, wait_uninterrupted
+from graphconv.scheduler.threads.workers import is_exiting
 
 INLINE_BYTES = 256 << 10
 """A run that allocates and copies no more than this starts on the caller's thread."""

@@ -8,13 +8,13 @@ import numpy as np
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.blocks import Block, Kind
-from graphconv.scheduler.engine import Engine
-from graphconv.scheduler.executable import Executable
-from graphconv.scheduler.host_copy import HostArray
 from graphconv.scheduler.plan.tasks import Node, Role, Tensor
+from graphconv.scheduler.run.allocations import Block, Kind
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.work import Work, copy_buffer
 from graphconv.scheduler.stream import Stream
-from graphconv.scheduler.work import Work, copy_buffer
 
 POISON = 0xFF
 """NaN in every float type."""

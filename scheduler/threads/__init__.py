@@ -1,0 +1,1 @@
+"""Worker threads, and waiting for them from any event loop or none."""
