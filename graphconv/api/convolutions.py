@@ -7,7 +7,6 @@ from typing import Any, Unpack
 
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
-from graphconv.api.keywords import check_keywords
 from graphconv.api.oversize import can_slice, check_results_fit, convolve_in_slices
 from graphconv.api.planning import (
     PlanOptions,
@@ -26,6 +25,7 @@ from graphconv.errors import ProblemError
 from graphconv.graph.backward import backward_flow
 from graphconv.kernels.common.target import Target
 from graphconv.problem import options as checks
+from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import Layout, Padding, PerAxis
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Literal, Unpack
 import numpy as np
 
 from graphconv.api.current import current_runtime
-from graphconv.api.keywords import check_keywords
 from graphconv.api.planning import RankingOptions, check_problem, log_problem
 from graphconv.api.progress import late_progress_bar
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.kernels.common.target import Target
+from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.threads.waiting import checkpoint, wait

@@ -7,12 +7,12 @@ from pyopencl.array import Array
 
 from graphconv.api.arrays import as_array
 from graphconv.api.current import current_runtime
-from graphconv.api.keywords import check_keywords
 from graphconv.errors import ProblemError
 from graphconv.graph import checks
 from graphconv.graph import dataflow as ops
 from graphconv.graph.dataflow import GraphTensor
 from graphconv.graph.draft import Draft
+from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import Layout, Padding, PerAxis, layout_triple, single_layout
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import Program

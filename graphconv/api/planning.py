@@ -11,7 +11,6 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 from graphconv.api.current import current_runtime
 from graphconv.api.environment import selection_overrides
 from graphconv.api.graph import Graph
-from graphconv.api.keywords import check_keywords
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
@@ -19,6 +18,7 @@ from graphconv.api.state import RuntimeState
 from graphconv.errors import Error, ProblemError
 from graphconv.graph.dataflow import Convolve
 from graphconv.kernels.common.target import Target
+from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType

@@ -3,9 +3,9 @@
 from typing import Any, Unpack
 
 from graphconv.api.current import current_runtime
-from graphconv.api.keywords import check_keywords
 from graphconv.api.planning import RankingOptions, check_problem, selection_of
 from graphconv.kernels.common.target import Target
+from graphconv.problem.keywords import check_keywords
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.selection.solution import Solution
