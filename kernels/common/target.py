@@ -17,6 +17,8 @@ class Target:
     """Back ends to leave out, because the driver could not build them."""
     offset_limit: int = 2**31 - 1
     """The most elements that 32-bit offsets may span."""
+    emulates_dot_products: bool = False
+    """Whether a CPU runs the portable twins of its dot-product instructions."""
 
     @cached_property
     def clock_hz(self) -> float:

@@ -23,21 +23,6 @@
 #define load_vector_b64 load_vector_f32
 #define store_vector_b64 store_vector_f32
 
-/* LOAD and STORE for a private cell. Only f16's name an address space. */
-#define DECODE(T, p) PASTE(decode_, T)(p)
-#define ENCODE(T, p, value) PASTE(encode_, T)(p, value)
-#define decode_f16(p) vload_half(0, (const private half *)(p))
-#define encode_f16(p, value) vstore_half_rte(value, 0, (private half *)(p))
-#define decode_bf16 load_bf16
-#define encode_bf16 store_bf16
-#define decode_f32 load_f32
-#define encode_f32 store_f32
-#define decode_f64 load_f64
-#define encode_f64 store_f64
-#define decode_i8 load_i8
-#define encode_i8 store_i8
-#define decode_i32 load_i32
-#define encode_i32 store_i32
 #define decode_b16 load_b16
 #define encode_b16 store_b16
 #define decode_b64 load_b64

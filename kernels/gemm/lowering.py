@@ -15,6 +15,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backend import Backend, GemmConfig
 from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_cores
+from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.kernels.gemm.spec import Gemm, View
 from graphconv.kernels.map.elementwise import emit_fill, emit_reduce
 from graphconv.scheduler.plan.tasks import TaskGraph
@@ -103,7 +104,8 @@ def least_time_s(gemm: Gemm, target: Target) -> float:
     """About the least that any configuration takes. It costs far less than choosing one."""
     if has_tensor_cores(gemm.dtype, target, tf32=gemm.tf32):
         return gemm.traffic_bytes / target.bandwidth
-    return _LEAST_USEFUL_SHARE * gemm.flops / target.flops
+    dot = dot_product(gemm.dtype, target)
+    return _LEAST_USEFUL_SHARE * gemm.flops / target.flops / (dot.channels if dot else 1)
 
 
 def accepts(gemm: Gemm, target: Target, config: GemmConfig) -> bool:

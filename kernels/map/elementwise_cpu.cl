@@ -4,11 +4,21 @@
  * WIDTH   cells in a vector
  */
 
+#include "common/sums.cl"
 #include "map/elementwise.cl"
 
 typedef VECTOR(ACCUMULATOR(SOURCE), WIDTH) sums_t;
 typedef VECTOR(ACCUMULATOR(RESULT), WIDTH) values_t;
 #define TO_VALUES PASTE(convert_, VECTOR(ACCUMULATOR(RESULT), WIDTH))
+
+/* Declares `sum`, of `parts` values of `term`, which depends on `part`. Zeros keep their sign. */
+#define SUM_PARTS(T, term) \
+    T sum = parts ? (T)(sum_t)-0.0f : 0, total = sum; \
+    for (int part = 0; part < parts; part++) { \
+        if (part % 16 == 0 && part) BANK(T, total, sum); \
+        sum += term; \
+    } \
+    sum += total;
 
 /* `count` cells along the first dimension, of which all or none are in the source. */
 INLINE void do_cells(global const source_t *source, global result_t *destination,
@@ -19,10 +29,7 @@ INLINE void do_cells(global const source_t *source, global result_t *destination
     if (row.destination == 1 && (row.source == 1 || parts == 0) && row.bias <= 1) {
         for (; i + WIDTH <= count; i += WIDTH) {
             global const source_t *terms = source + at.source + i;
-            sums_t sum = 0;
-            if (parts) sum = LOAD_VECTOR(SOURCE, WIDTH, terms);
-            for (int part = 1; part < parts; part++)
-                sum += LOAD_VECTOR(SOURCE, WIDTH, terms + part * job->part_stride);
+            SUM_PARTS(sums_t, LOAD_VECTOR(SOURCE, WIDTH, terms + part * job->part_stride))
             values_t value = TO_VALUES(sum);
             APPLY_EPILOGUE(epilogue, WIDTH, , value,
                            row.bias ? LOAD_VECTOR(RESULT, WIDTH, bias + i) : (values_t)LOAD(RESULT, bias),
@@ -38,9 +45,7 @@ INLINE void do_cells(global const source_t *source, global result_t *destination
     }
     for (; i < count; i++) {
         global const source_t *terms = source + at.source + i * row.source;
-        sum_t sum = parts ? LOAD(SOURCE, terms) : 0;
-        for (int part = 1; part < parts; part++)
-            sum += LOAD(SOURCE, terms + part * job->part_stride);
+        SUM_PARTS(sum_t, LOAD(SOURCE, terms + part * job->part_stride))
         value_t value = sum;
         const long cell = at.destination + i * row.destination;
         APPLY_EPILOGUE(epilogue, 1, , value, LOAD(RESULT, bias + i * row.bias), LOAD(RESULT, addend + cell), cell, 0, 1);

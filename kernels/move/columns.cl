@@ -9,11 +9,12 @@
  * STEPS            per work-item
  */
 
+#include "common/sums.cl"
 #include "common/windows.cl"
 #include "epilogue/epilogue.cl"
 
 #define IN_FLIGHT (GROUP > 1 ? 4 : 1) /* taps whose loads are issued before any is used */
-#define BLOCK_ROUNDS (256 / IN_FLIGHT)
+#define BLOCK_ROUNDS (32 / IN_FLIGHT)
 
 typedef struct {
     Divisor pixels; /* what the index counts: cells for col2im, positions for im2col */
@@ -178,7 +179,7 @@ void col2im(global const STORAGE(SOURCE) *restrict columns, global STORAGE(RESUL
                                          job.columns.channel, step.lanes, job.source_packets);
             }
             UNROLL for (int i = 0; i < IN_FLIGHT; i++) block += term[i];
-            if (++rounds % BLOCK_ROUNDS == 0) blocks += block, block = 0;
+            if (++rounds % BLOCK_ROUNDS == 0) BANK(loaded_t, blocks, block);
         }
         PACKET(SOURCE, WIDTH) total = {blocks + block};
         APPLY_EPILOGUE(&epilogue, 1, EACH_LANE(i) if (i < step.lanes), total.lane[i],

@@ -4,9 +4,10 @@
  * GROUP   work-items in a group: a power of two
  */
 
+#include "common/sums.cl"
 #include "common/windows.cl"
 
-#define BLOCK_TERMS 64
+#define BLOCK_TERMS 32
 
 typedef ACCUMULATOR(TYPE) sum_t;
 
@@ -44,11 +45,9 @@ void weight_sum(global const STORAGE(TYPE) *restrict x, global const STORAGE(TYP
     y += job.y.offset + group * job.y.group + index * job.y.channel;
     w += job.w.offset + group * job.w.group + channel * job.w.channel + index * job.w.outer;
 
-    /* Blocks are added with Kahan's correction, so the error does not grow with their number. */
     int image = item, pixel = take_digit(&image, job.pixels);
-    sum_t total = 0, excess = 0;
+    sum_t total = 0, block = 0;
     while (image < job.batch) {
-        sum_t block = -excess;
         for (int term = 0; term < BLOCK_TERMS && image < job.batch; term++) {
             long x_at = image * job.x.outer, y_at = image * job.y.outer;
             bool inside = true;
@@ -65,9 +64,7 @@ void weight_sum(global const STORAGE(TYPE) *restrict x, global const STORAGE(TYP
             pixel = take_digit(&carry, job.pixels);
             image += carry;
         }
-        const sum_t next = total + block;
-        excess = isfinite(next) ? (next - total) - block : 0;
-        total = next;
+        BANK(sum_t, total, block);
     }
 
     local sum_t shares[GROUP];

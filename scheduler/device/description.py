@@ -1,5 +1,7 @@
 """Reads a device's limits."""
 
+from contextlib import suppress
+
 import pyopencl as cl
 
 from graphconv.scheduler.plan.device_info import DeviceInfo
@@ -27,4 +29,17 @@ def describe(device: cl.Device) -> DeviceInfo:
         alignment=max(MINIMUM_ALIGNMENT, device.mem_base_addr_align // 8),
         has_float64="cl_khr_fp64" in extensions,
         compute_capability=capability,
+        cpu_features=_cpu_features(device),
     )
+
+
+def _cpu_features(device: cl.Device) -> tuple[str, ...]:
+    """No driver reports them, so the host is asked. PoCL's compiler takes inline assembly."""
+    is_host = device.type & cl.device_type.CPU and device.host_unified_memory
+    if is_host and device.platform.name.startswith("Portable Computing Language"):
+        with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+            flags = next((line for line in lines if line.startswith("flags")), "").split()
+            return tuple(
+                name for name in ("avx512_bf16", "avx512_vnni", "avx_vnni") if name in flags
+            )
+    return ()

@@ -22,3 +22,5 @@ class DeviceInfo:
     has_float64: bool
     compute_capability: tuple[int, int] | None = None
     """NVIDIA's architecture number; None for other vendors."""
+    cpu_features: tuple[str, ...] = ()
+    """The dot-product extensions that its kernels can reach, by Linux's names."""

@@ -8,11 +8,19 @@ import pytest
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.kernels.gemm.cpu.backend import BACKEND
 from graphconv.kernels.gemm.cpu.blocks import FOLD_SLICES, CpuConfig
+from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.kernels.gemm.cpu.product import product_of
 from graphconv.kernels.gemm.spec import Axis, Form, Phase, View
 from graphconv.scheduler.plan.tasks import Role, Tensor
 from tests.support import serial
-from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
+from tests.support.gemm_cases import (
+    assert_exact,
+    computed,
+    expected,
+    graph_of,
+    make_case,
+    random_case,
+)
 
 LAYOUTS = pytest.mark.parametrize("channels_last", [True, False], ids=["NHWC", "NCHW"])
 FORMS = pytest.mark.parametrize("form", Form)
@@ -73,6 +81,27 @@ def test_random_float32_cases_are_exact(form):
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT64, INT8], ids=str)
 def test_other_types_are_exact(form, dtype):
     check_random_cases(2, 25, form, dtype, serial.target())
+
+
+@pytest.mark.parametrize("emulated", [True, False], ids=["twin", "instruction"])
+@pytest.mark.parametrize("dtype", [BFLOAT16, INT8], ids=str)
+def test_dot_products_of_words_are_exact(dtype, emulated):
+    rng, target = np.random.default_rng(6), serial.target(emulates_dot_products=emulated)
+    if not (dot := dot_product(dtype, target)):
+        pytest.skip("this device lacks the instruction")
+    for _ in range(40):
+        options = {"rank": int(rng.integers(1, 4)), "phases": int(rng.choice([1, 1, 4]))}
+        options |= {"channels_last": (True, True, rng.random() < 0.7), "epilogue": True}
+        options |= {"most_channels": int(rng.choice([40, 160])), "channel_unit": dot.channels}
+        case = random_case(rng, Form.GATHER, dtype, **options)
+        if dtype == INT8:
+            for name in ("image", "filter"):
+                case.arrays[name] = rng.integers(-128, 128, case.arrays[name].size, INT8)
+        default = BACKEND.default_config(case.gemm, target, workspace=False)
+        for config in (default, random_config(rng, case.gemm, target)):
+            (node,) = graph_of(BACKEND, case.gemm, target, config).nodes.values()
+            assert config.groups or ("INPUT", dot.word) in node.program.defines
+            assert_exact(BACKEND, case, target, config)
 
 
 @FORMS

@@ -23,6 +23,7 @@ from tests.support.convolutions import (
     run,
     run_with_residual,
 )
+from tests.support.markers import IS_LONG
 
 
 def all_choices(problem, limit=None):
@@ -51,6 +52,35 @@ def test_long_sums_of_one_sign_stay_within_the_limit(problem, limit):
     for choice in all_choices(problem, limit):
         found = deviation(run(problem, choice.tasks, operands), want)
         assert found.within(error_limit(problem.dtype)), (choice.solution, found)
+
+
+@pytest.mark.parametrize("backend", [None, "portable"])
+@pytest.mark.parametrize(
+    ("solver", "problem"),
+    [
+        ("implicit_gemm", make_problem("forward", 1, 64, 32, (5, 5), (3, 3), layout="NHWC")),
+        ("implicit_gemm", make_problem("forward", 1, 9000, 32, (4, 4), (3, 3), layout="NHWC")),
+        (
+            "implicit_gemm",
+            make_problem("forward", 1, 512, 512, (12, 12), (5, 5), groups=32, layout="NHWC"),
+        ),
+        (
+            "implicit_gemm",
+            make_problem("backward_weights", 8, 32, 32, (56, 56), (1, 1), groups=8, layout="NHWC"),
+        ),
+        ("gemm_col2im", make_problem("backward_data", 1, 1, 2, (700,), (300,))),
+    ],
+)
+def test_constant_terms_which_all_round_alike_stay_within_the_limit(backend, solver, problem):
+    target = serial.target(backend=backend)
+    if backend and (problem.groups > 1 or solver == "gemm_col2im") and not IS_LONG:
+        pytest.skip("set GRAPHCONV_LONG_TESTS=1")
+    choice = choose(problem, target, solver=solver)
+    first, second = ((name, np.ones(*kind)) for name, kind in problem.operands.items())
+    counts = reference(problem, first[1], second[1])
+    for value in np.float32([0.1, 0.3, 1 / 3, 0.7, 0.9, 1.1]):
+        got = run(problem, choice.tasks, {first[0]: first[1] * value, second[0]: second[1]})
+        np.testing.assert_allclose(got, counts * float(value), rtol=1e-6)
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward_data"])

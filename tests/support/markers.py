@@ -4,6 +4,5 @@ import os
 
 import pytest
 
-long = pytest.mark.skipif(
-    os.environ.get("GRAPHCONV_LONG_TESTS") != "1", reason="set GRAPHCONV_LONG_TESTS=1"
-)
+IS_LONG = os.environ.get("GRAPHCONV_LONG_TESTS") == "1"
+long = pytest.mark.skipif(not IS_LONG, reason="set GRAPHCONV_LONG_TESTS=1")

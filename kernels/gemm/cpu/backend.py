@@ -8,6 +8,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.cpu.blocks import CpuConfig, core_of, layout_of
 from graphconv.kernels.gemm.cpu.cost import estimate_s
+from graphconv.kernels.gemm.cpu.dot import dot_product, in_words
 from graphconv.kernels.gemm.cpu.groups import accepts_groups, estimate_groups_s, groups_config
 from graphconv.kernels.gemm.cpu.launch import gemm_node
 from graphconv.kernels.gemm.cpu.product import (
@@ -39,20 +40,23 @@ class _Blocking:
     """Chooses blocks for one orientation of a `Gemm`."""
 
     def __init__(self, gemm: Gemm, target: Target, transposed: bool) -> None:
-        self.gemm, self.target, self.transposed = gemm, target, transposed
+        self.given, self.target, self.transposed = gemm, target, transposed
+        dot = dot_product(gemm.dtype, target)
+        words = in_words(gemm, dot.channels) if dot else None
+        self.gemm, self.dot = (words, dot) if words else (gemm, None)
         self.core = core_of(target.device, gemm.dtype)
-        self.product = product_of(gemm, transposed, self.core.width)
+        self.product = product_of(self.gemm, transposed, self.core.width)
 
     def estimate_s(self, config: CpuConfig) -> float:
         if config.groups:
-            return estimate_groups_s(self.gemm, self.core, self.target, config)
+            return estimate_groups_s(self.given, self.core, self.target, config)
         return estimate_s(self.gemm, self.product, self.core, self.target, config)
 
     def across_groups(self, splits: int) -> list[CpuConfig]:
         """The configuration of cpu/groups.cl, where that may be the faster kernel."""
         if self.transposed or not groups_share_lines(self.gemm):
             return []
-        config = groups_config(self.gemm, self.core, self.target, splits)
+        config = groups_config(self.given, self.core, self.target, splits)
         return [config] if config else []
 
     def usual(self, splits: int) -> CpuConfig:
@@ -165,7 +169,10 @@ class CpuBackend(Backend[CpuConfig]):
     ) -> None:
         blocking = _Blocking(gemm, target, config.transposed)
         time_s = blocking.estimate_s(config)
-        tasks.add(gemm_node(name, gemm, blocking.product, blocking.core, config, time_s))
+        product, dot = blocking.product, blocking.dot
+        if config.groups:  # that kernel takes no words
+            product, dot = product_of(gemm, False, blocking.core.width), None
+        tasks.add(gemm_node(name, gemm, product, blocking.core, config, time_s, dot))
 
 
 BACKEND = CpuBackend()

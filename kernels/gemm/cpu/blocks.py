@@ -11,7 +11,7 @@ from graphconv.kernels.gemm.cpu.product import TILE_ROWS, Product
 from graphconv.scheduler.plan.device_info import DeviceInfo
 from graphconv.scheduler.plan.tasks import DType
 
-FOLD_SLICES = 64
+FOLD_SLICES = 20
 _MOST_LOCAL_BYTES = 512 * 1024
 _RESERVED_LOCAL_BYTES = 1024  # drivers take some for alignment and arguments
 

@@ -12,6 +12,7 @@
  * RANK, PHASES, OFFSET   as in geometry.cl: the most that any launch needs
  * LOCAL_VECTORS    the size of the local memory
  * FOLD_SLICES      slices summed before they are added to the totals
+ * SHORT_SUMS       1 if a tile's registers may sum only a few terms at a time: see sums.cl
  * READS_IN_PLACE   1 if the input needs no conversion
  * ADDS_ATOMICALLY  1 if the result is float32
  */
@@ -20,9 +21,17 @@
 #include "gemm/cpu/pack.cl"
 #include "gemm/cpu/tile.cl"
 
-OUTLINED void add_sums(local vector_t *to, local const vector_t *from, int count, bool resumes) {
-    ROLLED for (int i = 0; i < count; i++) to[i] = resumes ? to[i] + from[i] : from[i];
+#if HAS_FLIP
+/* Ends each strip with where its sums start: minus what the flipped bits will add. Outlined, it
+ * would get `strips` as a constant, which PoCL points at other memory. */
+INLINE void offset_flips(local vector_t *strips, const Block *block) {
+    ROLLED for (int j = 0; j < block->vectors; j++, strips += block->strip_stride) {
+        vector_t added = 0;
+        ROLLED for (int k = 0; k < block->depth->count; k++) added += add_product(FLIP_BITS, strips[k], 0);
+        strips[block->strip_stride - 1] = -added;
+    }
 }
+#endif
 
 /* Packs one slice of the right operand, by way of `scratch` if it must be transposed. */
 INLINE void pack_right(local vector_t *strips, local vector_t *scratch, int line_stride,
@@ -97,15 +106,18 @@ INLINE void aim_block(Block *block, const Product *product, const Item *item,
                                evenly_spaced(block->columns->offset[1] + j * WIDTH, 1);
 }
 
-/* A second level of `count` sums keeps the rounding error of millions of terms small. */
-INLINE void start_slice(Block *block, int slice, int slices, local vector_t *sums, int count) {
+/* Every FOLD_SLICES slices, the `count` sums move into the totals that follow them. */
+OUTLINED void start_slice(Block *block, int slice, int slices, local vector_t *sums, int count) {
+    local vector_t *totals = sums + count;
     block->finishes = slice == slices - 1;
     block->resumes = slice > 0;
     if (block->finishes && slice > FOLD_SLICES) {
-        add_sums(sums, sums + count, count, true);
-    } else if (!block->finishes && slice > 0 && slice % FOLD_SLICES == 0) {
-        add_sums(sums + count, sums, count, slice > FOLD_SLICES);
+        ROLLED for (int i = 0; i < count; i++) sums[i] += totals[i];
+    } else if (!block->finishes && slice == FOLD_SLICES) {
+        ROLLED for (int i = 0; i < count; i++) totals[i] = sums[i];
         block->resumes = false;
+    } else if (!block->finishes && slice > 0 && slice % FOLD_SLICES == 0) {
+        ROLLED for (int i = 0; i < count; i++) BANK(vector_t, totals[i], sums[i]);
     }
 }
 
@@ -148,10 +160,10 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
     const ProductPhase *phase = item.phase;
     const int4 origin = (int4)(phase->origin[0], phase->origin[1], phase->origin[2], 0);
     const Source left_source = {left, phase->left_offset + item.group * product.left.group_stride,
-                                product.left.size, product.size, product.left.padded};
+                                product.left.size, product.size, product.left.padded, FLIP_BITS};
     const Source right_source = {right,
                                  phase->right_offset + item.group * product.right.group_stride,
-                                 product.right.size, product.size, product.right.padded};
+                                 product.right.size, product.size, product.right.padded, 0};
     const int block_depth = product.block_depth, band_rows = product.band_rows;
     int run_ends[MAX_LANES / LEAST_MEAN_RUN];
 
@@ -186,6 +198,9 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
         if (depth.count)
             pack_right(memory, scratch, product.line_stride, &block, &right_source, &product.right,
                        &pieces);
+#if HAS_FLIP
+        offset_flips(memory, &block);
+#endif
         if (product.left.in_place) find_runs(run_ends, &depth);
         if (product.left.along_depth) cut(&pieces, &depth, 0, product.left.step);
 

@@ -15,7 +15,8 @@
 #define EACH_POSITION UNROLLED for (int m = 0; m < RUN; m++)
 #define WINDOW_CELL(tap, m, channel) windows[((tap) * RUN + (m)) * SPAN + (channel)]
 #define CHANNELS 2 /* in Product.extent */
-#define FOLD_RUNS 64
+#define FOLD_RUNS 32
+#define BLOCK_TERMS 32
 #define PADDING LONG_MIN
 
 typedef struct {
@@ -94,13 +95,22 @@ INLINE void copy_windows(local sum_t *RESTRICT windows, const Walk *RESTRICT wal
 
 INLINE void sum_windows(vector_t *sums, const Walk *walk, local const sum_t *windows,
                         local const vector_t *weights) {
+    volatile vector_t blocks[RUN]; /* there are no registers for them */
+    const bool is_long = SHORT_SUMS && walk->terms.count > BLOCK_TERMS + BLOCK_TERMS / 2;
     EACH_POSITION sums[m] = 0;
-    ROLLED for (long tap = 0; tap < walk->taps; tap++)
-    ROLLED for (long channel = 0; channel < walk->channels; channel++) {
-        const vector_t weight = *weights++;
-        EACH_POSITION
-            sums[m] = MULTIPLY_ADD(INPUT, (vector_t)WINDOW_CELL(tap, m, channel), weight, sums[m]);
+    if (is_long) EACH_POSITION blocks[m] = 0;
+    ROLLED for (long tap = 0, terms = 0; tap < walk->taps; tap++, terms += walk->channels) {
+        if (is_long && terms + walk->channels > BLOCK_TERMS) {
+            EACH_POSITION blocks[m] += sums[m], sums[m] = 0;
+            terms = 0;
+        }
+        ROLLED for (long channel = 0; channel < walk->channels; channel++) {
+            const vector_t weight = *weights++;
+            EACH_POSITION
+                sums[m] = MULTIPLY_ADD(INPUT, (vector_t)WINDOW_CELL(tap, m, channel), weight, sums[m]);
+        }
     }
+    if (is_long) EACH_POSITION sums[m] += blocks[m];
 }
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void
@@ -157,13 +167,8 @@ INLINE void add_products(local vector_t *RESTRICT sums, const Walk *walk,
     }
 }
 
-/* Moves the sums into the totals. What rounding loses stays behind, unless a total is not finite. */
 OUTLINED void fold(local vector_t *totals, local vector_t *sums, int count) {
-    ROLLED for (int i = 0; i < count; i++) {
-        const vector_t total = totals[i] + sums[i];
-        sums[i] = total - total == 0 ? sums[i] - (total - totals[i]) : 0;
-        totals[i] = total;
-    }
+    ROLLED for (int i = 0; i < count; i++) BANK(vector_t, totals[i], sums[i]);
 }
 
 kernel __attribute__((reqd_work_group_size(1, 1, 1))) void

@@ -1,5 +1,7 @@
 /* The problem as cpu/launch.py passes it, and the tables that turn its indices into addresses. */
 
+#include "common/sums.cl"
+#include "gemm/cpu/dot.cl"
 #include "gemm/geometry.cl"
 
 /* Vectors of offsets are wider than a register, which matters only to calls that stay calls. */
@@ -77,6 +79,7 @@ typedef struct {
     long offset, size; /* of the group's first element, and of the tensor */
     const int *image_size;
     bool padded;
+    int flip; /* bits to invert in each packed element: see dot.cl */
 } Source;
 
 constant int lane_numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -10,6 +10,7 @@ from graphconv.kernels.common.dtypes import FLOAT32, FLOAT64, KERNEL_NAMES, accu
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.gemm.cpu.blocks import FOLD_SLICES, Core, CpuConfig, layout_of
+from graphconv.kernels.gemm.cpu.dot import DotProduct, in_words
 from graphconv.kernels.gemm.cpu.groups import RUN, SPAN, packet_core
 from graphconv.kernels.gemm.cpu.product import (
     IMAGE,
@@ -32,10 +33,13 @@ _PRODUCT = Struct("gemm/cpu/index.cl", "Product", PHASES=MAX_PHASES)
 
 
 @cache
-def _program(name: str, core: Core, dtype: DType, result: DType, **more: int) -> Program:
+def _program(
+    name: str, core: Core, dtype: DType, result: DType, dot: DotProduct | None = None, **more: int
+) -> Program:
+    instruction = {"DOT_INSTRUCTION": f'"{dot.instruction}"'} if dot and dot.instruction else {}
     return program(
         f"gemm/cpu/{name}.cl",
-        INPUT=KERNEL_NAMES[dtype],
+        INPUT=dot.word if dot else KERNEL_NAMES[dtype],
         RESULT=KERNEL_NAMES[result],
         MASK="long" if dtype == FLOAT64 else "int",
         WIDTH=core.width,
@@ -47,8 +51,10 @@ def _program(name: str, core: Core, dtype: DType, result: DType, **more: int) ->
         RANK=MAX_RANK,
         LOCAL_VECTORS=core.local_vectors,
         FOLD_SLICES=FOLD_SLICES,
-        READS_IN_PLACE=dtype == accumulator(dtype),
+        SHORT_SUMS=dtype == FLOAT32,
+        READS_IN_PLACE=dot is not None or dtype == accumulator(dtype),
         ADDS_ATOMICALLY=result == FLOAT32,
+        **instruction,
         **more,
     )
 
@@ -97,8 +103,17 @@ def _phase_fields(gemm: Gemm, product: Product, phase: Phase) -> dict[str, Any]:
 
 
 def gemm_node(
-    name: str, gemm: Gemm, product: Product, core: Core, config: CpuConfig, estimate_s: float
+    name: str,
+    gemm: Gemm,
+    product: Product,
+    core: Core,
+    config: CpuConfig,
+    estimate_s: float,
+    dot: DotProduct | None = None,
 ) -> Node:
+    """With `dot`, the product is that of `gemm` in words."""
+    operands, dtypes = views(gemm), (gemm.dtype, gemm.result.tensor.dtype)
+    gemm = (dot and in_words(gemm, dot.channels)) or gemm
     left, right, result = product.left.view, product.right.view, product.result_view
     layout = layout_of(product, core, config.columns, config.depth, config.splits)
     row_blocks = max(ceil_div(product.rows.count, config.rows), 1)
@@ -134,11 +149,10 @@ def gemm_node(
     )
     store = update if config.atomic else write
     matrices = (
-        *(read(views(gemm)[view].tensor, views(gemm)[view].part) for view in (left, right)),
+        *(read(operands[view].tensor, operands[view].part) for view in (left, right)),
         store(gemm.result.tensor, gemm.result.part),
     )
     extras = gemm.epilogue.arguments()
-    dtypes = gemm.dtype, gemm.result.tensor.dtype
     arguments: tuple[Argument, ...]
     if config.groups:
         core = packet_core(gemm, core)
@@ -147,7 +161,7 @@ def gemm_node(
         counts = np.int32(gemm.groups), np.int32(config.groups)
         arguments = (*matrices, *(extras if gemm.gathers else ()), description, *counts)
     else:
-        code, kernel = _program("gemm", core, *dtypes), "gemm_cpu"
+        code, kernel = _program("gemm", core, *dtypes, dot), "gemm_cpu"
         arguments = (*matrices, *extras, description)
     code = gemm.epilogue.compiled_into(code, core.width)
     items = len(phases) * group_blocks * column_blocks * row_blocks * config.splits

@@ -84,13 +84,13 @@ INLINE mask_t load_piece(global const input_t *from, int step, mask_t mask) {
 }
 
 INLINE void copy_line(local vector_t *RESTRICT to, int stride, global const input_t *from,
-                      const Pieces *RESTRICT pieces, const mask_t *RESTRICT masks, int step) {
+                      const Pieces *RESTRICT pieces, const mask_t *RESTRICT masks, int step, int flip) {
     const int vectors = pieces->vectors, count = pieces->count;
     ROLLED for (long j = 0; j < vectors; j++)
-        to[j * stride] = AS_VECTOR(load_piece(from + pieces->start[j], step, masks[j]));
+        to[j * stride] = AS_VECTOR(FLIPPED(load_piece(from + pieces->start[j], step, masks[j]), flip));
     ROLLED for (int j = vectors; j < count; j++) {
         local vector_t *vector = to + pieces->vector[j] * stride;
-        *vector = AS_VECTOR(AS_MASK(*vector) | load_piece(from + pieces->start[j], step, masks[j]));
+        *vector = AS_VECTOR(AS_MASK(*vector) ^ load_piece(from + pieces->start[j], step, masks[j]));
     }
 }
 
@@ -99,11 +99,11 @@ OUTLINED void copy_line_by_element(local vector_t *to, int stride, const Source 
                                    long offset, const Pieces *pieces, const mask_t *masks) {
     ROLLED for (int piece = 0; piece < pieces->count; piece++) {
         const int j = pieces->vector[piece];
-        if (piece == j) to[j * stride] = 0;
+        if (piece == j) to[j * stride] = FLIPPED(0, source->flip);
         ROLLED for (int lane = 0; lane < WIDTH; lane++)
             if (((const MASK *)(masks + piece))[lane])
                 ((local sum_t *)(to + j * stride))[lane] =
-                    LOAD(INPUT, source->data + (offset + pieces->offset[j * WIDTH + lane]));
+                    FLIPPED(LOAD(INPUT, source->data + (offset + pieces->offset[j * WIDTH + lane])), source->flip);
     }
 }
 
@@ -128,7 +128,7 @@ OUTLINED void pack(local vector_t *to, int line_stride, int vector_stride, const
             if (from.padded) {
                 const int place = locate(lines, first + i, pieces->lanes, from.image_size);
                 if (place == OUTSIDE) {
-                    ROLLED for (int j = 0; j < pieces->vectors; j++) line[j * vector_stride] = 0;
+                    ROLLED for (int j = 0; j < pieces->vectors; j++) line[j * vector_stride] = FLIPPED(0, from.flip);
                     continue;
                 }
                 if (place == CROSSING) {
@@ -139,9 +139,9 @@ OUTLINED void pack(local vector_t *to, int line_stride, int vector_stride, const
             if (offset + pieces->low < 0 || offset + pieces->high > from.size)
                 copy_line_by_element(line, vector_stride, source, offset, pieces, masks);
             else if (pieces->step == 1)
-                copy_line(line, vector_stride, from.data + offset, pieces, masks, 1);
+                copy_line(line, vector_stride, from.data + offset, pieces, masks, 1, from.flip);
             else
-                copy_line(line, vector_stride, from.data + offset, pieces, masks, 2);
+                copy_line(line, vector_stride, from.data + offset, pieces, masks, 2, from.flip);
         }
     }
 }

@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import lru_cache
 
 from graphconv.kernels.common.divisor import ceil_div
-from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.dtypes import INT32, accumulator
 from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, View
 
 TILE_ROWS = 6
@@ -19,6 +19,7 @@ _CACHE_LINE_BYTES = 64
 _CACHED_BYTES = 256 * 1024
 _LEAST_SKIPPED_CHANNELS = 128
 _LEAST_SKIPPED_SHARE = 0.04
+_LEAST_FLIPPED_FEATURES = 128
 
 
 class Extent(IntEnum):
@@ -139,6 +140,8 @@ def _operand(gemm: Gemm, view: int, free: Index, depth: Index, width: int, left:
     in_place = left and shares_lines and gemm.dtype == accumulator(gemm.dtype)
     if view == IMAGE and gemm.padded and not gemm.gathers:
         in_place = False  # nearly every slice of positions meets the padding
+    if gemm.dtype == INT32 and gemm.features >= _LEAST_FLIPPED_FEATURES:
+        in_place = False  # flipping the words once costs less than doing so in every tile
     if in_place:
         loads, along, step = min(ways[:2])
     # Overlapping windows find most of their cells in the cache, but not 3x3 ones at stride 2.

@@ -127,17 +127,22 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
     { \
         vector_t right[TILE_VECTORS]; \
         EACH_VECTOR right[v] = (from)[v * strip_stride + (k)]; \
-        EACH_SUM tile[m][v] = MULTIPLY_ADD(INPUT, (vector_t)left(k), right[v], tile[m][v]); \
+        EACH_SUM tile[m][v] = add_product((vector_t)left(k), right[v], tile[m][v]); \
     }
+#define BLOCK_TERMS 32
+#define START_STEP(k) \
+    if (SHORT_SUMS && (k) % BLOCK_TERMS == 0 && (k)) EACH_SUM blocks[m][v] += tile[m][v], tile[m][v] = 0;
 /* `left` counts from `first`. Any other counter costs the loop a register that it does not have. */
 #define UNROLLED_STEPS(left, first, count) \
     ROLLED for (long k = 0; k != (count); k += PREFETCH_STEPS) { \
+        START_STEP((ulong)(first) + k) \
         UNROLLED for (int i = 0; i < PREFETCH_LINES; i++) \
             PREFETCH((next + LINES(first))[LINES(k) + i]); \
         UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, strips + (first), k + i) \
     }
 #define OTHER_STEPS(left) \
     ROLLED for (ulong k = unrolled; k < depth; k++) { \
+        START_STEP(k) \
         PREFETCH(next[LINES(k)]); \
         STEP(left, strips, k) \
     }
@@ -145,8 +150,8 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
 #define PACKED(k) rows->packed[m][(k) * block->packed_step]
 #define PACKED_ALONG(k) rows->packed[m][k]
 #define PACKED_ACROSS(k) rows->packed[m][(k) * WIDTH]
-#define IN_PLACE(k) LOAD(INPUT, rows->in_place[m] + offset[k])
-#define IN_RUN(k) LOAD(INPUT, run[m] + (k))
+#define IN_PLACE(k) FLIPPED((vector_t)LOAD(INPUT, rows->in_place[m] + offset[k]), FLIP_BITS)
+#define IN_RUN(k) FLIPPED((vector_t)LOAD(INPUT, run[m] + (k)), FLIP_BITS)
 
 /* `vectors` is a constant, so that the tile lives in registers. True if it was stored from them. */
 INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int vectors,
@@ -159,7 +164,9 @@ INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int v
     const long depth = rows->depth, strip_stride = block->strip_stride;
     local const vector_t *strips = block->strips + j * strip_stride;
     vector_t tile[TILE_ROWS][TILE_VECTORS];
-    EACH_SUM tile[m][v] = 0;
+    volatile vector_t blocks[TILE_ROWS][TILE_VECTORS]; /* there are no registers for them */
+    EACH_SUM tile[m][v] = HAS_FLIP && depth ? strips[(v + 1) * strip_stride - 1] : 0;
+    if (SHORT_SUMS) EACH_SUM blocks[m][v] = 0;
     const long unrolled = vectors == TILE_VECTORS ? depth & -PREFETCH_STEPS : 0;
     const size_t *next = queue->address + queue->next;
     if (!READS_IN_PLACE || rows->is_packed) {
@@ -179,6 +186,7 @@ INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int v
         OTHER_STEPS(IN_PLACE)
     }
     queue->next = min(queue->next + LINES(depth), queue->count);
+    if (SHORT_SUMS) EACH_SUM tile[m][v] += blocks[m][v];
     if (block->resumes) EACH_SUM tile[m][v] += sums[v * TILE_ROWS + m];
 
     bool whole = vectors == TILE_VECTORS && block->finishes && rows->count == TILE_ROWS;

@@ -4,6 +4,7 @@
  * Takes the parameters of geometry.cl and staged.cl, where a vector is 1 or 4 elements, and:
  *
  * ITEM_ROWS, ITEM_COLUMNS   sums per work-item, in runs of four
+ * SHORT_STEPS               if not 0, the steps after which sums start afresh: see sums.cl
  */
 
 #include "gemm/gpu/staged.cl"
@@ -17,26 +18,30 @@ typedef PASTE(ACCUMULATOR(INPUT), 4) sum4_t;
 /* Tiles are [depth][outer]. The extra run spreads transposing stores over the banks. */
 #define PITCH(X) (X##_OUTER / 4 + 1)
 
-/* vload4 and vstore4 promise no alignment, so GPU compilers split them. */
-#define is_aligned_f32 1
-#if ON_GPU && PASTE(is_aligned_, INPUT)
-#define load_four(p) (*(global const float4 *)(p))
-#else
-#define load_four(p) LOAD_VECTOR(INPUT, 4, p)
-#endif
-#if ON_GPU && PASTE(is_aligned_, RESULT)
-#define store_four(p, value) (*(global float4 *)(p) = (value))
-#else
-#define store_four(p, value) STORE_VECTOR(RESULT, 4, p, value)
-#endif
+/* Four cells in one aligned access, which vload4 and vstore4 do not promise. 16-bit cells move as
+ * words, since compilers split a vector of them. */
+#define four_f16 uint2
+#define four_bf16 uint2
+#define four_f32 float4
+#define four_f64 double4
+#define four_i8 char4
+#define four_i32 int4
+#define FOUR(T) union { PASTE(four_, T) whole; STORAGE(T) lane[4]; }
+typedef FOUR(INPUT) Fetched;
 
-INLINE sum4_t fetch(Source source, int width) {
-    sum4_t value = 0;
+/* The bits as they are: converting them now would wait for the load, ahead of the multiplies. */
+INLINE Fetched fetch(Source source, int width) {
+    Fetched bits = {0};
     if (source.present) {
-        if (width == 4) value = load_four(source.address);
-        else value.x = LOAD(INPUT, source.address);
+        if (width == 4) bits.whole = *(global const PASTE(four_, INPUT) *)source.address;
+        else bits.whole.x = *source.address;
     }
-    return value;
+    return bits;
+}
+
+INLINE sum4_t widen(Fetched bits) {
+    return (sum4_t)(DECODE(INPUT, &bits.lane[0]), DECODE(INPUT, &bits.lane[1]),
+                    DECODE(INPUT, &bits.lane[2]), DECODE(INPUT, &bits.lane[3]));
 }
 
 INLINE void stash(local sum4_t *tile, int pitch, uint outer, uint depth, sum4_t value, int width, bool along_depth) {
@@ -58,7 +63,7 @@ INLINE void stash(local sum4_t *tile, int pitch, uint outer, uint depth, sum4_t 
         values[i] = fetch(source(&geometry, &tile, &outer, &table, step, i), X##_VECTOR)
 #define STASH(X, tiles, values, step) \
     if (HAS_LOAD(X)) UNROLL for (int i = 0; i < LOADS(X); i++) \
-        stash(tiles[(step) & 1], PITCH(X), LOAD_OUTER(X, i), LOAD_DEPTH(X, i), values[i], X##_VECTOR, X##_ALONG_DEPTH)
+        stash(tiles[(step) & 1], PITCH(X), LOAD_OUTER(X, i), LOAD_DEPTH(X, i), widen(values[i]), X##_VECTOR, X##_ALONG_DEPTH)
 
 INLINE void read_runs(sum_t *values, int count, local const sum4_t *line, int spacing) {
     UNROLL for (int i = 0; i < count; i += 4) {
@@ -99,8 +104,12 @@ INLINE void store_sums(
 #define FINISHED(v) \
     (RESULT_ALONG_ROWS ? finish(g, tile, sums[(i + v) * ITEM_COLUMNS + j], offset + v, column) \
                        : finish(g, tile, sums[i * ITEM_COLUMNS + j + v], offset + v, column + v))
-            const sum4_t run = (sum4_t)(FINISHED(0), FINISHED(1), FINISHED(2), FINISHED(3));
-            store_four(tile->result + offset, run);
+            FOUR(RESULT) run;
+            UNROLL for (int v = 0; v < 4; v++) {
+                const sum_t value = FINISHED(v);
+                ENCODE(RESULT, &run.lane[v], value);
+            }
+            *(global PASTE(four_, RESULT) *)(tile->result + offset) = run.whole;
 #endif
         }
     }
@@ -124,8 +133,15 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
 
     sum_t sums[SUMS];
     DECLARE_TOTALS(SUMS);
-    sum4_t image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
+    Fetched image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
+#if SHORT_STEPS
+    sum4_t block_room[SUMS / 4], *blocks = block_room + (IN_MEMORY ? geometry.splits >> 20 : 0);
+    UNROLL for (int i = 0; i < SUMS / 4; i++) blocks[i] = 0;
+#define EACH_FOUR UNROLL for (int i = 0; i < SUMS; i += 4)
+#define FOUR_SUMS (sum4_t)(sums[i], sums[i + 1], sums[i + 2], sums[i + 3])
+#define ADD_BLOCKS EACH_FOUR { const sum4_t b = blocks[i / 4]; sums[i] += b.x, sums[i + 1] += b.y, sums[i + 2] += b.z, sums[i + 3] += b.w; }
+#endif
 
     fill_table(&table, &geometry, &tiling, &tile, 0);
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -137,8 +153,17 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
         STASH(IMAGE, image_tiles, image_values, step);
         STASH(OTHER, other_tiles, other_values, step);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (IS_LONG_SUM(tile) && step && (uint)step % BLOCK_STEPS == 0)
+        if (IS_LONG_SUM(tile) && step && (uint)step % BLOCK_STEPS == 0) {
+#if SHORT_STEPS
+            ADD_BLOCKS
+            EACH_FOUR blocks[i / 4] = 0;
+#endif
             bank_sums(sums, totals, SUMS, step == BLOCK_STEPS);
+        }
+#if SHORT_STEPS
+        if (step && (uint)step % SHORT_STEPS == 0)
+            EACH_FOUR blocks[i / 4] += FOUR_SUMS, sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
+#endif
         if (step + 1 < tile.steps) {
             refill_table(&table, &geometry, &tiling, &tile, step + 1);
             FETCH(IMAGE, image_source, image_values, step + 1);
@@ -146,6 +171,9 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
         }
         multiply_tiles(sums, image_tiles[step & 1] + row_item, other_tiles[step & 1] + column_item);
     }
+#if SHORT_STEPS
+    ADD_BLOCKS
+#endif
     if (IS_LONG_SUM(tile)) UNROLL for (int i = 0; i < SUMS; i++) sums[i] += totals[i];
     store_sums(&geometry, &tiling, &tile, sums, row_item, column_item);
 }

@@ -32,6 +32,8 @@ def _shape(tile: tuple[int, int, int], item: tuple[int, int], resident: int) -> 
     )
 
 
+_SHORT_TERMS = 32
+_IN_MEMORY = 1
 _DEFAULTS = (
     _shape((128, 64, 16), (8, 8), 3),
     _shape((64, 128, 16), (8, 8), 3),
@@ -57,7 +59,7 @@ class Portable(StagedBackend[PortableConfig]):
     config_type = PortableConfig
     result_vector = 4
     load_cost = 9
-    block_terms = 1024
+    block_terms = 768
 
     def refusal(self, gemm: Gemm, target: Target) -> str | None:
         return None
@@ -84,7 +86,12 @@ class Portable(StagedBackend[PortableConfig]):
         )
 
     def defines(self, gemm: Gemm, target: Target, config: PortableConfig) -> dict[str, int | str]:
-        return {"ITEM_ROWS": config.item_rows, "ITEM_COLUMNS": config.item_columns}
+        return {
+            "ITEM_ROWS": config.item_rows,
+            "ITEM_COLUMNS": config.item_columns,
+            "SHORT_STEPS": _SHORT_TERMS // config.depth if gemm.dtype == FLOAT32 else 0,
+            "IN_MEMORY": _IN_MEMORY,
+        }
 
     def product_cost(self, gemm: Gemm, config: PortableConfig) -> float:
         reads = 1 / config.item_rows + 1 / config.item_columns
