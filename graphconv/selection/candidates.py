@@ -30,6 +30,9 @@ _MARGIN = 0.999
 _LARGE_WORKSPACE_BYTES = 1 << 30
 _LARGE_WORKSPACE_PENALTY = 1.05
 """So that a near tie between estimates does not cost gigabytes."""
+_FREE_WORKSPACE_BYTES = 64 << 20
+_PROPORTIONATE_WORKSPACE = 8
+"""Times the operands and the result. Each doubling beyond must buy the whole time once more."""
 _PROBED_SLICES = 3
 _MOST_MODELLED_TILES = 256
 _TYPICAL_BATCHES = ((range(2, 16), 8), (range(16, 65), 32))
@@ -163,6 +166,10 @@ def _fastest(request: Request, solvers: Sequence[Solver]) -> Choice | None:
 
 
 def _price_s(choice: Choice) -> float:
+    own = sum(t.nbytes for t in choice.tasks.tensors.values() if t.role is not Role.TEMPORARY)
+    fair = max(_FREE_WORKSPACE_BYTES, _PROPORTIONATE_WORKSPACE * own)
+    if not choice.fits(fair):
+        return choice.time_s * (_LARGE_WORKSPACE_PENALTY + math.log2(choice.workspace_bytes / fair))
     return choice.time_s * (1 if choice.fits(_LARGE_WORKSPACE_BYTES) else _LARGE_WORKSPACE_PENALTY)
 
 

@@ -123,8 +123,16 @@ class Builder:
         padding: Sequence[tuple[int, int]] | None = None,
     ) -> None:
         """Add a node that copies and casts `shape` cells, with `padding` zeros around them."""
-        where = (self.tasks, self.prefix + name, shape, strided(source), strided(destination))
-        emit_copy(*where, self.target, padding=padding, kind=kind)
+        emit_copy(
+            self.tasks,
+            self.prefix + name,
+            shape,
+            source=strided(source),
+            destination=strided(destination),
+            target=self.target,
+            padding=padding,
+            kind=kind,
+        )
         self.estimate_s()
 
     def fill_result(self, conv: Convolution) -> None:

@@ -102,9 +102,14 @@ class ImplicitGemm(ImplicitGemmSolver):
         if not builder.option("direct"):
             emit_implicit_gemm(builder, conv)
             return
-        counts = (conv.batch, conv.groups, conv.channels, conv.features)
-        where = (counts, conv.windows, (conv.x, conv.y, conv.w), builder.target)
-        builder.tasks.add(weight_sum_node(builder.prefix + "weight_sum", *where))
+        node = weight_sum_node(
+            builder.prefix + "weight_sum",
+            counts=(conv.batch, conv.groups, conv.channels, conv.features),
+            windows=conv.windows,
+            views=(conv.x, conv.y, conv.w),
+            target=builder.target,
+        )
+        builder.tasks.add(node)
 
 
 class ImplicitGemmTilda(ImplicitGemmSolver):

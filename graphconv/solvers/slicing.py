@@ -69,8 +69,15 @@ def emit_sliced(builder: Builder, solver: Solver, conv: Convolution) -> None:
         share = _sums_like(scope, "dw_share", conv) if index else total
         solver.emit(scope, piece.with_views(w=share))
         if index:
-            where = (scope.tasks, scope.prefix + "accumulate", shape, strided(share))
-            emit_reduce(*where, strided(total), scope.target, Epilogue(addend=total.tensor))
+            emit_reduce(
+                scope.tasks,
+                scope.prefix + "accumulate",
+                shape,
+                source=strided(share),
+                destination=strided(total),
+                target=scope.target,
+                epilogue=Epilogue(addend=total.tensor),
+            )
     if not exact:
         builder.copy("cast_dw", "cast", shape, total, conv.w)
 

@@ -79,8 +79,9 @@ def transform_result(
     matrices: tuple[Matrix, Matrix],
 ) -> Node:
     name = _transform_name(builder, conv.labels[conv.result_role])
-    where = (name, tiles, points, matrices, builder.target)
-    node = transform_node(*where, to_points=False, epilogue=conv.epilogue)
+    node = transform_node(
+        name, tiles, points, matrices, builder.target, to_points=False, epilogue=conv.epilogue
+    )
     builder.tasks.add(node)
     return node
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
+from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.strided import memory_time_s
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.scheduler.plan.tasks import TaskGraph
@@ -52,6 +54,16 @@ class Backend(ABC, Generic[Config]):
     @abstractmethod
     def estimate_s(self, gemm: Gemm, target: Target, config: Config) -> float:
         """The time of the nodes that `emit` adds, without launches or the sum of split parts."""
+
+    def total_s(self, gemm: Gemm, target: Target, config: Config) -> float:
+        """The estimate, with the node that sums a split's parts."""
+        time_s = self.estimate_s(gemm, target, config)
+        if config.splits == 1:
+            return time_s
+        cell_bytes = config.splits * accumulator(gemm.dtype).itemsize
+        cell_bytes += gemm.result.tensor.dtype.itemsize
+        moved = gemm.groups * gemm.rows * gemm.features * cell_bytes
+        return time_s + target.launch_s + memory_time_s(moved, target, 1)
 
     @abstractmethod
     def emit(self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: Config) -> None:

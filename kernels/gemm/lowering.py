@@ -10,7 +10,7 @@ from typing import Any
 from graphconv.errors import DeviceError
 from graphconv.kernels.common.divisor import round_up
 from graphconv.kernels.common.dtypes import FLOAT32, accumulator
-from graphconv.kernels.common.strided import Strided, memory_time_s
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backend import Backend, GemmConfig
@@ -91,13 +91,7 @@ def _backend_default(
 
 
 def _total_s(gemm: Gemm, target: Target, config: GemmConfig) -> float:
-    time_s: float = BACKENDS[config.backend].estimate_s(gemm, target, config)
-    if config.splits == 1:
-        return time_s
-    cells = config.splits * gemm.groups * gemm.rows * gemm.features
-    return (
-        time_s + target.launch_s + memory_time_s(cells * accumulator(gemm.dtype).itemsize, target)
-    )
+    return BACKENDS[config.backend].total_s(gemm, target, config)
 
 
 def least_time_s(gemm: Gemm, target: Target) -> float:

@@ -14,7 +14,7 @@
 #include "epilogue/epilogue.cl"
 
 #define IN_FLIGHT (GROUP > 1 ? 4 : 1) /* taps whose loads are issued before any is used */
-#define BLOCK_ROUNDS (32 / IN_FLIGHT)
+#define BLOCK_ROUNDS (SHORT_TERMS / IN_FLIGHT)
 
 typedef struct {
     Divisor pixels; /* what the index counts: cells for col2im, positions for im2col */

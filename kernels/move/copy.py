@@ -60,12 +60,16 @@ def emit_copy(
         and not any(d.padded for d in others)
     ):
         repeats = [d for d in others if d is not columns]
-        where = (name, kind, (rows, columns), repeats, (source, destination), target)
-        if gpu_style(target) and (narrow := narrow_transpose_node(*where)):
-            tasks.add(narrow)
-            return
-        if not gpu_style(target) or min(rows.count, columns.count) >= _LEAST_GPU_SIDE:
-            tasks.add(_transpose(*where))
+        sides, views = (rows, columns), (source, destination)
+        node = None
+        if gpu_style(target):
+            node = narrow_transpose_node(name, kind, sides, repeats, views, target)
+        if not node and not (
+            gpu_style(target) and min(rows.count, columns.count) < _LEAST_GPU_SIDE
+        ):
+            node = _transpose(name, kind, sides, repeats, views, target)
+        if node:
+            tasks.add(node)
             return
     emit_elementwise(tasks, name, kind, dimensions, source, destination, target)
 

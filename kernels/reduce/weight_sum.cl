@@ -7,7 +7,6 @@
 #include "common/sums.cl"
 #include "common/windows.cl"
 
-#define BLOCK_TERMS 32
 
 typedef ACCUMULATOR(TYPE) sum_t;
 
@@ -48,7 +47,7 @@ void weight_sum(global const STORAGE(TYPE) *restrict x, global const STORAGE(TYP
     int image = item, pixel = take_digit(&image, job.pixels);
     sum_t total = 0, block = 0;
     while (image < job.batch) {
-        for (int term = 0; term < BLOCK_TERMS && image < job.batch; term++) {
+        for (int term = 0; term < SHORT_TERMS && image < job.batch; term++) {
             long x_at = image * job.x.outer, y_at = image * job.y.outer;
             bool inside = true;
             int rest = pixel;

@@ -177,6 +177,20 @@ def test_a_long_sum_of_positive_terms_stays_accurate():
     np.testing.assert_allclose(computed(BACKEND, case, target, config), expected(case), rtol=1e-6)
 
 
+@FORMS
+@LAYOUTS
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("period", [1, 3])
+def test_terms_that_repeat_are_summed_accurately(form, channels_last, transposed, period):
+    case = layer(form, channels_last, size=17, channels=100)
+    config = CpuConfig(rows=24, columns=32, depth=256, transposed=transposed)
+    for scale in (0.1, 0.3, 0.7, 0.9):
+        values = np.float32(scale * np.array([1, 1.7, 2.3][:period]))
+        case.arrays = {name: np.resize(values, a.size) for name, a in case.arrays.items()}
+        got = computed(BACKEND, case, serial.target(), config)
+        np.testing.assert_allclose(got, expected(case), rtol=1e-6)
+
+
 @pytest.mark.parametrize("batch", [2, 7])
 @pytest.mark.parametrize("channels", [128, 300])
 def test_tiles_of_padding_alone_are_left_out_safely(batch, channels):

@@ -166,3 +166,10 @@ def test_new_sizes_need_few_new_programs(target, dtype, layout, direction):
     assert max(batches.values()) <= 3, batches
     sizes = programs_per_kernel((8, size) for size in range(15, 65))
     assert max(sizes.values()) <= 10, sizes
+
+
+@pytest.mark.parametrize("device", [AVX2_CPU, H100], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(("cells", "taps"), [(110000, 100000), (33000, 30000)])
+def test_a_long_filter_takes_workspace_in_proportion_to_its_operands(device, cells, taps):
+    problem = make_problem("backward_data", 1, 1, 1, (cells,), (taps,))
+    assert choose(problem, Target(device)).workspace_bytes <= 64 << 20

@@ -4,19 +4,48 @@ import math
 from dataclasses import replace
 
 from graphconv.kernels.check.recompute_nans import MAX_TERMS, Recomputation, recompute_nans_node
+from graphconv.kernels.common.dtypes import INT8
 from graphconv.kernels.common.strided import Strided, dense
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Epilogue
-from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS
+from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.map.elementwise import emit_fill
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.chains import keeps_nan
+from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
-from graphconv.solvers.implicit_gemm import emit_implicit_gemm
+from graphconv.solvers.implicit_gemm import emit_implicit_gemm, merge_variants
+from graphconv.solvers.implicit_gemm_nhwc.arrangement import Arrangement
+from graphconv.solvers.implicit_gemm_nhwc.padded import padded_packing, with_packed_operands
+from graphconv.solvers.repack import unpack, with_staged_result
 
 _JOINED_CHANNELS = 64
 _MOST_JOINED_CHANNELS = 256
+
+
+class BlockDiagonal(Arrangement):
+    """`join` groups become one."""
+
+    parameter = "join"
+
+    def applies(self, conv: Convolution, target: Target) -> list[Variant]:
+        if conv.dtype == INT8 or not has_tensor_cores(conv.dtype, target):
+            return []
+        merges = merge_variants(conv)
+        return [{"join": count, **merge} for count in join_counts(conv) for merge in merges]
+
+    def emit(self, builder: Builder, conv: Convolution) -> None:
+        images = [role for role in conv.operand_roles if role != "w"]
+        inner, count = with_packed_operands(builder, conv, images), builder.option("join")
+        if conv.direction == "backward_weights":
+            _emit_joined(builder, inner, count)
+            return
+        packing = padded_packing(conv, conv.result_role)
+        inner = with_staged_result(builder, inner, packing)
+        _emit_joined(builder, inner, count)
+        unpack(builder, conv.labels[conv.result_role], inner.result, conv.result, packing)
 
 
 def join_counts(conv: Convolution) -> list[int]:
@@ -32,7 +61,7 @@ def join_counts(conv: Convolution) -> list[int]:
     ][:1]
 
 
-def emit_block_diagonal(builder: Builder, conv: Convolution, count: int) -> None:
+def _emit_joined(builder: Builder, conv: Convolution, count: int) -> None:
     """x and y are dense and channels-last. w is used as it lies."""
     x, y = (
         replace(view, group=count * channels * (conv.groups > count))
@@ -54,7 +83,7 @@ def emit_block_diagonal(builder: Builder, conv: Convolution, count: int) -> None
     if epilogue.chain and not keeps_nan(epilogue.chain):
         # It would hide the cells that must be computed again, so it gets a node of its own.
         plain = replace(epilogue, chain=None, frame=None)
-        emit_block_diagonal(builder, replace(conv, epilogue=plain), count)
+        _emit_joined(builder, replace(conv, epilogue=plain), count)
         builder.map_result(conv, Epilogue(chain=epilogue.chain, frame=epilogue.frame))
         return
 

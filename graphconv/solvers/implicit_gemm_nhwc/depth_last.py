@@ -2,6 +2,7 @@
 
 That is the channel in a forward, the feature in a backward_data and the batch in a weight gradient.
 Tensor cores cannot transpose TF32, so it is the one form in which the copy engine can feed them.
+A CPU's dot-product instructions need it too.
 """
 
 import math
@@ -9,12 +10,16 @@ from dataclasses import replace
 from typing import Any
 
 from graphconv.kernels.common.divisor import round_up
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import TF32_CHANNELS
+from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
+from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
-from graphconv.solvers.implicit_gemm import emit_implicit_gemm
+from graphconv.solvers.implicit_gemm import emit_implicit_gemm, merge_variants
+from graphconv.solvers.implicit_gemm_nhwc.arrangement import Arrangement, with_in_place
 from graphconv.solvers.repack import (
     Packing,
     channels_last,
@@ -25,15 +30,31 @@ from graphconv.solvers.repack import (
 )
 
 
-def can_put_depth_last(conv: Convolution) -> bool:
-    """False if padding could take a sum past the limit."""
+class DepthLast(Arrangement):
+    parameter = "depth_last"
+
+    def applies(self, conv: Convolution, target: Target) -> list[Variant]:
+        """In a forward, `Padded` makes the same copies."""
+        is_gradient = conv.direction != "forward"
+        return _settings(conv) if is_gradient and dot_product(conv.dtype, target) else []
+
+    def applies_in_tf32(self, conv: Convolution) -> list[Variant]:
+        return with_in_place(conv, _settings(conv))
+
+    def emit(self, builder: Builder, conv: Convolution) -> None:
+        _emit_depth_last(builder, conv)
+
+
+def _settings(conv: Convolution) -> list[Variant]:
+    """None if padding could take a sum past the limit."""
     terms = max(conv.channels, conv.features) * math.prod(conv.taps)
     if conv.direction == "backward_weights":
         terms = max(terms, conv.batch * math.prod(conv.positions))
-    return terms * TF32_CHANNELS <= MAX_EXTENT
+    fits = terms * TF32_CHANNELS <= MAX_EXTENT
+    return [{"depth_last": 1, **merge} for merge in merge_variants(conv) if fits]
 
 
-def emit_depth_last(builder: Builder, conv: Convolution) -> None:
+def _emit_depth_last(builder: Builder, conv: Convolution) -> None:
     if conv.direction != "backward_data" and not has_channels_last(conv, "x"):
         conv = conv.unstrided()  # so that only the cells that are read are copied
     depth = {"forward": "channels", "backward_data": "features"}.get(conv.direction, "batch")

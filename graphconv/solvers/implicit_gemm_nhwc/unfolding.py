@@ -8,20 +8,52 @@ import math
 from dataclasses import replace
 
 from graphconv.kernels.common.divisor import round_up
+from graphconv.kernels.common.dtypes import INT8
 from graphconv.kernels.common.strided import dense_strides
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS
+from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.spec import MAX_RANK, View
 from graphconv.kernels.move.unfold import MAX_WINDOW, unfold_node
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.solvers.builder import Builder
+from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.implicit_gemm import emit_implicit_gemm
+from graphconv.solvers.implicit_gemm_nhwc.arrangement import Arrangement, can_pad, with_in_place
+from graphconv.solvers.implicit_gemm_nhwc.padded import padded_packing
+from graphconv.solvers.repack import packed, unpack, with_staged_result
 
 _MOST_CHANNELS = 16
 _BLOCK = 64
 """Runs load fastest when they start and end on a multiple of this."""
+
+
+class Unfolded(Arrangement):
+    """`unfold` is the length of a line. `pad` applies to the features."""
+
+    parameter = "unfold"
+
+    def applies(self, conv: Convolution, target: Target) -> list[Variant]:
+        if conv.dtype == INT8 or not (has_tensor_cores(conv.dtype, target) and can_pad(conv)):
+            return []
+        return [{"pad": TENSOR_CORE_CHANNELS, "unfold": line} for line in line_lengths(conv)]
+
+    def applies_in_tf32(self, conv: Convolution) -> list[Variant]:
+        if conv.direction == "backward_weights" or not can_pad(conv):
+            return []
+        return with_in_place(conv, [{"unfold": line} for line in line_lengths(conv)])
+
+    def emit(self, builder: Builder, conv: Convolution) -> None:
+        label, line = conv.labels["y"], builder.option("unfold")
+        packing = padded_packing(conv, "y", builder.option("pad") or 1)
+        if conv.direction == "backward_weights":
+            _emit_lines(builder, conv.with_views(y=packed(builder, label, conv.y, packing)), line)
+            return
+        inner = conv if builder.option("in_place") else with_staged_result(builder, conv, packing)
+        _emit_lines(builder, inner, line)
+        unpack(builder, label, inner.y, conv.y, packing)
 
 
 def line_lengths(conv: Convolution) -> list[int]:
@@ -41,7 +73,7 @@ def line_lengths(conv: Convolution) -> list[int]:
     return lengths if max(matrix, conv.x.outer, conv.w.outer) <= MAX_EXTENT else []
 
 
-def emit_unfolded(builder: Builder, conv: Convolution, line: int) -> None:
+def _emit_lines(builder: Builder, conv: Convolution, line: int) -> None:
     """A forward or a backward_weights. y is used as it lies."""
     conv = _in_3d(conv)
     deep, down, across = conv.windows

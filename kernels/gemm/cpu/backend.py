@@ -112,12 +112,6 @@ def _split_counts(gemm: Gemm, target: Target) -> list[int]:
     return sorted({1, *(max(min(count, most), 1) for count in counts)})
 
 
-def _summing_s(gemm: Gemm, target: Target, splits: int) -> float:
-    """What the caller will spend on adding up the parts."""
-    part_bytes = gemm.groups * gemm.rows * gemm.features * accumulator(gemm.dtype).itemsize
-    return 0 if splits == 1 else target.launch_s + (splits + 1) * part_bytes / target.bandwidth
-
-
 class CpuBackend(Backend[CpuConfig]):
     config_type = CpuConfig
 
@@ -158,7 +152,7 @@ class CpuBackend(Backend[CpuConfig]):
             blocking = _Blocking(gemm, target, transposed)
             for splits in _split_counts(gemm, target) if workspace else [1]:
                 for config in (blocking.usual(splits), *blocking.across_groups(splits)):
-                    times[config] = blocking.estimate_s(config) + _summing_s(gemm, target, splits)
+                    times[config] = self.total_s(gemm, target, config)
         return min(times, key=times.__getitem__)
 
     def estimate_s(self, gemm: Gemm, target: Target, config: CpuConfig) -> float:

@@ -12,7 +12,7 @@
  * RANK, PHASES, OFFSET   as in geometry.cl: the most that any launch needs
  * LOCAL_VECTORS    the size of the local memory
  * FOLD_SLICES      slices summed before they are added to the totals
- * SHORT_SUMS       1 if a tile's registers may sum only a few terms at a time: see sums.cl
+ * SHORT_SUMS       1 for float32, whose sums must be short where terms repeat: see sums.cl
  * READS_IN_PLACE   1 if the input needs no conversion
  * ADDS_ATOMICALLY  1 if the result is float32
  */
@@ -30,6 +30,29 @@ INLINE void offset_flips(local vector_t *strips, const Block *block) {
         ROLLED for (int k = 0; k < block->depth->count; k++) added += add_product(FLIP_BITS, strips[k], 0);
         strips[block->strip_stride - 1] = -added;
     }
+}
+#endif
+
+#if SHORT_SUMS
+#define LEAST_REPEATS 4
+
+/* Whether some column of the packed slice keeps returning to one value, other than zero. If none
+ * does, rounding errors cancel, and short sums would cost 8% for nothing. Each value is compared
+ * with the first of its block, in all but the last eight bits. */
+INLINE bool repeats(const Block *block) {
+    const int depth = block->depth->count;
+    WIDE(int) most = 0;
+    ROLLED for (int j = 0; j < block->vectors; j++) {
+        local const WIDE(int) *strip = (local const WIDE(int) *)(block->strips + j * block->strip_stride);
+        WIDE(int) count = 0;
+        ROLLED for (int first = 0; first < depth; first += SHORT_TERMS) {
+            const WIDE(int) model = strip[first] << 1 == 0 ? INT_MAX : strip[first] >> 8;
+            const int end = min(first + SHORT_TERMS, depth);
+            _Pragma("unroll 4") for (int k = first + 1; k < end; k++) count -= strip[k] >> 8 == model;
+        }
+        most = max(most, count);
+    }
+    return any(most >= LEAST_REPEATS);
 }
 #endif
 
@@ -200,6 +223,8 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
                        &pieces);
 #if HAS_FLIP
         offset_flips(memory, &block);
+#elif SHORT_SUMS
+        block.repeats = depth.count > SHORT_TERMS && repeats(&block);
 #endif
         if (product.left.in_place) find_runs(run_ends, &depth);
         if (product.left.along_depth) cut(&pieces, &depth, 0, product.left.step);

@@ -16,7 +16,6 @@
 #define WINDOW_CELL(tap, m, channel) windows[((tap) * RUN + (m)) * SPAN + (channel)]
 #define CHANNELS 2 /* in Product.extent */
 #define FOLD_RUNS 32
-#define BLOCK_TERMS 32
 #define PADDING LONG_MIN
 
 typedef struct {
@@ -96,11 +95,11 @@ INLINE void copy_windows(local sum_t *RESTRICT windows, const Walk *RESTRICT wal
 INLINE void sum_windows(vector_t *sums, const Walk *walk, local const sum_t *windows,
                         local const vector_t *weights) {
     volatile vector_t blocks[RUN]; /* there are no registers for them */
-    const bool is_long = SHORT_SUMS && walk->terms.count > BLOCK_TERMS + BLOCK_TERMS / 2;
+    const bool is_long = SHORT_SUMS && walk->terms.count > SHORT_TERMS + SHORT_TERMS / 2;
     EACH_POSITION sums[m] = 0;
     if (is_long) EACH_POSITION blocks[m] = 0;
     ROLLED for (long tap = 0, terms = 0; tap < walk->taps; tap++, terms += walk->channels) {
-        if (is_long && terms + walk->channels > BLOCK_TERMS) {
+        if (is_long && terms + walk->channels > SHORT_TERMS) {
             EACH_POSITION blocks[m] += sums[m], sums[m] = 0;
             terms = 0;
         }

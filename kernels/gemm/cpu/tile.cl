@@ -21,6 +21,7 @@ typedef struct {
     int first_row, first_column; /* of the tables, for the bias */
     bool bias_by_row, atomic;
     bool resumes, finishes;             /* sums of earlier depths exist; none will follow */
+    bool repeats;                       /* values recur in a column of this slice: see `repeats` */
     bool contiguous[MAX_LANES / WIDTH]; /* in the result, for each vector of columns */
 } Block;
 
@@ -129,28 +130,42 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
         EACH_VECTOR right[v] = (from)[v * strip_stride + (k)]; \
         EACH_SUM tile[m][v] = add_product((vector_t)left(k), right[v], tile[m][v]); \
     }
-#define BLOCK_TERMS 32
-#define START_STEP(k) \
-    if (SHORT_SUMS && (k) % BLOCK_TERMS == 0 && (k)) EACH_SUM blocks[m][v] += tile[m][v], tile[m][v] = 0;
+/* Runs `steps` for each stretch of the depth from `first` to before `end`, which is at most
+ * `limit`. Short sums start afresh between stretches: a test in the inner loop would cost more. */
+#define EACH_STRETCH(from, to, limit, steps) \
+    ROLLED for (long first = from, end; first < to; first = end) { \
+        end = is_short ? min((long)(limit), (first & -SHORT_TERMS) + SHORT_TERMS) : limit; \
+        steps \
+        if (is_short && end % SHORT_TERMS == 0 && end != depth) \
+            EACH_SUM blocks[m][v] += tile[m][v], tile[m][v] = 0; \
+    }
 /* `left` counts from `first`. Any other counter costs the loop a register that it does not have. */
-#define UNROLLED_STEPS(left, first, count) \
-    ROLLED for (long k = 0; k != (count); k += PREFETCH_STEPS) { \
-        START_STEP((ulong)(first) + k) \
+#define UNROLLED_STEPS(left) \
+    ROLLED for (long k = 0; k != end - first; k += PREFETCH_STEPS) { \
         UNROLLED for (int i = 0; i < PREFETCH_LINES; i++) \
-            PREFETCH((next + LINES(first))[LINES(k) + i]); \
-        UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, strips + (first), k + i) \
+            PREFETCH((next + LINES((ulong)first))[LINES((ulong)k) + i]); \
+        UNROLLED for (int i = 0; i < PREFETCH_STEPS; i++) STEP(left, strips + first, k + i) \
     }
 #define OTHER_STEPS(left) \
-    ROLLED for (ulong k = unrolled; k < depth; k++) { \
-        START_STEP(k) \
+    ROLLED for (ulong k = first; k < end; k++) { \
         PREFETCH(next[LINES(k)]); \
         STEP(left, strips, k) \
     }
+#define PACKED_STEPS(left, step) \
+    local const sum_t *run[TILE_ROWS]; \
+    EACH_ROW run[m] = rows->packed[m] + first * step; \
+    UNROLLED_STEPS(left)
+#define RUN_STEPS \
+    global const input_t *run[TILE_ROWS]; \
+    EACH_ROW run[m] = rows->in_place[m] + offset[first]; \
+    UNROLLED_STEPS(IN_RUN) \
+    run_end += end == *run_end;
 /* A load from the table in every step costs about 7%, so the usual cases do without. */
 #define PACKED(k) rows->packed[m][(k) * block->packed_step]
-#define PACKED_ALONG(k) rows->packed[m][k]
-#define PACKED_ACROSS(k) rows->packed[m][(k) * WIDTH]
+#define PACKED_ALONG(k) run[m][k]
+#define PACKED_ACROSS(k) run[m][(k) * WIDTH]
 #define IN_PLACE(k) FLIPPED((vector_t)LOAD(INPUT, rows->in_place[m] + offset[k]), FLIP_BITS)
+#define IN_TABLE(k) IN_PLACE(first + (k))
 #define IN_RUN(k) FLIPPED((vector_t)LOAD(INPUT, run[m] + (k)), FLIP_BITS)
 
 /* `vectors` is a constant, so that the tile lives in registers. True if it was stored from them. */
@@ -164,29 +179,25 @@ INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int v
     const long depth = rows->depth, strip_stride = block->strip_stride;
     local const vector_t *strips = block->strips + j * strip_stride;
     vector_t tile[TILE_ROWS][TILE_VECTORS];
+    const bool is_short = SHORT_SUMS && block->repeats;
     volatile vector_t blocks[TILE_ROWS][TILE_VECTORS]; /* there are no registers for them */
     EACH_SUM tile[m][v] = HAS_FLIP && depth ? strips[(v + 1) * strip_stride - 1] : 0;
-    if (SHORT_SUMS) EACH_SUM blocks[m][v] = 0;
+    if (is_short) EACH_SUM blocks[m][v] = 0;
     const long unrolled = vectors == TILE_VECTORS ? depth & -PREFETCH_STEPS : 0;
     const size_t *next = queue->address + queue->next;
     if (!READS_IN_PLACE || rows->is_packed) {
-        if (block->packed_step == 1) UNROLLED_STEPS(PACKED_ALONG, 0, unrolled)
-        else UNROLLED_STEPS(PACKED_ACROSS, 0, unrolled)
-        OTHER_STEPS(PACKED)
+        if (block->packed_step == 1) EACH_STRETCH(0, unrolled, unrolled, PACKED_STEPS(PACKED_ALONG, 1))
+        else EACH_STRETCH(0, unrolled, unrolled, PACKED_STEPS(PACKED_ACROSS, WIDTH))
+        EACH_STRETCH(unrolled, depth, depth, OTHER_STEPS(PACKED))
     } else {
         const long *offset = block->depth->offset[0];
-        const int *end = block->run_ends;
-        if (!*end) UNROLLED_STEPS(IN_PLACE, 0, unrolled)
-        else ROLLED for (ulong first = 0; first < unrolled; first = *end++) {
-            global const input_t *run[TILE_ROWS];
-            EACH_ROW run[m] = rows->in_place[m] + offset[first];
-            const long count = *end - first;
-            UNROLLED_STEPS(IN_RUN, first, count)
-        }
-        OTHER_STEPS(IN_PLACE)
+        const int *run_end = block->run_ends;
+        if (!*run_end) EACH_STRETCH(0, unrolled, unrolled, UNROLLED_STEPS(IN_TABLE))
+        else EACH_STRETCH(0, unrolled, *run_end, RUN_STEPS)
+        EACH_STRETCH(unrolled, depth, depth, OTHER_STEPS(IN_PLACE))
     }
     queue->next = min(queue->next + LINES(depth), queue->count);
-    if (SHORT_SUMS) EACH_SUM tile[m][v] += blocks[m][v];
+    if (is_short) EACH_SUM tile[m][v] += blocks[m][v];
     if (block->resumes) EACH_SUM tile[m][v] += sums[v * TILE_ROWS + m];
 
     bool whole = vectors == TILE_VECTORS && block->finishes && rows->count == TILE_ROWS;

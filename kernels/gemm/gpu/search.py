@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, accumulator
@@ -45,11 +46,8 @@ class GpuBackend(Backend[Config]):
         return self._candidates(gemm, target, tuning=True, workspace=True)
 
     def default_config(self, gemm: Gemm, target: Target, *, workspace: bool) -> Config | None:
-        def total_s(config: Config) -> float:
-            return self.estimate_s(gemm, target, config) + _reduce_s(gemm, target, config.splits)
-
         candidates = self._candidates(gemm, target, tuning=False, workspace=workspace)
-        return min(candidates, key=total_s, default=None)
+        return min(candidates, key=partial(self.total_s, gemm, target), default=None)
 
     def _candidates(
         self, gemm: Gemm, target: Target, *, tuning: bool, workspace: bool
@@ -62,12 +60,6 @@ class GpuBackend(Backend[Config]):
                     workspace or not self.needs_workspace(config)
                 ):
                     yield config
-
-
-def _reduce_s(gemm: Gemm, target: Target, splits: int) -> float:
-    if splits == 1:
-        return 0.0
-    return target.launch_s + 1.2e-6 + result_bytes(gemm, splits) / target.bandwidth
 
 
 def result_bytes(gemm: Gemm, splits: int) -> int:
