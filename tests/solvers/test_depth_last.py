@@ -69,3 +69,23 @@ def test_the_variants_are_refused_where_they_cannot_pay():
     for device, config in ((H100, "depth_last=1"), (A100, "depth_last=1,tf32=1")):
         with pytest.raises(SolverError, match="no variant"):
             choose(problem, Target(device), solver=replace(found, config=config))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("direction", "dtype"),
+    [("forward", "int8"), ("backward_data", "bfloat16"), ("backward_weights", "bfloat16")],
+)
+def test_the_copies_give_a_cpus_dot_products_whole_words(direction, dtype, layout):
+    problem = make_problem(direction, 3, 5, 7, (6, 5), (3, 2), dtype, stride=2, layout=layout)
+    target = serial.target(backend="cpu", emulates_dot_products=True)
+    if target.device.is_gpu:
+        pytest.skip("the twins are for CPUs")
+    request, solver = make_request(problem, target, (), None), solver_named("implicit_gemm_nhwc")
+    variants = [v for v in solver.variants(request.conv, target) if v.get("depth_last")]
+    assert variants
+    for variant in variants:
+        choice = build(request, solver, SolverConfig(frozen_variant(variant)))
+        gemms = [node for node in choice.tasks.nodes.values() if node.kind == "gemm"]
+        assert all(dict(node.program.defines)["INPUT"] in ("i8x4", "bf16x2") for node in gemms)
+        assert_right(problem, choice, integer_operands(problem, np.random.default_rng(0)))

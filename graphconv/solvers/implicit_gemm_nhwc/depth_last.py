@@ -34,9 +34,7 @@ class DepthLast(Arrangement):
     parameter = "depth_last"
 
     def applies(self, conv: Convolution, target: Target) -> list[Variant]:
-        """In a forward, `Padded` makes the same copies."""
-        is_gradient = conv.direction != "forward"
-        return _settings(conv) if is_gradient and dot_product(conv.dtype, target) else []
+        return self.applies_in_tf32(conv) if dot_product(conv.dtype, target) else []
 
     def applies_in_tf32(self, conv: Convolution) -> list[Variant]:
         return with_in_place(conv, _settings(conv))

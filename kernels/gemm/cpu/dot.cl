@@ -23,8 +23,8 @@ typedef PASTE(uint, WIDTH) loose_words __attribute__((aligned(1)));
 
 #define WORD_CHANNELS PASTE(is_word_, INPUT)
 
-/* The int8 instruction takes its left bytes as unsigned, so 128 is added to each by flipping its
- * top bit. A tile's sums start from minus what that adds. */
+/* The int8 instruction takes its left bytes as unsigned, so packing adds 128 to each by flipping
+ * its top bit. A tile's sums start from minus what that adds. */
 #if WORD_CHANNELS == 4
 #define HAS_FLIP 1
 #define FLIP_BITS as_int(0x80808080u)
@@ -41,7 +41,9 @@ typedef VECTOR(ACCUMULATOR(INPUT), WIDTH) words_t;
 #define AS_WORDS(type) PASTE(as_##type, WIDTH)
 
 INLINE words_t add_product(words_t left, words_t right, words_t sums) {
-#ifdef DOT_INSTRUCTION
+#if defined(DOT_INSTRUCTION) && WIDTH == 8 /* its encoding reaches only 16 registers */
+    __asm__(DOT_INSTRUCTION " %2, %1, %0" : "+x"(sums) : "x"(left), "x"(right));
+#elif defined(DOT_INSTRUCTION)
     __asm__(DOT_INSTRUCTION " %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
 #elif WORD_CHANNELS == 2
     const PASTE(uint, WIDTH) a = AS_WORDS(uint)(left), b = AS_WORDS(uint)(right);

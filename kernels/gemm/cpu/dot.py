@@ -41,6 +41,8 @@ def dot_product(dtype: DType, target: Target) -> DotProduct | None:
     feature, instruction = _INSTRUCTIONS.get((dtype, target.device.vector_width), (None, None))
     if feature not in target.device.cpu_features:
         return None
+    if dtype == BFLOAT16 and "AMD" not in target.device.vendor:
+        return None  # Intel's takes longer than the two float32 multiply-adds that it replaces
     return _TWINS[dtype]._replace(instruction=instruction)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphconv.kernels.common.divisor import ceil_div
-from graphconv.kernels.common.dtypes import FLOAT32, FLOAT64, KERNEL_NAMES, accumulator
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT32, FLOAT64, KERNEL_NAMES, accumulator
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.gemm.cpu.blocks import FOLD_SLICES, Core, CpuConfig, layout_of
@@ -52,7 +52,7 @@ def _program(
         LOCAL_VECTORS=core.local_vectors,
         FOLD_SLICES=FOLD_SLICES,
         SHORT_SUMS=dtype == FLOAT32,
-        READS_IN_PLACE=dot is not None or dtype == accumulator(dtype),
+        READS_IN_PLACE=dtype == (BFLOAT16 if dot else accumulator(dtype)),
         ADDS_ATOMICALLY=result == FLOAT32,
         **instruction,
         **more,

@@ -19,7 +19,6 @@ _CACHE_LINE_BYTES = 64
 _CACHED_BYTES = 256 * 1024
 _LEAST_SKIPPED_CHANNELS = 128
 _LEAST_SKIPPED_SHARE = 0.04
-_LEAST_FLIPPED_FEATURES = 128
 
 
 class Extent(IntEnum):
@@ -140,8 +139,8 @@ def _operand(gemm: Gemm, view: int, free: Index, depth: Index, width: int, left:
     in_place = left and shares_lines and gemm.dtype == accumulator(gemm.dtype)
     if view == IMAGE and gemm.padded and not gemm.gathers:
         in_place = False  # nearly every slice of positions meets the padding
-    if gemm.dtype == INT32 and gemm.features >= _LEAST_FLIPPED_FEATURES:
-        in_place = False  # flipping the words once costs less than doing so in every tile
+    if gemm.dtype == INT32:
+        in_place = False  # words of int8 are changed as they are packed: see dot.cl
     if in_place:
         loads, along, step = min(ways[:2])
     # Overlapping windows find most of their cells in the cache, but not 3x3 ones at stride 2.

@@ -164,9 +164,9 @@ INLINE void store_tile(const Block *block, const TileRows *rows, int j,
 #define PACKED(k) rows->packed[m][(k) * block->packed_step]
 #define PACKED_ALONG(k) run[m][k]
 #define PACKED_ACROSS(k) run[m][(k) * WIDTH]
-#define IN_PLACE(k) FLIPPED((vector_t)LOAD(INPUT, rows->in_place[m] + offset[k]), FLIP_BITS)
+#define IN_PLACE(k) LOAD(INPUT, rows->in_place[m] + offset[k])
 #define IN_TABLE(k) IN_PLACE(first + (k))
-#define IN_RUN(k) FLIPPED((vector_t)LOAD(INPUT, run[m] + (k)), FLIP_BITS)
+#define IN_RUN(k) LOAD(INPUT, run[m] + (k))
 
 /* `vectors` is a constant, so that the tile lives in registers. True if it was stored from them. */
 INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int vectors,

@@ -4,9 +4,10 @@
  * Takes the parameters of geometry.cl and staged.cl, where a vector is 1 or 4 elements, and:
  *
  * ITEM_ROWS, ITEM_COLUMNS   sums per work-item, in runs of four
- * SHORT_STEPS               if not 0, the steps after which sums start afresh: see sums.cl
+ * SHORT_SUMS                1 to add short sums into a second set of registers: see sums.cl
  */
 
+#include "common/sums.cl"
 #include "gemm/gpu/staged.cl"
 
 typedef PASTE(ACCUMULATOR(INPUT), 4) sum4_t;
@@ -14,6 +15,8 @@ typedef PASTE(ACCUMULATOR(INPUT), 4) sum4_t;
 #define ROW_ITEMS (ROWS / ITEM_ROWS)
 #define COLUMN_ITEMS (COLUMNS / ITEM_COLUMNS)
 #define SUMS (ITEM_ROWS * ITEM_COLUMNS)
+#define EACH_SUM UNROLL for (int i = 0; i < SUMS; i++)
+#define SHORT_STEPS (SHORT_TERMS / DEPTH)
 
 /* Tiles are [depth][outer]. The extra run spreads transposing stores over the banks. */
 #define PITCH(X) (X##_OUTER / 4 + 1)
@@ -131,17 +134,10 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
     const int far = id / 2 / run % (far_items / 2) * 2 + id % 2;
     const int row_item = RESULT_ALONG_ROWS ? near : far, column_item = RESULT_ALONG_ROWS ? far : near;
 
-    sum_t sums[SUMS];
+    sum_t sums[SUMS], blocks[SUMS];
     DECLARE_TOTALS(SUMS);
     Fetched image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
-#if SHORT_STEPS
-    sum4_t block_room[SUMS / 4], *blocks = block_room + (IN_MEMORY ? geometry.splits >> 20 : 0);
-    UNROLL for (int i = 0; i < SUMS / 4; i++) blocks[i] = 0;
-#define EACH_FOUR UNROLL for (int i = 0; i < SUMS; i += 4)
-#define FOUR_SUMS (sum4_t)(sums[i], sums[i + 1], sums[i + 2], sums[i + 3])
-#define ADD_BLOCKS EACH_FOUR { const sum4_t b = blocks[i / 4]; sums[i] += b.x, sums[i + 1] += b.y, sums[i + 2] += b.z, sums[i + 3] += b.w; }
-#endif
+    EACH_SUM sums[i] = blocks[i] = 0;
 
     fill_table(&table, &geometry, &tiling, &tile, 0);
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -153,17 +149,9 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
         STASH(IMAGE, image_tiles, image_values, step);
         STASH(OTHER, other_tiles, other_values, step);
         barrier(CLK_LOCAL_MEM_FENCE);
-        if (IS_LONG_SUM(tile) && step && (uint)step % BLOCK_STEPS == 0) {
-#if SHORT_STEPS
-            ADD_BLOCKS
-            EACH_FOUR blocks[i / 4] = 0;
-#endif
-            bank_sums(sums, totals, SUMS, step == BLOCK_STEPS);
-        }
-#if SHORT_STEPS
-        if (step && (uint)step % SHORT_STEPS == 0)
-            EACH_FOUR blocks[i / 4] += FOUR_SUMS, sums[i] = sums[i + 1] = sums[i + 2] = sums[i + 3] = 0;
-#endif
+        if (SHORT_SUMS && step && (uint)step % SHORT_STEPS == 0) EACH_SUM blocks[i] += sums[i], sums[i] = 0;
+        if (IS_LONG_SUM(tile) && step && (uint)step % BLOCK_STEPS == 0)
+            bank_sums(SHORT_SUMS ? blocks : sums, totals, SUMS, step == BLOCK_STEPS);
         if (step + 1 < tile.steps) {
             refill_table(&table, &geometry, &tiling, &tile, step + 1);
             FETCH(IMAGE, image_source, image_values, step + 1);
@@ -171,9 +159,7 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
         }
         multiply_tiles(sums, image_tiles[step & 1] + row_item, other_tiles[step & 1] + column_item);
     }
-#if SHORT_STEPS
-    ADD_BLOCKS
-#endif
+    if (SHORT_SUMS) EACH_SUM sums[i] += blocks[i];
     if (IS_LONG_SUM(tile)) UNROLL for (int i = 0; i < SUMS; i++) sums[i] += totals[i];
     store_sums(&geometry, &tiling, &tile, sums, row_item, column_item);
 }

@@ -32,8 +32,6 @@ def _shape(tile: tuple[int, int, int], item: tuple[int, int], resident: int) -> 
     )
 
 
-_SHORT_TERMS = 32
-_IN_MEMORY = 1
 _DEFAULTS = (
     _shape((128, 64, 16), (8, 8), 3),
     _shape((64, 128, 16), (8, 8), 3),
@@ -54,6 +52,13 @@ _MORE = (
 )
 
 
+def _with_short_sums(shape: PortableConfig) -> PortableConfig:
+    """A second set of 64 sums leaves registers for only 256 work-items on a compute unit."""
+    if shape.item_rows * shape.item_columns < 64:
+        return shape
+    return replace(shape, resident=max(256 // shape.threads, 1))
+
+
 class Portable(StagedBackend[PortableConfig]):
     source = "gemm/gpu/portable.cl"
     config_type = PortableConfig
@@ -69,6 +74,8 @@ class Portable(StagedBackend[PortableConfig]):
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[PortableConfig]:
         shapes = _DEFAULTS + _MORE if tuning else _DEFAULTS
+        if gemm.dtype == FLOAT32:
+            return [_with_short_sums(s) for s in shapes if s.item_rows * s.item_columns <= 64]
         if accumulator(gemm.dtype).itemsize == 4:
             return shapes
         return [replace(shape, resident=max(1, shape.resident // 2)) for shape in shapes]
@@ -89,8 +96,7 @@ class Portable(StagedBackend[PortableConfig]):
         return {
             "ITEM_ROWS": config.item_rows,
             "ITEM_COLUMNS": config.item_columns,
-            "SHORT_STEPS": _SHORT_TERMS // config.depth if gemm.dtype == FLOAT32 else 0,
-            "IN_MEMORY": _IN_MEMORY,
+            "SHORT_SUMS": gemm.dtype == FLOAT32,
         }
 
     def product_cost(self, gemm: Gemm, config: PortableConfig) -> float:
