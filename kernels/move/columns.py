@@ -33,6 +33,9 @@ _GPU_TAP_CLOCKS = {"im2col": (3, 12), "col2im": (2, 4)}
 _CPU_STEPS = 256
 _CPU_STEP_S = 50e-9
 _CPU_LANE_S = 1.5e-9
+_CPU_FAR_LANE_S = 6e-9
+_MOST_NEAR_TAPS = 1024
+"""With more, a step touches more pages than a core keeps track of."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,9 @@ def _time_s(
     moved = columns.nbytes + cells * job.channels * job.image.tensor.dtype.itemsize
     in_packets = in_packets and job.channels >= width
     if group_size(target) == 1:
-        work_s = steps * _CPU_STEP_S + (0 if in_packets else columns.size * _CPU_LANE_S)
+        is_far = math.prod(w.taps for w in job.windows) > _MOST_NEAR_TAPS
+        lane_s = 0 if in_packets else _CPU_FAR_LANE_S if is_far else _CPU_LANE_S
+        work_s = steps * _CPU_STEP_S + columns.size * lane_s
         return memory_time_s(moved, target) + work_s / units
     taps = job.batch * job.groups * ceil_div(job.channels, width) * windows
     scattered = not in_packets and job.columns.axes[-1] != 1
