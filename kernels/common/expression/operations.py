@@ -166,7 +166,7 @@ OPERATIONS: dict[str, Operation] = {
     "gelu": Operation(
         1,
         lambda a: a * (_erfc(-a / math.sqrt(2)) / 2),
-        "a * (erfc(a * -M_SQRT1_2) / 2)",
+        "a * (erfc(a / -M_SQRT2) / 2)",
         single="a * normal_cdf_T(a)",
         half="a * rough_normal_cdf_T(a)",
     ),
