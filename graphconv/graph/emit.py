@@ -13,7 +13,7 @@ from graphconv.kernels.common.strided import Strided, dense, memory_time_s
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.map import operations
 from graphconv.kernels.move.copy import emit_copy
-from graphconv.kernels.reduce.pool import emit_pool
+from graphconv.kernels.reduce.pool import PoolAxis, emit_pool
 from graphconv.problem.options import channels_first, in_layout
 from graphconv.scheduler.plan.tasks import Argument, Node, Role, TaskGraph, Tensor, read, write
 from graphconv.solvers.bias_gradient import emit_bias_gradient
@@ -116,8 +116,10 @@ def _plain_template(operation: Operation, target: Target) -> TaskGraph:
         case ops.Concat(axis=axis):
             operations.emit_concat(tasks, name, inputs, axis, result, target)
         case ops.Pool(windows=windows, layout=layout, average=average):
-            inner = first.shape[-1] if layout == "NHWC" else 1
-            emit_pool(tasks, name, first, result, windows, inner, target, average=average)
+            axes = [PoolAxis(w.positions, w.taps, w.stride, 1, w.padding, w.taps) for w in windows]
+            spread = [None, *axes, None] if layout == "NHWC" else [None, None, *axes]
+            where = (tasks, name, first.shape, spread, dense(first), dense(result), target)
+            emit_pool(*where, mode="average" if average else "max", split=False)
         case ops.Transpose(to_channels_last=to_last):
             strides = operations.broadcast(first, len(result.shape)).strides
             source = Strided(first, (in_layout if to_last else channels_first)(strides, "NHWC"))

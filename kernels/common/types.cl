@@ -154,3 +154,15 @@
 #define encode_i8 store_i8
 #define decode_i32 load_i32
 #define encode_i32 store_i32
+#define decode_u8 load_u8
+#define encode_u8 store_u8
+#define decode_i16 load_i16
+#define encode_i16 store_i16
+#define decode_u16 load_u16
+#define encode_u16 store_u16
+#define decode_u32 load_u32
+#define encode_u32 store_u32
+#define decode_i64 load_i64
+#define encode_i64 store_i64
+#define decode_u64 load_u64
+#define encode_u64 store_u64

@@ -1,93 +1,238 @@
-"""Maximum and average pooling: the nodes of pool.cl."""
+"""Maximum and average pooling: the nodes of pool.cl, or of a reduction where windows are large."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
-from graphconv.kernels.common.dtypes import KERNEL_NAMES
-from graphconv.kernels.common.source import program
-from graphconv.kernels.common.strided import (
-    cpu_width,
-    group_size,
-    is_wide,
-    memory_time_s,
-    packet_width,
-)
+from graphconv.kernels.common.dtypes import BOOL, accumulator, is_float
+from graphconv.kernels.common.expression import Expression, Operand, apply, cast, value_type
+from graphconv.kernels.common.strided import Strided, cpu_width, dense_strides, gpu_style
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.geometry import struct
-from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
+from graphconv.kernels.map.launch import emit_map
+from graphconv.kernels.map.pad import emit_pad
+from graphconv.kernels.map.sweep import Sweep
+from graphconv.kernels.map.traversal import Counter, Views, coordinate, footprint, without_axes
+from graphconv.kernels.reduce.reductions import emit_reduction
+from graphconv.kernels.reduce.teams import results_like
+from graphconv.scheduler.plan.tasks import DType, Role, TaskGraph
 
+_JOB = Struct("reduce/pool.cl", "Job")
 _AXES = 3
-_JOB = np.dtype(
-    [
-        ("count", "i8"),
-        ("axis", "i4", (_AXES, 5)),
-        *((name, DIVISOR) for name in ("across", "planes", "rows", "columns")),
-        *((name, "i4") for name in ("inner", "chunk", "sharer_bits")),
-    ],
-    align=True,
-)
-_CPU_RUN = 8192
-_BUSY_ITEMS_PER_UNIT = 1024
-_LEAST_SHARED_TAPS = 32
-_TAPS_PER_SHARER = 4
+_MOST_UNROLLED_TAPS = 27
 _MOST_TAPS_PER_ITEM = 1024
-_WARP = 32
+_MOST_CELLS = 2**30
+_GPU_LANES_ACROSS = 4
+
+
+class PoolAxis(NamedTuple):
+    """Tap t of output p is cell `p * stride + t * dilation - before`.
+
+    In ceil mode the last window passes the padding, and a mean never counts those taps.
+    """
+
+    outputs: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        """The cell after the last window's last tap."""
+        return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before
+
+    def counted(self, size: int, count_padding: bool) -> tuple[int, int]:
+        return (-self.before, size + self.after) if count_padding else (0, size)
 
 
 def emit_pool(
     tasks: TaskGraph,
     name: str,
-    source: Tensor,
-    result: Tensor,
-    windows: Sequence[Window],
-    inner: int,
+    source_shape: Sequence[int],
+    axes: Sequence[PoolAxis | None],
+    source: Strided,
+    destination: Strided,
     target: Target,
     *,
-    average: bool,
+    mode: str = "max",
+    count_padding: bool = True,
+    split: bool = True,
+    kind: str | None = None,
 ) -> None:
-    """`source` is [outer, *axes, inner]. Every window must hold a cell that is not padding."""
-    dtype, group = source.dtype, group_size(target)
-    axes = [Window(1, 1)] * (_AXES - len(windows)) + list(windows)
-    planes, rows, columns = (axis.positions for axis in axes)
-    if group > 1:
-        width = packet_width(dtype.itemsize, inner)
-        chunk, across, count = 1, inner // width, result.size // width
-        sharers = _sharers(math.prod(axis.taps for axis in axes), count, inner, group, target)
-        path, defines = "gpu", {"GROUP": group, "SHARED": sharers > 1}
+    """`axes` has None for each axis that stays, and up to three others.
+
+    Very large windows use temporaries, unless `split` is false.
+    """
+    dtype, kind = source.tensor.dtype, kind or f"{mode}_pool"
+    pooled = {axis: window for axis, window in enumerate(axes) if window is not None}
+    if mode not in ("max", "average") or (mode == "average" and not is_float(dtype)):
+        raise ValueError(f"there is no {mode} pooling of {dtype}")
+    if len(pooled) > _AXES:
+        raise ValueError(f"pooling takes at most {_AXES} axes, not {len(pooled)}")
+    for axis, window in pooled.items():
+        cells = window.before + max(source_shape[axis] + window.after, window.reach)
+        if not source_shape[axis] or cells > _MOST_CELLS:
+            raise ValueError(f"an axis to pool must have 1 to {_MOST_CELLS} cells with its padding")
+    job = _Pool(source_shape, pooled, source, destination, mode == "average", count_padding, kind)
+    if not pooled or 0 in job.shape:
+        emit_map(
+            tasks, name, job.shape, Operand(0, dtype), [source], destination, target, kind=kind
+        )
+    elif job.suits_a_reduction(split):
+        _emit_reduction(tasks, name, job, target, split)
     else:
-        width, chunk, across, sharers = cpu_width(target, dtype), ceil_div(_CPU_RUN, inner), 1, 1
-        count = result.size // (inner * columns) * ceil_div(columns, chunk)
-        path, defines = "cpu", {}
-    job = struct(
-        _JOB,
-        count,
-        [(axis.size, axis.positions, axis.taps, axis.stride, axis.padding) for axis in axes],
-        *map(divisor, (across, planes, rows, ceil_div(columns, chunk))),
-        *(inner, chunk, sharers.bit_length() - 1),
-    )
-    code = program(
-        f"reduce/pool_{path}.cl",
-        TYPE=KERNEL_NAMES[dtype],
-        AVERAGE=average,
-        LOWEST="INT_MIN" if dtype.kind == "i" else "(-INFINITY)",
-        WIDTH=width,
-        WIDE=is_wide(count, target),
-        **defines,
-    )
-    kind = "average_pool" if average else "max_pool"
-    arguments, size = (read(source), write(result), job), ceil_div(count * sharers, group) * group
-    time_s = memory_time_s(source.nbytes + result.nbytes, target, 0.7)
-    tasks.add(Node(name, kind, code, "pool", arguments, (size,), (group,), time_s))
+        _emit_windows(tasks, name, job, target)
 
 
-def _sharers(taps: int, count: int, inner: int, group: int, target: Target) -> int:
-    """The work-items that share one window: a power of two."""
-    if taps < _LEAST_SHARED_TAPS:
-        return 1
-    idle = ceil_div(_BUSY_ITEMS_PER_UNIT * target.device.compute_units, count)
-    wanted = max(idle, ceil_div(taps, _MOST_TAPS_PER_ITEM), _WARP if inner == 1 else 1)
-    return 1 << (min(wanted, taps // _TAPS_PER_SHARER, group) - 1).bit_length()
+class _Pool(NamedTuple):
+    source_shape: Sequence[int]
+    windows: Mapping[int, PoolAxis]
+    source: Strided
+    destination: Strided
+    average: bool
+    count_padding: bool
+    kind: str
+
+    @property
+    def shape(self) -> list[int]:
+        sizes = enumerate(self.source_shape)
+        return [self.windows[i].outputs if i in self.windows else size for i, size in sizes]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.taps for window in self.windows.values())
+
+    @property
+    def padding(self) -> list[tuple[int, int]]:
+        """What the windows reach outside the source."""
+        return [
+            (w.before, max(w.reach - size, 0)) if (w := self.windows.get(axis)) else (0, 0)
+            for axis, size in enumerate(self.source_shape)
+        ]
+
+    def suits_a_reduction(self, split: bool) -> bool:
+        """Its teams share a window, but know no padding."""
+        is_padded = any(map(any, self.padding))
+        if self.taps > _MOST_TAPS_PER_ITEM:
+            return split or not is_padded
+        overlaps = any(w.outputs > 1 and w.stride < w.taps for w in self.windows.values())
+        return self.taps > _MOST_UNROLLED_TAPS and not is_padded and not overlaps
+
+
+def _lowest(dtype: DType) -> float:
+    return -math.inf if is_float(dtype) else 0 if dtype == BOOL else int(np.iinfo(dtype).min)
+
+
+def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> None:
+    source, shape, dtype = job.source, job.shape, job.source.tensor.dtype
+
+    def sweep_with(order: list[int], most_lanes: int = 16) -> Sweep:
+        counters = [Counter((0,) * len(shape))] * (_AXES - len(order)) + [
+            coordinate(len(shape), i, job.windows[i].stride, -job.windows[i].before) for i in order
+        ]
+        pitch = math.gcd(*(source.strides[axis] for axis in order))
+        views = Views([job.destination, without_axes(source, order)], target, counters, pitch)
+        return Sweep.over(shape, views, most_lanes=most_lanes)
+
+    order = sorted(job.windows, key=lambda axis: -abs(source.strides[axis]))
+    sweep = sweep_with(order)
+    if is_across := sweep.counter_of_lanes >= 0:
+        order.append(order.pop(sweep.counter_of_lanes - _AXES))
+        sweep = sweep_with(
+            order, _GPU_LANES_ACROSS if gpu_style(target) else cpu_width(target, dtype)
+        )
+
+    fields = [{"stride": 0, "size": 1, "taps": 1, "dilation": 1, "low": 0, "high": 1}] * _AXES
+    for axis in order:
+        window, size = job.windows[axis], job.source_shape[axis]
+        low, high = window.counted(size, job.count_padding)
+        sizes = {"size": size, "taps": window.taps, "dilation": window.dilation}
+        fields = [*fields[1:], {"stride": source.strides[axis], "low": low, "high": high, **sizes}]
+    last, unrolls = job.windows[order[-1]], job.taps <= _MOST_UNROLLED_TAPS
+    real = value_type(dtype)
+    has_max_nan = real == "float" and (target.device.compute_capability or (0, 0)) >= (8, 0)
+    lowest = "0" if real.startswith("u") else f"{real.upper()}_MIN"
+    node = sweep.node(
+        name,
+        job.kind,
+        "reduce/pool.cl",
+        _JOB(axis=fields, source_size=source.tensor.size),
+        packets=2 if job.taps * sweep.traversal.width <= 16 else 1,
+        read_bytes=footprint(job.source_shape, source),
+        defines={
+            "AVERAGE": job.average,
+            "LOWEST": "(-INFINITY)" if is_float(dtype) else lowest,
+            "REAL": real,
+            "MASK": "long" if dtype.itemsize == 8 else "int",
+            "AXES": len(order),
+            **{f"TAPS{i}": axis["taps"] * unrolls for i, axis in enumerate(fields)},
+            "STEP": last.stride * is_across,
+            "DILATION": last.dilation * is_across,
+            "HAS_MAX_NAN": has_max_nan,
+        },
+    )
+    tasks.add(node)
+
+
+def _emit_reduction(tasks: TaskGraph, name: str, job: _Pool, target: Target, split: bool) -> None:
+    """The taps become axes of an overlapping view, of a padded copy if need be."""
+    source, windows, dtype = job.source, job.windows, job.source.tensor.dtype
+    taps = [window.taps for window in windows.values()]
+    reduction, after = "mean" if job.average else "max", None
+    body: Expression = Operand(0, dtype)
+    counts: list[Strided] = []
+    if any(map(any, job.padding)):
+        sizes = [size + sum(pair) for size, pair in zip(job.source_shape, job.padding, strict=True)]
+        padded, _ = results_like(tasks, f"{name}_padded", sizes, [], source, dtype)
+        fill = 0 if job.average else _lowest(dtype)
+        emit_pad(
+            tasks, f"{name}_pad", job.source_shape, job.padding, source, padded, target, value=fill
+        )
+        source = padded
+        if job.average:
+            total = accumulator(dtype)
+            reduction, body = "sum", cast(body, total)
+            after = apply("divide", Operand(2, total), Operand(1, total))
+            counts.append(_counts(tasks, f"{name}_counts", job, total))
+    steps = [s * (windows[i].stride if i in windows else 1) for i, s in enumerate(source.strides)]
+    steps += [source.strides[axis] * window.dilation for axis, window in windows.items()]
+    counts, destination = (
+        [replace(view, strides=(*view.strides, *[0] * len(taps))) for view in views]
+        for views in (counts, [job.destination])
+    )
+    emit_reduction(
+        tasks,
+        name,
+        shape=[*job.shape, *taps],
+        axes=range(len(job.shape), len(steps)),
+        reduction=reduction,
+        expression=body,
+        operands=[replace(source, strides=tuple(steps)), *counts],
+        destination=destination[0],
+        target=target,
+        after=after,
+        split=split,
+        kind=job.kind,
+    )
+
+
+def _counts(tasks: TaskGraph, name: str, job: _Pool, dtype: DType) -> Strided:
+    """A constant with the taps that each window's mean counts."""
+    each = []
+    for axis, window in job.windows.items():
+        starts = np.arange(window.outputs) * window.stride - window.before
+        low, high = (
+            np.clip(-((starts - edge) // window.dilation), 0, window.taps)
+            for edge in window.counted(job.source_shape[axis], job.count_padding)
+        )
+        each.append(high - low)
+    table = reduce(np.multiply.outer, each).astype(dtype)
+    strides = dict(zip(job.windows, dense_strides(table.shape), strict=True))
+    tensor = tasks.tensor(name, table.shape, dtype, Role.CONSTANT, table.tobytes())
+    return Strided(tensor, tuple(strides.get(axis, 0) for axis in range(len(job.shape))))

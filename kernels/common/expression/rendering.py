@@ -22,6 +22,10 @@ from graphconv.kernels.common.source import source_text
 from graphconv.scheduler.plan.tasks import DType, Program
 
 _FLOAT64_PRAGMA = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n"
+_WIDE_VECTORS_PRAGMA = """#if defined(__clang__) && defined(__x86_64__)
+#pragma clang diagnostic ignored "-Wpsabi"
+#endif
+"""
 _INLINE = "static inline __attribute__((always_inline))"
 _PLACEHOLDER = re.compile(r"(?<![A-Za-z0-9])[TIU]\b|(?<=[a-z])N(?![A-Za-z])")
 _CALL = re.compile(r"\b(\w+)_T\(")
@@ -60,6 +64,8 @@ def render(expression: Expression, name: str, widths: tuple[int, ...] = (1,)) ->
     source = "".join(writer.function(expression, name) for writer in writers)
     if any(term.dtype == FLOAT64 for term in terms(expression)):
         source = _FLOAT64_PRAGMA + source
+    if max(widths) > 4:
+        source = _WIDE_VECTORS_PRAGMA + source
     return Function(source, tuple(operands_of(expression)), tuple(writers[0].numbers))
 
 

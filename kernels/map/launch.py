@@ -1,0 +1,43 @@
+"""An expression of strided operands, cell by cell: the nodes of map.cl."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphconv.kernels.common.expression import Expression, Operand, cast
+from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.map.sweep import Sweep
+from graphconv.kernels.map.traversal import MAX_AXES, Views, renumbered
+from graphconv.kernels.move.copy import emit_copy
+from graphconv.scheduler.plan.tasks import TaskGraph
+
+
+def emit_map(
+    tasks: TaskGraph,
+    name: str,
+    shape: Sequence[int],
+    expression: Expression,
+    operands: Sequence[Strided],
+    destination: Strided,
+    target: Target,
+    *,
+    kind: str = "map",
+) -> None:
+    """Add a node that stores `expression`, cast to the destination's type, in each cell of `shape`.
+
+    An operand may be the destination itself, but may not overlap it in any other way.
+    """
+    if 0 in shape:
+        return
+    dtype = destination.tensor.dtype
+    (body,), sources = renumbered(shape, [cast(expression, dtype)], operands)
+    views = Views([destination, *sources], target, raw=isinstance(body, Operand))
+    if views.raw:
+        inner, *others = views.axes(shape, range(len(shape)))
+        transposes = inner.strides[1] > 1 and any(axis.strides[1] == 1 for axis in others)
+        if transposes and len(others) < MAX_AXES and destination.tensor != sources[0].tensor:
+            emit_copy(tasks, name, shape, sources[0], destination, target, kind=kind)
+            return
+        body = Operand(1, np.dtype(f"u{dtype.itemsize}"))
+    tasks.add(Sweep.over(shape, views).node(name, kind, "map/map.cl", expressions={"BODY": body}))

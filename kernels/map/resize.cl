@@ -1,0 +1,130 @@
+/* destination = weighted cells of the source, by tables that resize.py makes for each axis.
+ *
+ * View 1 is the source, at index 0 of the resized axes. Counter i is the tables' row for axis i.
+ *
+ * AXES       resized axes
+ * TAPS       neighbours on each, from the one in `firsts`. With 1, cells move and have no weights
+ * BLENDS     TAPS to the power of the resized axes that the lanes do not lie along
+ * ACROSS     the resized axis that the lanes lie along, or -1
+ * WINDOWED   1 if, on that axis, a packet's taps are always among WIDTH cells in a row
+ * REAL       the type of weights, and MASK the unsigned integer of a value's size
+ */
+
+#include "map/traversal.cl"
+
+#define ROW(axis) at.of[2 + (axis)]
+#define EACH_TAP UNROLL for (int tap = 0; tap < TAPS; tap++)
+#define TABLES global const int *restrict firsts, global const REAL *restrict weights
+
+typedef struct {
+    long size[AXES], stride[AXES], rows;
+} Job;
+
+#if GROUP > 1 || WIDTH == 1
+#define READ_ROWS(type, p) (*(global const VECTOR(type, WIDTH) *)(p))
+#else
+#define READ_ROWS(type, p) PASTE(vload, WIDTH)(0, p)
+#endif
+
+typedef VECTOR(int, WIDTH) cells_t;
+
+typedef struct {
+    index_t offset;
+    REAL weight;
+} Blend;
+
+/* One choice of a tap on each axis but that of the lanes. */
+INLINE Blend blend_of(TABLES, const Job *job, Offsets at, int number) {
+    Blend blend = {at.of[1], 1};
+    UNROLL for (int axis = 0; axis < AXES; axis++) {
+        if (axis == ACROSS) continue;
+        const int tap = number % TAPS, first = firsts[AT(ROW(axis))];
+        number /= TAPS;
+        const int cell = TAPS == 1 ? first : clamp(first + tap, 0, (int)job->size[axis] - 1);
+        blend.offset += cell * (index_t)job->stride[axis];
+        if (TAPS > 1) blend.weight *= weights[AT(ROW(axis) + tap * (index_t)job->rows)];
+    }
+    return blend;
+}
+
+#if ACROSS >= 0
+
+INLINE cells_t cells_of(global const int *firsts, const Job *job, Offsets at, int tap) {
+    const cells_t first = READ_ROWS(int, firsts + AT(ROW(ACROSS)));
+    return TAPS == 1 ? first : clamp(first + tap, 0, (int)job->size[ACROSS] - 1);
+}
+
+INLINE Bits1 picked(SOURCES const Job *job, index_t offset, cells_t whole) {
+    const LANES(int) cells = {whole};
+    Bits1 bits;
+    EACH_LANE {
+        const index_t cell = offset + cells.lane[i] * (index_t)job->stride[ACROSS];
+        bits.lane[i] = FETCH_CELL(1, cell);
+    }
+    return bits;
+}
+
+#define WINDOW_START min(cells_of(firsts, job, at, 0).s0, (int)job->size[ACROSS] - WIDTH)
+#define PERMUTED(window, cells) shuffle(window, PASTE(convert_, VECTOR(MASK, WIDTH))(cells))
+
+#endif
+
+#if TAPS == 1
+
+INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at) {
+    const index_t offset = blend_of(firsts, weights, job, at, 0).offset;
+#if ACROSS < 0
+    return fetch1(view1, offset, walk->lane_stride[1]);
+#elif WINDOWED
+    const int start = WINDOW_START;
+    const Bits1 bits = {
+        PERMUTED(load_row1(view1 + offset + start), cells_of(firsts, job, at, 0) - start)};
+    return bits;
+#else
+    return picked(PASS_SOURCES job, offset, cells_of(firsts, job, at, 0));
+#endif
+}
+#define Sampled Bits1
+#define FINISHED widen1(fetched)
+
+#else
+
+#define EACH_BLEND UNROLL for (int number = 0; number < BLENDS; number++)
+#define BLENDED(total, term) EACH_BLEND { \
+    const Blend blend = blend_of(firsts, weights, job, at, number); \
+    total = number ? fma((values1)blend.weight, term, total) : blend.weight * term; \
+}
+
+INLINE values1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at) {
+    values1 total = 0;
+#if ACROSS < 0
+    BLENDED(total, widen1(fetch1(view1, blend.offset, walk->lane_stride[1])))
+#else
+#if WINDOWED
+    const int start = WINDOW_START;
+    values1 window = 0;
+    BLENDED(window, load_row1(view1 + blend.offset + start))
+#endif
+    EACH_TAP {
+        const cells_t cells = cells_of(firsts, job, at, tap);
+#if WINDOWED
+        const values1 column = PERMUTED(window, cells - start);
+#else
+        values1 column = 0;
+        BLENDED(column, widen1(picked(PASS_SOURCES job, blend.offset, cells)))
+#endif
+        const values1 weight = READ_ROWS(REAL, weights + AT(ROW(ACROSS) + tap * (index_t)job->rows));
+        total = tap ? fma(weight, column, total) : weight * column;
+    }
+#endif
+    return total;
+}
+#define Sampled values1
+#define FINISHED fetched
+
+#endif
+
+KERNEL resize(VIEW_PARAMETERS, TABLES, const Job job) {
+    const Traversal *walk = &traversal;
+    SWEEP(Sampled, sampled(PASS_SOURCES firsts, weights, walk, &job, at), FINISHED)
+}

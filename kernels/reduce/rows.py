@@ -1,0 +1,213 @@
+"""Softmax and the norms, in one kernel wherever rows are many: the nodes of rows.cl."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from graphconv.kernels.common.divisor import ceil_div
+from graphconv.kernels.common.dtypes import FLOAT64, accumulator, is_float
+from graphconv.kernels.common.expression import (
+    Expression,
+    Operand,
+    apply,
+    cast,
+    operands_of,
+    substitute,
+)
+from graphconv.kernels.common.strided import Strided, gpu_style, group_size
+from graphconv.kernels.common.structs import Struct
+from graphconv.kernels.common.target import Target
+from graphconv.kernels.map.launch import emit_map
+from graphconv.kernels.map.traversal import Views, footprint, renumbered
+from graphconv.kernels.reduce.teams import Teams, power_of_two, results_like, with_outer_axis
+from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph
+
+FORMS = ("softmax", "log_softmax", "normalize", "rms")
+_JOB = Struct("reduce/rows.cl", "Job")
+_WHOLE, _PART, _MERGE = range(3)
+_PLANES = 4
+_CPU_CACHE_BYTES = 256 * 1024
+_GPU_CACHE_BYTES = 128
+_GPU_CACHES = (1, 2, 3, 4, 6, 8)
+_GPU_LEAST_SHARERS = 8
+_GPU_LANES_ACROSS = 4
+"""With lanes along the results, each lane has statistics of its own, which take registers."""
+_NVIDIA_GROUP = 1024
+_LINE_BYTES = 128
+_CACHED_TENSOR_BYTES = 2**20
+
+
+def emit_rows(
+    tasks: TaskGraph,
+    name: str,
+    shape: Sequence[int],
+    axes: Sequence[int],
+    form: str,
+    expression: Expression,
+    operands: Sequence[Strided],
+    destination: Strided,
+    target: Target,
+    *,
+    after: Expression | None = None,
+    eps: float = 0.0,
+    split: bool = True,
+    kind: str | None = None,
+) -> None:
+    """Add the nodes that scale `expression` by its statistics over `axes` of `shape`.
+
+    "normalize" gives mean 0 and variance 1, and "rms" a mean square of 1. `after` reads that value
+    as operand `len(operands)`. The destination may not be an operand.
+
+    Few long rows take three nodes and two small temporaries, unless `split` is false.
+    """
+    dtype, own = expression.dtype, len(operands)
+    if not is_float(dtype) or not operands_of(expression):
+        raise ValueError(f"{form} needs an operand of a float type, not {dtype}")
+    if 0 in shape:
+        return
+    after = cast(after or Operand(own, dtype), destination.tensor.dtype)
+    if not isinstance(expression, Operand):
+        expression = cast(expression, accumulator(dtype))  # so that every pass rounds it alike
+    cells = math.prod(shape[axis] for axis in axes)
+    job = _Rows(shape, cells, FORMS.index(form), accumulator(dtype), eps, kind or form, target)
+    (body, finish), sources = renumbered(shape, [expression, after], operands)
+    teams = job.teams(axes, [destination, *sources])
+    summed = job.first_axes(teams, axes) if split else None
+    if summed is None:
+        tasks.add(job.node(name, teams, _WHOLE, {"BODY": body, "AFTER": finish}))
+        return
+
+    (body,), sources = renumbered(shape, [expression], operands)
+    statistics = job.emit_statistics(tasks, name, axes, summed, body, sources)
+    centre, offset, factor = (Operand(own + i, job.total) for i in range(3))
+    value = apply("subtract", cast(expression, job.total), centre)
+    value = apply("exp", value) if form == "softmax" else apply("subtract", value, offset)
+    value = value if form == "log_softmax" else apply("multiply", value, factor)
+    scaled = substitute(after, {own: cast(value, dtype)})
+    emit_map(
+        tasks, name, shape, scaled, [*operands, *statistics], destination, target, kind=job.kind
+    )
+
+
+@dataclass(frozen=True)
+class _Rows:
+    shape: Sequence[int]
+    cells: int
+    """In a row."""
+    form: int
+    total: DType
+    eps: float
+    kind: str
+    target: Target
+
+    def teams(self, axes: Sequence[int], tensors: Sequence[Strided]) -> Teams:
+        teams = Teams.over(self.shape, axes, Views(tensors, self.target))
+        if gpu_style(self.target) and not teams.along:
+            return replace(teams, width=min(teams.width, _GPU_LANES_ACROSS))
+        return teams
+
+    def first_axes(self, teams: Teams, axes: Sequence[int]) -> Sequence[int] | None:
+        """The axes that parts are summed over, or None if one kernel serves."""
+        leader, inner = teams.views.tensors[1], teams.reduced[0]
+        run_bytes = inner.length * leader.tensor.dtype.itemsize
+        is_large = footprint(self.shape, leader) > _CACHED_TENSOR_BYTES
+        if (
+            is_large
+            and len(teams.reduced) > 1
+            and inner.strides[1] == 1
+            and run_bytes < _LINE_BYTES
+        ):
+            # Groups of a few channels, which lie last: each row has only a piece of each line.
+            return [axis for axis in axes if abs(leader.strides[axis]) >= inner.length]
+        if gpu_style(self.target):
+            groups = ceil_div(teams.count * teams.sharers(), group_size(self.target))
+            is_idle = 2 * groups <= self.target.device.compute_units and not self.cache(teams)[1]
+        else:
+            is_idle = teams.count < self.target.device.compute_units or not (
+                teams.along or self.cache(teams)[1]
+            )
+        return axes if is_idle and teams.parts() > 1 else None
+
+    def cache(self, teams: Teams) -> tuple[int | None, int]:
+        """The work-items of a team if they matter, and the steps that each then keeps, or 0."""
+        packet_bytes = teams.width * self.total.itemsize
+        if not gpu_style(self.target):
+            steps = _CPU_CACHE_BYTES // packet_bytes
+            return None, steps if teams.terms <= steps else 0
+        most = teams.most_sharers(group_size(self.target), _LINE_BYTES // 2)
+        if teams.along and self.target.device.compute_capability and self.total != FLOAT64:
+            most = _NVIDIA_GROUP
+        steps = min(_GPU_CACHE_BYTES // packet_bytes, _GPU_CACHES[-1])
+        sharers = max(ceil_div(teams.terms, steps), min(teams.terms, _GPU_LEAST_SHARERS))
+        sharers = min(power_of_two(sharers), most)
+        needed = ceil_div(teams.terms, sharers)
+        return sharers, min(
+            size for size in _GPU_CACHES if size >= needed
+        ) if needed <= steps else 0
+
+    def node(
+        self,
+        name: str,
+        teams: Teams,
+        stage: int,
+        expressions: dict[str, Expression],
+        *,
+        parts: int = 1,
+        part_stride: int = 0,
+        read_plane: int = 0,
+        stored_plane: int = 0,
+    ) -> Node:
+        sharers, cache = self.cache(teams) if stage == _WHOLE else (None, 0)
+        return teams.node(
+            name,
+            self.kind,
+            "reduce/rows.cl",
+            _JOB(cells=self.cells, read_plane=read_plane, stored_plane=stored_plane),
+            self.total.type(self.eps),
+            expressions={"EXPONENTIAL": apply("exp", Operand(0, self.total)), **expressions},
+            total=self.total,
+            parts=parts,
+            part_stride=part_stride,
+            sharers=sharers,
+            defines={
+                "FORM": self.form,
+                "STAGE": stage,
+                "CACHE": cache,
+                "BATCH": cache if cache and sharers else teams.batch,
+                "LOWEST": "(-DBL_MAX)" if self.total == FLOAT64 else "(-FLT_MAX)",
+            },
+        )
+
+    def emit_statistics(
+        self,
+        tasks: TaskGraph,
+        name: str,
+        axes: Sequence[int],
+        summed: Sequence[int],
+        body: Expression,
+        sources: Sequence[Strided],
+    ) -> list[Strided]:
+        """Views of each row's centre, offset and factor."""
+        shape, leader = self.shape, sources[0]
+        scratch, size = results_like(TaskGraph(), name, shape, summed, leader, self.total)
+        parts = self.teams(summed, [scratch, *sources]).parts()
+        sums, _ = results_like(
+            tasks, f"{name}_sums", shape, summed, leader, self.total, _PLANES * parts
+        )
+        teams = self.teams(summed, [sums, *sources])
+        layout = {"parts": parts, "part_stride": size, "stored_plane": parts * size}
+        tasks.add(self.node(f"{name}_parts", teams, _PART, {"BODY": body}, **layout))
+
+        results, rows = results_like(
+            tasks, f"{name}_statistics", shape, axes, leader, self.total, 3
+        )
+        merging = replace(
+            self, shape=[parts, *(1 if i in summed else n for i, n in enumerate(shape))]
+        )
+        views = Views([with_outer_axis(results), with_outer_axis(sums, size)], self.target)
+        teams = Teams.over(merging.shape, [0, *(axis + 1 for axis in axes)], views, most_lanes=1)
+        layout = {"read_plane": parts * size, "stored_plane": rows}
+        tasks.add(
+            merging.node(f"{name}_merge", teams, _MERGE, {"BODY": Operand(1, self.total)}, **layout)
+        )
+        return [replace(results, offset=i * rows) for i in range(3)]

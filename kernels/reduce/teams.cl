@@ -1,0 +1,171 @@
+/* Teams of work-items, each of which folds the terms of one packet of results. See teams.py.
+ *
+ * The traversal's first KEPT_RANK axes number the teams, and the others number the terms.
+ * On a CPU a team is one work-item, which serves several packets in turn.
+ *
+ * TOTAL   the scalar type of what is folded, and INDEX the signed integer of its size
+ * ALONG   1 if the lanes lie along the terms, so that they too are folded; else along the results
+ * BATCH   terms whose loads are in flight together, and which are added before a total is
+ */
+
+#include "common/sums.cl"
+#include "map/traversal.cl"
+
+#define FIRST_TERM (LANE - 1) /* counts the terms before this part of a split reduction */
+
+typedef VECTOR(TOTAL, WIDTH) totals_t;
+typedef LANES(TOTAL) Totals;
+typedef VECTOR(INDEX, WIDTH) indices_t;
+#if ALONG
+typedef TOTAL folded_t;
+#else
+typedef totals_t folded_t;
+#endif
+
+typedef struct {
+    long terms, part_terms;
+    long ahead;       /* cells from a term of view 1 to one that will soon be needed */
+    int sharer_bits;  /* a team has 2^sharer_bits work-items */
+    int turns;
+} Teams;
+
+typedef struct {
+    Offsets at;
+    index_t first, end; /* the team's terms */
+    int rank, size;     /* of the work-item in its team, and of the team */
+    bool is_live;
+} Member;
+
+#if GROUP > 1
+#define EACH_TURN for (int turn = 0; turn < 1; turn++)
+#define EACH_OF_BATCH(steps) UNROLL for (int b = 0; b < BATCH; b++)
+#else
+#define EACH_TURN \
+    const int turns = min((long)teams.turns, walk->count - (long)get_global_id(0) * teams.turns); \
+    for (int turn = 0; turn < turns; turn++)
+#define EACH_OF_BATCH(steps) \
+    _Pragma("nounroll") for (int b = 0; b < min((index_t)BATCH, steps - batch); b++)
+#endif
+#define EACH_BATCH(steps) _Pragma("nounroll") for (index_t batch = 0; batch < steps; batch += BATCH)
+
+/* Neighbouring work-items must read neighbouring cells. Those with no result repeat the last. */
+INLINE Member member_of(const Traversal *walk, const Teams *teams, int turn) {
+    const int item = get_local_id(0), bits = GROUP > 1 ? teams->sharer_bits : 0;
+    const int per_group = GROUP >> bits;
+    Member member;
+    member.size = 1 << bits;
+    member.rank = GROUP == 1 ? 0 : ALONG ? item & (member.size - 1) : (item << bits) / GROUP;
+    const index_t index = GROUP == 1 ? (index_t)get_global_id(0) * teams->turns + turn
+        : (index_t)get_group_id(0) * per_group + (ALONG ? item >> bits : item & (per_group - 1));
+    member.is_live = index < (index_t)walk->count;
+    member.at = advanced(origin(walk), walk, 0, KEPT_RANK, min(index, (index_t)walk->count - 1));
+    if (!ALONG) member.at = pulled_back(member.at, walk);
+    member.first = member.at.of[FIRST_TERM];
+    member.end = min(member.first + (index_t)teams->part_terms, (index_t)teams->terms);
+    return member;
+}
+
+INLINE index_t steps_of(const Member *member, const Teams *teams) {
+    return (member->end - member->first + member->size - 1) >> (GROUP > 1 ? teams->sharer_bits : 0);
+}
+
+typedef struct {
+    Offsets at;
+    int repeats; /* the leading lanes that another step also takes */
+} Term;
+
+/* Past the end this is the last term again, so that its loads need no branch. */
+INLINE Term term_of(const Traversal *walk, const Member *member, index_t step) {
+    const index_t index = member->first + step * member->size + member->rank;
+    const bool is_past = GROUP > 1 && index >= member->end;
+    const Offsets at = advanced(member->at, walk, KEPT_RANK, RANK, is_past ? member->end - 1 : index);
+    Term term;
+    term.at = ALONG ? pulled_back(at, walk) : at;
+    term.repeats = is_past ? WIDTH : ALONG ? overhang(at, walk) : 0;
+    return term;
+}
+
+INLINE indices_t lane_numbers(void) {
+    LANES(INDEX) numbers;
+    EACH_LANE numbers.lane[i] = i;
+    return numbers.whole;
+}
+
+INLINE totals_t counted_once(totals_t values, int repeats, TOTAL neutral) {
+    if (GROUP > 1) return repeats ? (totals_t)neutral : values;
+    if (repeats) values = lane_numbers() < (indices_t)repeats ? (totals_t)neutral : values;
+    return values;
+}
+
+INLINE totals_t read_term(SOURCES const Traversal *walk, Offsets at) {
+    Fetched fetched;
+    Totals values;
+    BODY_READS(FETCH)
+    EVALUATE(BODY, values)
+    return values.whole;
+}
+
+typedef struct {
+    totals_t total, rest;
+} Sum;
+
+INLINE void accumulate(Sum *sum, totals_t batch) {
+    sum->rest += batch;
+    BANK(totals_t, sum->total, sum->rest);
+}
+
+#if GROUP > 1
+
+#define DECLARE_SHARES local folded_t shares[GROUP];
+#define EACH_DISTANCE(member) \
+    for (int distance = ALONG ? 1 : GROUP / (member)->size; \
+         distance < (ALONG ? (member)->size : GROUP); distance *= 2)
+
+/* The value of the work-item whose number differs in the bit `distance`. */
+INLINE folded_t exchanged(folded_t value, int distance, local folded_t *shares) {
+#ifdef __NV_CL_C_VERSION
+    if (distance < 32) {
+        union { folded_t whole; uint word[sizeof(folded_t) / 4]; } words = {value};
+        UNROLL for (int i = 0; i < sizeof(folded_t) / 4; i++)
+            asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;"
+                         : "+r"(words.word[i]) : "r"(distance));
+        return words.whole;
+    }
+#endif
+    barrier(CLK_LOCAL_MEM_FENCE);
+    shares[get_local_id(0)] = value;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    /* Without `volatile`, PoCL 7.1 loses the first of two exchanges in a loop. */
+    return ((volatile local folded_t *)shares)[get_local_id(0) ^ distance];
+}
+
+#else
+#define DECLARE_SHARES local folded_t *const shares = 0;
+#define EACH_DISTANCE(member) for (int distance = 0; false;)
+#define exchanged(value, distance, shares) (value)
+#endif
+
+#define HALVE(n, fold, from, to) const VECTOR(TOTAL, n) to = fold(from.lo, from.hi);
+#define fold_lanes_1(fold, v) folded_t folded = v;
+#define fold_lanes_2(fold, v) HALVE(1, fold, v, one) fold_lanes_1(fold, one)
+#define fold_lanes_4(fold, v) HALVE(2, fold, v, two) fold_lanes_2(fold, two)
+#define fold_lanes_8(fold, v) HALVE(4, fold, v, four) fold_lanes_4(fold, four)
+#define fold_lanes_16(fold, v) HALVE(8, fold, v, eight) fold_lanes_8(fold, eight)
+#if ALONG
+#define FOLD_LANES PASTE(fold_lanes_, WIDTH)
+#else
+#define FOLD_LANES fold_lanes_1
+#endif
+
+/* Defines a function that gives the whole team's fold to every member, in a fixed order. */
+#define DEFINE_FOLD(name, fold) \
+    INLINE totals_t name(totals_t values, const Member *member, local folded_t *shares) { \
+        FOLD_LANES(fold, values) \
+        EACH_DISTANCE(member) { \
+            const folded_t other = exchanged(folded, distance, shares); \
+            folded = fold(folded, other); \
+        } \
+        return (totals_t)folded; \
+    }
+
+#define ADD(a, b) ((a) + (b))

@@ -1,0 +1,103 @@
+"""The reduction kernel against NumPy."""
+
+import numpy as np
+import pytest
+
+from graphconv.kernels.common.dtypes import KERNEL_NAMES
+from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.reduce.reductions import REDUCTIONS, emit_reduction
+from graphconv.scheduler.plan.tasks import Role
+from tests.support.markers import long
+from tests.support.views import STYLES, Bench, integers, stored, target_of
+
+pytestmark = pytest.mark.parametrize("style", STYLES)
+
+
+def reference(x, axes, reduction):
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    rows = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, -1)
+    rows = rows if x.dtype.kind in "iub" else rows.astype(float)
+    with np.errstate(all="ignore"):
+        result = getattr(np, reduction)(rows, -1)
+        return result if reduction.startswith("arg") else result.astype(x.dtype)
+
+
+def reduced(target, x, axes, reduction, dtype, **options):
+    bench = Bench()
+    like = np.empty([1 if axis in axes else size for axis, size in enumerate(x.shape)], dtype)
+    views = [bench.input(x)], bench.output(like)
+    body = Operand(0, x.dtype)
+    emit_reduction(bench.tasks, "r", x.shape, axes, reduction, body, *views, target, **options)
+    return bench.run(), bench.tasks
+
+
+def check(target, x, axes, reduction, **options):
+    wanted = reference(x, axes, reduction)
+    found, tasks = reduced(target, x, axes, reduction, wanted.dtype, **options)
+    np.testing.assert_array_equal(found.astype(float), wanted.astype(float))
+    return tasks
+
+
+@pytest.mark.parametrize("reduction", ["sum", "argmax"])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((37, 49), [1]), ((130, 24), [0]), ((5, 6, 136), [0, 2]), ((3, 1), [1])]
+)
+def test_axes(style, reduction, shape, axes):
+    check(target_of(style), integers(shape), axes, reduction)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "argmin"])
+@pytest.mark.parametrize(("shape", "axes"), [((2, 2**17), [1]), ((2**14, 32), [0])])
+def test_few_long_folds_are_split_within_the_limit(style, reduction, shape, axes):
+    x = integers(shape, limit=9999 if reduction == "argmin" else 9)
+    assert len(check(target_of(style), x, axes, reduction).nodes) > 1
+    assert len(check(target_of(style), x, axes, reduction, split=False).nodes) == 1
+    tensors = check(target_of(style), x, axes, reduction, workspace_limit=600).tensors.values()
+    assert sum(tensor.nbytes for tensor in tensors if tensor.role is Role.TEMPORARY) <= 600
+
+
+@pytest.mark.parametrize("reduction", ["sum", "max", "argmax"])
+def test_values_that_are_not_finite(style, reduction):
+    x = integers((6, 49))
+    x[0], x[1, 20], x[2, [30, 7]], x[3, [3, 48]] = -np.inf, np.inf, np.nan, [np.inf, -np.inf]
+    check(target_of(style), x, [1], reduction)
+
+
+def test_a_long_sum_of_equal_cells_does_not_drift(style):
+    x = np.broadcast_to(np.full(4096, 0.1, "f4"), (1024, 4096))
+    found, _ = reduced(target_of(style), x, [0, 1], "mean", "f4", split=False)
+    assert found.item() == pytest.approx(0.1, rel=3e-7)
+
+
+def test_expressions_before_and_after(style):
+    x, y, bias, bench = integers((9, 40)), integers((40,), seed=1), integers((9, 1)), Bench()
+    operands = [bench.input(array, x.shape) for array in (bias, y, x)]
+    offset, b, a, total = (Operand(i, x.dtype) for i in range(4))
+    emit_reduction(
+        *(bench.tasks, "r", x.shape, [1], "sum", apply("multiply", a, b), operands),
+        *(bench.output(np.empty((9, 1), "f2")), target_of(style)),
+        after=apply("relu", apply("add", total, offset)),
+    )
+    np.testing.assert_array_equal(bench.run(), np.maximum(x @ y[:, None] + bias, 0))
+
+
+def test_integers_wrap_and_nothing_sums_to_zero(style):
+    check(target_of(style), integers((3, 40), "i1", limit=100), [1], "sum")
+    assert not reduced(target_of(style), np.ones((3, 0), "f4"), [1], "sum", "f4")[0].any()
+
+
+@long
+@pytest.mark.parametrize("seed", range(40))
+def test_random_views_and_types(style, seed):
+    random = np.random.default_rng(seed)
+    dtype, reduction = list(KERNEL_NAMES)[seed % 13], REDUCTIONS[seed % 7]
+    shape = random.choice([1, 2, 3, 8, 20, 33], 4)
+    axes = sorted(random.choice(4, random.integers(1, 5), replace=False).tolist())
+    x = stored(integers(shape, dtype, seed, 1 if reduction == "prod" else 3), random.permutation(4))
+    x = x[:, ::-1] if seed % 3 == 0 else x
+    target = target_of(style, **({"offset_limit": 0} if seed % 5 == 0 else {}))
+    if (dtype == "f8" and not target.device.has_float64) or (
+        reduction == "mean" and dtype.kind in "ub"
+    ):
+        reduction, x = "sum", x.astype("i4")
+    check(target, x, axes, reduction)

@@ -1,0 +1,114 @@
+"""Pools and resizing against PyTorch's and NumPy's."""
+
+import numpy as np
+import pytest
+
+from graphconv.kernels.map.resize import emit_resize
+from graphconv.kernels.map.sampling import Sampling
+from graphconv.kernels.reduce.pool import PoolAxis, emit_pool
+from tests.support.markers import long
+from tests.support.views import STYLES, Bench, integers, stored, target_of
+
+pytestmark = pytest.mark.parametrize("style", STYLES)
+FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
+
+
+def pool_reference(x, axes, mode, count_padding):
+    x, counts = x.astype(float), np.ones(x.shape)
+    for axis, window in enumerate(axes):
+        if window is not None:
+            starts = np.arange(window.outputs)[:, None] * window.stride - window.before
+            cells, size = starts + np.arange(window.taps) * window.dilation, x.shape[axis]
+            spread = (slice(None), slice(None), *[None] * (x.ndim - axis - 1))
+            inside = ((cells >= 0) & (cells < size))[spread]
+            counted = (cells < size + window.after)[spread] if count_padding else inside
+            taps = np.where(
+                inside, x.take(cells, axis, mode="clip"), -np.inf if mode == "max" else 0
+            )
+            x = taps.max(axis + 1) if mode == "max" else taps.sum(axis + 1)
+            counts = (counts.take(cells, axis, mode="clip") * counted).sum(axis + 1)
+    return x if mode == "max" else x / counts
+
+
+def check_pool(target, x, order, axes, mode, count_padding=True, tolerance=0, **options):
+    wanted, bench = pool_reference(x, axes, mode, count_padding).astype(x.dtype), Bench()
+    views = bench.input(stored(x, order)), bench.output(stored(wanted, order))
+    options |= {"mode": mode, "count_padding": count_padding}
+    emit_pool(bench.tasks, "pool", x.shape, axes, *views, target, **options)
+    np.testing.assert_allclose(bench.run(), wanted, tolerance, 0)
+
+
+@pytest.mark.parametrize(("order", "mode"), [(FIRST, "max"), (LAST, "average")])
+def test_padded_windows_in_ceil_mode(style, order, mode):
+    x = integers((2, 8, 8, 39))
+    x[0, 0, 3, 3], x[1, 2, 0, 0] = np.nan, -np.inf
+    axes = [None, None, PoolAxis(5, 3, 2, 1, 1, 1), PoolAxis(20, 3, 2, 1, 1, 0)]
+    check_pool(target_of(style), x, order, axes, mode)
+
+
+def test_the_mean_of_a_huge_window_does_not_drift(style):
+    x, bench = np.full(4096, 0.1, "f4"), Bench()
+    views = bench.input(x, (4096, 4096)), bench.output(np.empty((1, 1), "f4"))
+    axes = [PoolAxis(1, 4096)] * 2
+    emit_pool(bench.tasks, "pool", (4096, 4096), axes, *views, target_of(style), mode="average")
+    assert bench.run().item() == pytest.approx(0.1, rel=1e-6)
+
+
+@long
+@pytest.mark.parametrize("seed", range(36))
+def test_random_pools(style, seed):
+    random = np.random.default_rng(seed)
+    mode, rank = ("max", "average")[seed % 2], 1 + seed % 3
+    dtype = random.choice(["f4", "f2", "i1", "u8"] if mode == "max" else ["f4", "f2", "f8"])
+    sizes, axes = [], []
+    for _ in range(rank):
+        taps = random.choice([1, 2, 3, 7, 35 if rank < 3 else 3])
+        stride, dilation = random.integers(1, 4), random.choice([1, 1, 2])
+        before, after = random.integers(0, taps // 2 + 1, 2) * (seed % 5 > 0)
+        outputs = random.choice([1, 4, 9, 20 if rank < 3 else 2])
+        axes.append(PoolAxis(*map(int, (outputs, taps, stride, dilation, before, after))))
+        sizes.append(max(axes[-1].reach - after, dilation * 2))
+    x = np.abs(integers((2, random.choice([1, 3, 16]), *sizes))).astype(dtype)
+    order = (0, *range(2, rank + 2), 1) if random.random() < 0.5 else range(rank + 2)
+    options = {"count_padding": seed % 4 == 1, "split": seed % 7 > 0}
+    check_pool(target_of(style), x, tuple(order), [None, None, *axes], mode, **options)
+
+
+def check_resize(style, order, mode, size, corners=None, dtype="f4"):
+    torch = pytest.importorskip("torch")
+    x, bench = integers((2, 8, 5, 13), dtype), Bench()
+    name = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}[mode]
+    wanted = torch.nn.functional.interpolate(
+        torch.tensor(x.astype(float)), size, mode=name, align_corners=corners
+    ).numpy()
+    coordinates = (
+        "asymmetric" if mode == "nearest" else "align_corners" if corners else "half_pixel"
+    )
+    axes = [None, None, *(Sampling(*pair, coordinates) for pair in zip((5, 13), size, strict=True))]
+    views = bench.input(stored(x, order)), bench.output(stored(wanted.astype(dtype), order))
+    emit_resize(bench.tasks, "resize", x.shape, axes, *views, target_of(style), mode=mode)
+    tolerance = 0 if mode == "nearest" else 20 * np.finfo(dtype).eps
+    np.testing.assert_allclose(bench.run(), wanted, 0, tolerance)
+
+
+@pytest.mark.parametrize(("order", "mode"), [(FIRST, "linear"), (LAST, "nearest")])
+def test_enlarging(style, order, mode):
+    check_resize(style, order, mode, (11, 28))
+
+
+@long
+@pytest.mark.parametrize("order", [FIRST, LAST])
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("nearest", (3, 9)),
+        ("nearest", (10, 26), None, "f2"),
+        ("linear", (1, 8), True),
+        ("linear", (9, 13), False, "f2"),
+        ("linear", (7, 40), True, "f8"),
+        ("cubic", (7, 36), False),
+        ("cubic", (2, 1), True),
+    ],
+)
+def test_other_sizes_and_modes(style, order, case):
+    check_resize(style, order, *case)

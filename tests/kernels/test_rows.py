@@ -1,0 +1,95 @@
+"""Softmax and the norms against float64."""
+
+import numpy as np
+import pytest
+
+from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.reduce.rows import FORMS, emit_rows
+from tests.support.markers import long
+from tests.support.views import STYLES, Bench, stored, target_of
+
+pytestmark = pytest.mark.parametrize("style", STYLES)
+EPS = 1e-5
+TOLERANCE = {2: 1e-3, 4: 1.5e-6, 8: 1e-13}
+
+
+def reference(x, axes, form):
+    x = x.astype(np.longdouble)
+    with np.errstate(all="ignore"):
+        if form.endswith("softmax"):
+            x = x - x.max(axes, keepdims=True)
+            logarithm = x - np.log(np.exp(x).sum(axes, keepdims=True))
+            return np.exp(logarithm) if form == "softmax" else logarithm
+        x = x - x.mean(axes, keepdims=True) * (form == "normalize")
+        return x / np.sqrt((x * x).mean(axes, keepdims=True) + EPS)
+
+
+def data(shape, dtype="f4", mean=1e4):
+    return (np.random.default_rng(0).standard_normal(shape) + mean).astype(dtype)
+
+
+def check(target, x, axes, form, **options):
+    """Returns the number of nodes."""
+    bench = Bench()
+    views = [bench.input(x)], bench.output(np.empty_like(x))
+    body = Operand(0, x.dtype)
+    emit_rows(bench.tasks, "r", x.shape, axes, form, body, *views, target, eps=EPS, **options)
+    relative = TOLERANCE[x.itemsize]
+    absolute = relative if form != "softmax" else float(np.finfo(x.dtype).smallest_subnormal)
+    wanted = reference(x, axes, form).astype(float)
+    np.testing.assert_allclose(bench.run().astype(float), wanted, relative, absolute)
+    return len(bench.tasks.nodes)
+
+
+@pytest.mark.parametrize(
+    ("form", "shape", "axes"), [("softmax", (9, 49), (1,)), ("normalize", (2, 20, 24), (1,))]
+)
+def test_rows_with_a_large_mean(style, form, shape, axes):
+    assert check(target_of(style), data(shape), axes, form) == 1
+
+
+def test_masked_and_spoilt_rows(style):
+    x = data((9, 49), mean=0)
+    x[0], x[1, :40], x[2, 48], x[3, 5] = -np.inf, -np.inf, np.nan, np.inf
+    check(target_of(style), x, (1,), "softmax")
+
+
+def test_groups_with_channels_last(style):
+    x = stored(data((1, 4, 10, 83, 81)), (0, 3, 4, 1, 2))
+    x[0, 1, 0, 0, 0], x[0, 2, 3] = 11_000, 9_990
+    assert check(target_of(style), x, (2, 3, 4), "normalize") == 3
+
+
+@long
+def test_a_sum_before_and_a_scale_after(style):
+    x, y, scale, bench = data((5, 96), "f2", 0), data((96,), "f2", 3), data((96,), "f2", 1), Bench()
+    operands = [bench.input(array, x.shape) for array in (scale, y, x)]
+    factor, b, a, normalised = (Operand(i, x.dtype) for i in range(4))
+    emit_rows(
+        *(bench.tasks, "r", x.shape, [1], "normalize", apply("add", a, b), operands),
+        *(bench.output(np.empty(x.shape, "f4")), target_of(style)),
+        after=apply("multiply", normalised, factor),
+        eps=EPS,
+    )
+    wanted = (reference(x + y, (1,), "normalize") * scale).astype(float)
+    np.testing.assert_allclose(bench.run(), wanted, 1e-3, 1e-6)
+
+
+@long
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype", "split"),
+    [
+        ((1, 300_001), (1,), "f4", True),
+        ((1, 300_001), (1,), "f4", False),
+        ((20_000, 8), (0,), "f4", True),
+        ((70, 768), (1,), "f2", True),
+        ((3, 5, 2, 7), (1, 3), "f8", True),
+        ((4, 1), (1,), "f4", True),
+    ],
+)
+def test_long_short_and_scattered_rows(style, form, shape, axes, dtype, split):
+    x = data(shape, dtype, 100)
+    if form == "softmax" and x.size > 100_000:
+        x.reshape(-1)[: x.size // 2] = -np.inf
+    check(target_of(style), x, axes, form, split=split)
