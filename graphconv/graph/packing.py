@@ -60,7 +60,7 @@ def _in_panels(gemm: Gemm) -> Gemm:
         gemm,
         groups=panels,
         features=_PANEL_FEATURES,
-        image=replace(gemm.image, group=0),
-        filter=replace(gemm.filter, group=_PANEL_FEATURES * gemm.filter.outer),
-        grid=replace(gemm.grid, group=_PANEL_FEATURES * gemm.grid.channel),
+        image=gemm.image.restrided(group=0),
+        filter=gemm.filter.restrided(group=_PANEL_FEATURES * gemm.filter.outer),
+        grid=gemm.grid.restrided(group=_PANEL_FEATURES * gemm.grid.channel),
     )

@@ -7,20 +7,21 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from graphconv.kernels.common.dtypes import FLOAT32
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Epilogue
 from graphconv.kernels.gemm import lowering
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.lowering import GemmPolicy, strided
+from graphconv.kernels.gemm.lowering import GemmPolicy
 from graphconv.kernels.gemm.simplify import simplified
-from graphconv.kernels.gemm.spec import Gemm, View
+from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.map.elementwise import emit_fill
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph, Tensor
 from graphconv.solvers.config import SolverConfig
 from graphconv.solvers.convolution import Convolution
 
-Copies: TypeAlias = dict[Hashable, View]
+Copies: TypeAlias = dict[Hashable, Strided]
 """The rearranged copies that slices share, by what they were made from and how."""
 
 
@@ -74,7 +75,7 @@ class Builder:
 
     def temporary_view(
         self, name: str, shape: Sequence[int], order: Sequence[int], dtype: DType
-    ) -> View:
+    ) -> Strided:
         """A dense view of `shape`, whose indices lie in memory in `order`, outermost first."""
         strides, size = [0] * len(shape), 1
         for index in reversed(order):
@@ -82,7 +83,7 @@ class Builder:
         stored = tuple(shape[index] for index in order if index != 1 or shape[1] > 1)
         outer, group, channel, *axes = strides
         tensor = self.temporary(name, stored, dtype)
-        return View(tensor, outer, group if shape[1] > 1 else 0, channel, tuple(axes))
+        return Strided(tensor, (outer, group if shape[1] > 1 else 0, channel, *axes))
 
     def gemm(self, name: str, gemm: Gemm) -> None:
         """Add a `gemm` node, and whatever its configuration needs around it."""
@@ -118,8 +119,8 @@ class Builder:
         name: str,
         kind: str,
         shape: Sequence[int],
-        source: View,
-        destination: View,
+        source: Strided,
+        destination: Strided,
         padding: Sequence[tuple[int, int]] | None = None,
     ) -> None:
         """Add a node that copies and casts `shape` cells, with `padding` zeros around them."""
@@ -127,8 +128,8 @@ class Builder:
             self.tasks,
             self.prefix + name,
             shape,
-            source=strided(source),
-            destination=strided(destination),
+            source=source,
+            destination=destination,
             target=self.target,
             padding=padding,
             kind=kind,
@@ -138,13 +139,13 @@ class Builder:
     def fill_result(self, conv: Convolution) -> None:
         """Add a `set_zero` node that gives the whole result the value of an empty sum."""
         name, shape = self.prefix + "set_zero", conv.shape(conv.result_role)
-        emit_fill(self.tasks, name, shape, strided(conv.result), self.target, conv.epilogue)
+        emit_fill(self.tasks, name, shape, conv.result, self.target, conv.epilogue)
 
     def map_result(self, conv: Convolution, epilogue: Epilogue) -> None:
         """Add a node that applies `epilogue`, which has no addend, to the result in place."""
         name, shape = self.prefix + "epilogue", conv.shape(conv.result_role)
         in_place = replace(epilogue, addend=conv.result.tensor)
-        emit_fill(self.tasks, name, shape, strided(conv.result), self.target, in_place, kind="map")
+        emit_fill(self.tasks, name, shape, conv.result, self.target, in_place, kind="map")
 
     def expect(self, time_s: float) -> None:
         """Raise TooSlowError now, if nodes that take at least `time_s` would pass the budget."""

@@ -9,8 +9,6 @@ from graphconv.kernels.common.expression import Operand, apply, substitute
 from graphconv.kernels.common.strided import Strided, dense_strides
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import NO_EPILOGUE, Chain, Epilogue, Frame
-from graphconv.kernels.gemm.lowering import strided
-from graphconv.kernels.gemm.spec import View
 from graphconv.problem.options import Shape, channels_first
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType, Tensor
@@ -35,9 +33,9 @@ class Convolution:
     features: int
     """k, in one group."""
     windows: tuple[Window, ...]
-    x: View
-    w: View
-    y: View
+    x: Strided
+    w: Strided
+    y: Strided
     labels: Mapping[str, str]
     """What the user calls "x", "w" and "y", for naming nodes."""
     epilogue: Epilogue = NO_EPILOGUE
@@ -57,7 +55,7 @@ class Convolution:
         return [role for role in "xyw" if role != self.result_role]
 
     @cached_property
-    def result(self) -> View:
+    def result(self) -> Strided:
         """Its tensor has the operands' type or their accumulator's."""
         return self.view(self.result_role)
 
@@ -78,7 +76,7 @@ class Convolution:
     def taps(self) -> Shape:
         return tuple(window.taps for window in self.windows)
 
-    def view(self, role: str) -> View:
+    def view(self, role: str) -> Strided:
         return {"x": self.x, "w": self.w, "y": self.y}[role]
 
     def shape(self, role: str) -> Shape:
@@ -92,7 +90,7 @@ class Convolution:
     def size(self, role: str) -> int:
         return math.prod(self.shape(role))
 
-    def with_views(self, **views: View) -> "Convolution":
+    def with_views(self, **views: Strided) -> "Convolution":
         x, w, y = (views.get(role) or self.view(role) for role in "xwy")
         return replace(self, x=x, w=w, y=y)
 
@@ -101,13 +99,13 @@ class Convolution:
         windows = [Window(w.positions, w.positions) if w.is_pointwise else w for w in self.windows]
         steps = (window.stride if window.is_pointwise else 1 for window in self.windows)
         axes = tuple(stride * step for stride, step in zip(self.x.axes, steps, strict=True))
-        return replace(self, windows=tuple(windows), x=replace(self.x, axes=axes))
+        return replace(self, windows=tuple(windows), x=self.x.restrided(axes=axes))
 
     def batch_slice(self, index: int, images: int) -> "Convolution":
         """The `index`th run of `images` images. The last may be shorter."""
         first = index * images
 
-        def cut(view: View) -> View:
+        def cut(view: Strided) -> Strided:
             part = (*view.part, ("slice", index)) if view is self.result else view.part
             return replace(view, offset=view.offset + first * view.outer, part=part)
 
@@ -136,12 +134,11 @@ def convolution_of(
         group = shape[0] // groups * outer if role == "w" else shape[1] // groups * channel
         return replace(view, strides=(outer, group if groups > 1 else 0, channel, *axes))
 
-    def view(role: str) -> View:
+    def view(role: str) -> Strided:
         found = tensors[labels[role]]
         if isinstance(found, Tensor):
             found = Strided(found, dense_strides(given[role]))
-        outer, group, channel, *axes = indexed(found, role).strides
-        return View(found.tensor, outer, group, channel, tuple(axes), found.offset, found.part)
+        return indexed(found, role)
 
     x, y = "yx" if problem.transposed else "xy"
     windows = map(
@@ -173,5 +170,5 @@ def convolution_of(
     activated = apply(problem.activation, result) if problem.activation else result
     operands = tuple(indexed(operand, problem.result[0][-1]) for operand in chain.operands)
     chain = Chain(substitute(chain.expression, {0: activated}), operands)
-    frame = Frame(conv.shape(conv.result_role), strided(conv.result).strides, conv.result.offset)
+    frame = Frame(conv.shape(conv.result_role), conv.result.strides, conv.result.offset)
     return replace(conv, epilogue=epilogue_of(chain, frame, bias))

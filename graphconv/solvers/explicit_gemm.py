@@ -11,7 +11,6 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
-from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.move.columns import Columns, col2im_node, im2col_node
 from graphconv.kernels.move.zero_insertion import MAX_CELLS, zero_insertion_node
 from graphconv.scheduler.plan.tasks import DType
@@ -55,9 +54,9 @@ def _with_columns(
         channels=terms,
         windows=tuple(Window(positions, positions) for positions in conv.positions),
         x=view,
-        w=View(w.tensor, w.outer, w.group, 1, (0,) * conv.rank, w.offset, w.part),
+        w=w.restrided(channel=1, axes=(0,) * conv.rank),
     )
-    by_channel = replace(view, channel=view.channel * w.channel)
+    by_channel = view.restrided(channel=view.channel * w.channel)
     taps = tuple(view.channel * stride for stride in w.axes)
     sizes = (conv.batch, conv.groups, conv.channels, conv.windows)
     return product, Columns(*sizes, conv.x, by_channel, taps)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
+from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.solvers.convolution import Convolution
 
 
@@ -98,8 +98,8 @@ def tiles_gemm(conv: Convolution, tiles: Sequence[Tile], index: int | None) -> G
         ),
         phases=tuple(map(phase, tiles)),
         image=conv.y,
-        filter=View(w.tensor, w.channel, w.group, w.outer, tap_strides, w.offset, w.part),
-        grid=replace(x, axes=cell_strides, part=part),
+        filter=w.restrided(outer=w.channel, channel=w.outer, axes=tap_strides),
+        grid=replace(x.restrided(axes=cell_strides), part=part),
         epilogue=conv.epilogue,
     )
 

@@ -5,19 +5,18 @@ them that without transposing an image.
 """
 
 import math
-from dataclasses import replace
 
-from graphconv.kernels.common.strided import dense_strides
+from graphconv.kernels.common.strided import Strided, dense_strides
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
-from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
+from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.repack import channels_last, packed
 
 
-def has_contiguous_pixels(view: View, sizes: tuple[int, ...]) -> bool:
+def has_contiguous_pixels(view: Strided, sizes: tuple[int, ...]) -> bool:
     """Whether each channel's pixels are one run."""
     strides = zip(sizes, view.axes, dense_strides(sizes), strict=True)
     return all(size == 1 or found == dense for size, found, dense in strides)
@@ -33,7 +32,7 @@ def suits_pixel_major(conv: Convolution, pixels: int, target: Target) -> bool:
     )
 
 
-def pixel_major_variants(conv: Convolution, target: Target, *views: View) -> list[Variant]:
+def pixel_major_variants(conv: Convolution, target: Target, *views: Strided) -> list[Variant]:
     """The plain product, and this form if it suits. The GEMM takes `views` as they lie."""
     planes = all(has_contiguous_pixels(view, conv.positions) for view in views)
     if planes and suits_pixel_major(conv, math.prod(conv.positions), target):
@@ -53,7 +52,7 @@ def emit_pixel_major(builder: Builder, conv: Convolution) -> None:
     depth, rows = conv.channels, conv.features
     if conv.direction == "backward_data":
         source, result, depth, rows = result, source, rows, depth
-        w = replace(w, outer=w.channel, channel=w.outer)
+        w = w.restrided(outer=w.channel, channel=w.outer)
     shape = (rows, 1, depth, *conv.taps)
     w = packed(builder, "w", w, channels_last("w", shape, shape))
     gemm = Gemm(
@@ -64,9 +63,9 @@ def emit_pixel_major(builder: Builder, conv: Convolution) -> None:
         features=math.prod(conv.positions),
         axes=(Axis(rows),),
         phases=(Phase((rows,), (1,), (0,)),),
-        image=replace(w, outer=rows * w.outer, group=0, axes=(w.outer,)),
-        filter=replace(source, outer=1, group=source.outer, axes=(0,)),
-        grid=replace(result, group=result.outer, channel=1, axes=(result.channel,)),
+        image=w.restrided(outer=rows * w.outer, group=0, axes=(w.outer,)),
+        filter=source.restrided(outer=1, group=source.outer, axes=(0,)),
+        grid=result.restrided(group=result.outer, channel=1, axes=(result.channel,)),
         epilogue=conv.epilogue,
     )
     builder.gemm("gemm", gemm)
@@ -83,9 +82,9 @@ def _data_gradient(conv: Convolution) -> Gemm:
         features=conv.channels,
         axes=(Axis(conv.features),),
         phases=(Phase((conv.features,), (1,), (0,)),),
-        image=replace(y, group=y.outer, channel=1, axes=(y.channel,)),
-        filter=replace(x, outer=x.channel, group=x.outer, channel=1, axes=(0,)),
-        grid=replace(w, outer=conv.features * w.outer, group=0, axes=(w.outer,)),
+        image=y.restrided(group=y.outer, channel=1, axes=(y.channel,)),
+        filter=x.restrided(outer=x.channel, group=x.outer, channel=1, axes=(0,)),
+        grid=w.restrided(outer=conv.features * w.outer, group=0, axes=(w.outer,)),
     )
 
 
@@ -100,7 +99,7 @@ def _weight_gradient(conv: Convolution) -> Gemm:
         features=conv.channels,
         axes=(Axis(conv.batch), Axis(conv.features)),
         phases=(Phase((1, conv.features), (conv.batch, 1), (0, 0)),),
-        image=replace(y, outer=conv.batch * y.outer, channel=1, axes=(y.outer, y.channel)),
-        filter=replace(x, outer=x.channel, channel=1, axes=(x.outer, 0)),
-        grid=replace(w, outer=conv.size("w"), axes=(conv.size("w"), w.outer)),
+        image=y.restrided(outer=conv.batch * y.outer, channel=1, axes=(y.outer, y.channel)),
+        filter=x.restrided(outer=x.channel, channel=1, axes=(x.outer, 0)),
+        grid=w.restrided(outer=conv.size("w"), axes=(conv.size("w"), w.outer)),
     )

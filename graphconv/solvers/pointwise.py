@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backends import TF32_CHANNELS
-from graphconv.kernels.gemm.lowering import strided
-from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
@@ -107,8 +106,8 @@ class Gemm1x1Strided(Solver):
             builder.tasks,
             f"{builder.prefix}transpose_{x}",
             shape,
-            strided(dx),
-            strided(dense.x),
+            dx,
+            dense.x,
             builder.target,
             conv.epilogue,
             kind="transpose",
@@ -118,9 +117,9 @@ class Gemm1x1Strided(Solver):
 def _as_one_image(conv: Convolution) -> Convolution:
     """In CNHW, a channel's pixels run on through the batch."""
     pixels = conv.batch * math.prod(conv.positions)
-    x, y = (replace(view, outer=view.tensor.size, axes=(1,)) for view in (conv.x, conv.y))
+    x, y = (view.restrided(outer=view.tensor.size, axes=(1,)) for view in (conv.x, conv.y))
     windows = (Window(pixels, pixels),)
-    return replace(conv, batch=1, windows=windows, x=x, y=y, w=replace(conv.w, axes=(0,)))
+    return replace(conv, batch=1, windows=windows, x=x, y=y, w=conv.w.restrided(axes=(0,)))
 
 
 class Wrw1x1(_InPlace):
@@ -143,7 +142,7 @@ class Wrw1x1(_InPlace):
         is_aligned = math.prod(conv.positions) % TF32_CHANNELS == 0
         return [{"planes": 1}] if planes and is_aligned and conv.groups == 1 else []
 
-    def _read_in_place(self, conv: Convolution) -> list[View]:
+    def _read_in_place(self, conv: Convolution) -> list[Strided]:
         return [conv.y] if _is_strided(conv) else [conv.x, conv.y]
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
@@ -153,7 +152,7 @@ class Wrw1x1(_InPlace):
         _emit_product(builder, dense)
 
 
-def _subsampled(builder: Builder, conv: Convolution) -> View:
+def _subsampled(builder: Builder, conv: Convolution) -> Strided:
     """A dense copy of x in dy's layout, so that both are read the same way."""
     axes, shape = range(3, 3 + conv.rank), conv.shape("x")
     order = (0, 1, 2, *axes) if has_contiguous_pixels(conv.y, conv.positions) else (0, *axes, 1, 2)

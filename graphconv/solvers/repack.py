@@ -4,9 +4,8 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.epilogue import Frame
-from graphconv.kernels.gemm.lowering import strided
-from graphconv.kernels.gemm.spec import View
 from graphconv.problem.options import Shape
 from graphconv.scheduler.plan.tasks import DType, Part, Tensor
 from graphconv.solvers.builder import Builder
@@ -15,7 +14,7 @@ from graphconv.solvers.convolution import Convolution
 
 @dataclass(frozen=True)
 class Packing:
-    """A dense arrangement of `shape` cells with zeros after them. Indices are a View's."""
+    """A dense arrangement of `shape` cells with zeros after them. Indices are a view's."""
 
     shape: Shape
     padded: Shape
@@ -29,18 +28,18 @@ class Packing:
     def padding(self) -> list[tuple[int, int]]:
         return [(0, total - count) for count, total in zip(self.shape, self.padded, strict=True)]
 
-    def found_in(self, view: View) -> View | None:
+    def found_in(self, view: Strided) -> Strided | None:
         """`view` with this arrangement's strides, if they lead to the same cells."""
         if self.shape != self.padded:
             return None
-        given = (view.outer, view.group, view.channel, *view.axes)
+        given = view.strides
         strides = [0] * len(given)
         for place, index in enumerate(self.order):
             strides[index] = math.prod(self.shape[i] for i in self.order[place + 1 :])
         if any(n > 1 and a != b for n, a, b in zip(self.shape, given, strides, strict=True)):
             return None
         outer, _, channel, *axes = strides
-        return replace(view, outer=outer, channel=channel, axes=tuple(axes))
+        return view.restrided(outer=outer, channel=channel, axes=tuple(axes))
 
 
 def channels_last(role: str, shape: Shape, padded: Shape) -> Packing:
@@ -54,11 +53,11 @@ def has_channels_last(conv: Convolution, role: str) -> bool:
     return channels_last(role, shape, shape).found_in(view) is not None
 
 
-def _key(view: View, packing: Packing) -> Hashable:
-    return view.tensor.name, view.offset, view.outer, view.group, view.channel, view.axes, packing
+def _key(view: Strided, packing: Packing) -> Hashable:
+    return view.tensor.name, view.offset, view.strides, packing
 
 
-def packed(builder: Builder, label: str, view: View, packing: Packing) -> View:
+def packed(builder: Builder, label: str, view: Strided, packing: Packing) -> Strided:
     """An operand in `packing`: itself, a copy that the graph already has, or a new `transpose`."""
     if found := packing.found_in(view) or builder.copies.get(_key(view, packing)):
         return found
@@ -68,7 +67,7 @@ def packed(builder: Builder, label: str, view: View, packing: Packing) -> View:
     return copy
 
 
-def staged(builder: Builder, label: str, view: View, packing: Packing) -> View:
+def staged(builder: Builder, label: str, view: Strided, packing: Packing) -> Strided:
     """Where to compute a result in `packing`. Call `unpack` afterwards."""
     return packing.found_in(view) or _temporary(builder, label, packing, view.tensor.dtype)
 
@@ -80,7 +79,7 @@ def with_staged_result(builder: Builder, conv: Convolution, packing: Packing) ->
     if stage.tensor is conv.result.tensor:
         return conv.with_views(**{role: stage})
 
-    def packed_alike(label: str, tensor: Tensor, offset: int, part: Part = ()) -> View:
+    def packed_alike(label: str, tensor: Tensor, offset: int, part: Part = ()) -> Strided:
         like = replace(conv.result, tensor=tensor, offset=offset, part=part)
         return packed(builder, label, like, packing)
 
@@ -92,18 +91,18 @@ def with_staged_result(builder: Builder, conv: Convolution, packing: Packing) ->
         for i, operand in enumerate(operands):
             if frame.is_alike(operand):
                 copy = packed_alike(f"operand{i}", operand.tensor, operand.offset, operand.part)
-                operands[i] = strided(copy)
+                operands[i] = copy
         chain = replace(epilogue.chain, operands=tuple(operands))
-        frame = Frame(packing.shape, strided(stage).strides)
+        frame = Frame(packing.shape, stage.strides)
         epilogue = replace(epilogue, chain=chain, frame=frame)
     return replace(conv.with_views(**{role: stage}), epilogue=epilogue)
 
 
-def unpack(builder: Builder, label: str, stage: View, view: View, packing: Packing) -> None:
+def unpack(builder: Builder, label: str, stage: Strided, view: Strided, packing: Packing) -> None:
     if stage.tensor is not view.tensor:
         builder.copy(f"transpose_{label}", "transpose", packing.shape, stage, view)
 
 
-def _temporary(builder: Builder, label: str, packing: Packing, dtype: DType) -> View:
+def _temporary(builder: Builder, label: str, packing: Packing, dtype: DType) -> Strided:
     name = f"{label}_{packing.name}"
     return builder.temporary_view(name, packing.padded, packing.order, dtype)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import accumulator
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Epilogue
-from graphconv.kernels.gemm.lowering import strided
-from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
@@ -73,8 +72,8 @@ def emit_sliced(builder: Builder, solver: Solver, conv: Convolution) -> None:
                 scope.tasks,
                 scope.prefix + "accumulate",
                 shape,
-                source=strided(share),
-                destination=strided(total),
+                source=share,
+                destination=total,
                 target=scope.target,
                 epilogue=Epilogue(addend=total.tensor),
             )
@@ -95,7 +94,7 @@ def _pieces(
             builder.expect(whole_slices_left * (after_s - before_s))
 
 
-def _sums_like(builder: Builder, name: str, conv: Convolution) -> View:
+def _sums_like(builder: Builder, name: str, conv: Convolution) -> Strided:
     w = conv.w
     tensor = builder.temporary(name, w.tensor.shape, accumulator(conv.dtype))
-    return View(tensor, w.outer, w.group, w.channel, w.axes)
+    return Strided(tensor, w.strides)

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Sequence
 
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import INT8, accumulator
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
+from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.kernels.winograd.cook_toom import Matrix, filtering, mirrored
 from graphconv.kernels.winograd.transform import (
     Points,
@@ -95,7 +96,7 @@ def multiply_points(
 ) -> Gemm:
     """Add one batched `gemm`, with a product for each point and group."""
     backward = conv.direction == "backward_data"
-    image, grid = (View(p.tensor, 0, p.matrix, p.channel, (p.tile,)) for p in (x, y))
+    image, grid = (Strided(p.tensor, (0, p.matrix, p.channel, p.tile)) for p in (x, y))
     outer, channel = (w.channel, w.tile) if backward else (w.tile, w.channel)
     gemm = Gemm(
         Form.CORRELATE if conv.direction == "backward_weights" else Form.GATHER,
@@ -106,7 +107,7 @@ def multiply_points(
         axes=(Axis(tiles),),
         phases=(Phase((tiles,), (1,), (0,)),),
         image=grid if backward else image,
-        filter=View(w.tensor, outer, w.matrix, channel, (0,)),
+        filter=Strided(w.tensor, (outer, w.matrix, channel, 0)),
         grid=image if backward else grid,
     )
     builder.gemm("gemm", gemm)
@@ -164,7 +165,7 @@ class Winograd(WinogradSolver):
 
         # Slices share one transform of the filter. The gradient correlates with its mirror image.
         w, weights = conv.w, filter_tiles(conv)
-        key = ("winograd", side, conv.direction, w.tensor.name, w.offset, w.outer, w.group, w.axes)
+        key = ("winograd", side, conv.direction, w.tensor.name, w.offset, w.strides)
         is_new = key not in builder.copies
         points = {"w": _shared_points(builder, key, conv.labels["w"], weights, count)}
         if is_new:
@@ -187,7 +188,7 @@ def _shared_points(builder: Builder, key: Hashable, label: str, tiles: Tiles, co
     """The first slice, which is the largest, makes the temporary."""
     if key not in builder.copies:
         points = new_points(builder, label, tiles, count, padded=not builder.target.device.is_gpu)
-        builder.copies[key] = View(points.tensor, 0, 0, 0, ())
+        builder.copies[key] = Strided(points.tensor, (0, 0, 0))
     return points_in(builder.copies[key].tensor, tiles, builder.target)
 
 

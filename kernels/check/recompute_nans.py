@@ -7,12 +7,12 @@ from typing import NamedTuple
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.source import program
-from graphconv.kernels.common.strided import VECTOR_BYTES, group_size, memory_time_s
+from graphconv.kernels.common.strided import VECTOR_BYTES, Strided, group_size, memory_time_s
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import Epilogue
-from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.kernels.gemm.spec import MAX_RANK
 from graphconv.kernels.move.columns import view_fields
 from graphconv.scheduler.plan.tasks import Node, read, update
 
@@ -44,9 +44,9 @@ class Recomputation:
     channels: int
     features: int
     windows: tuple[Window, ...]
-    image: View
-    filter: View
-    result: View
+    image: Strided
+    filter: Strided
+    result: Strided
     """Of a 16-bit type, dense and channels-last, with whole packets in each pixel."""
     epilogue: Epilogue
     """It must give NaN for a sum that is NaN."""

@@ -24,12 +24,49 @@ WALK = _WALK.dtype
 
 @dataclass(frozen=True)
 class Strided:
-    """Element [i, j, ...] is at `offset + i * strides[0] + j * strides[1] + ...` of the tensor."""
+    """Element [i, j, ...] is at `offset + i * strides[0] + j * strides[1] + ...` of the tensor.
+
+    A convolution's tensors have the indices [outer, group, channel, *axes], by which the
+    properties name their strides.
+    """
 
     tensor: Tensor
     strides: tuple[int, ...]
     offset: int = 0
     part: Part = ()
+
+    @property
+    def outer(self) -> int:
+        return self.strides[0]
+
+    @property
+    def group(self) -> int:
+        return self.strides[1]
+
+    @property
+    def channel(self) -> int:
+        return self.strides[2]
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.strides[3:]
+
+    def restrided(
+        self,
+        *,
+        outer: int | None = None,
+        group: int | None = None,
+        channel: int | None = None,
+        axes: Sequence[int] | None = None,
+    ) -> "Strided":
+        """With other strides for the indices that are named."""
+        strides = (
+            self.outer if outer is None else outer,
+            self.group if group is None else group,
+            self.channel if channel is None else channel,
+            *(self.axes if axes is None else axes),
+        )
+        return Strided(self.tensor, strides, self.offset, self.part)
 
 
 class Dimension(NamedTuple):

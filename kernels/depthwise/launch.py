@@ -20,7 +20,7 @@ from graphconv.kernels.depthwise.tiling import (
     shares_of,
 )
 from graphconv.kernels.gemm.geometry import struct
-from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.kernels.gemm.spec import MAX_RANK
 from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.scheduler.plan.tasks import Argument, Node, TaskGraph, read, write
 
@@ -58,7 +58,7 @@ def emit_depthwise(
         return
     size, w = job.groups * job.multiplier * job.taps, job.w
     parts = tasks.temporary(f"{name}_parts", (shares.chunks, size), accumulator(w.tensor.dtype))
-    tasks.add(_node(name, job, form, shares, View(parts, 0, 0, 0, ()), target))
+    tasks.add(_node(name, job, form, shares, Strided(parts, (0, 0, 0)), target))
     views = Strided(parts, (1,)), Strided(w.tensor, (1,), w.offset, w.part)
     where = (tasks, f"{name}_reduce", (size,), *views, target)
     emit_reduce(*where, parts=shares.chunks, part_stride=size)
@@ -72,11 +72,13 @@ def _lane_strides(job: Depthwise, form: Form) -> tuple[int, int]:
     return (source, grid * window.stride) if job.backward else (source * window.stride, grid)
 
 
-def _node(name: str, job: Depthwise, form: Form, shares: Shares, w: View, target: Target) -> Node:
+def _node(
+    name: str, job: Depthwise, form: Form, shares: Shares, w: Strided, target: Target
+) -> Node:
     source, grid = job.source, job.grid
     source_lane, grid_lane = _lane_strides(job, form)
 
-    def view_fields(view: View, lane: int) -> tuple[Any, ...]:
+    def view_fields(view: Strided, lane: int) -> tuple[Any, ...]:
         return view.offset, view.outer, view.group, view.channel, lane, view.tensor.size
 
     fields = struct(

@@ -8,6 +8,7 @@ from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import accumulator
 from graphconv.kernels.common.strided import (
     VECTOR_BYTES,
+    Strided,
     aligned,
     cpu_width,
     dense_strides,
@@ -16,7 +17,7 @@ from graphconv.kernels.common.strided import (
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
-from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.kernels.gemm.spec import MAX_RANK
 
 _SLIDING_TAPS = (3, 5, 7)
 _BLOCK_TERMS = 1024
@@ -35,9 +36,9 @@ class Depthwise:
     groups: int
     multiplier: int
     windows: tuple[Window, ...]
-    x: View
-    w: View
-    y: View
+    x: Strided
+    w: Strided
+    y: Strided
     epilogue: Epilogue = NO_EPILOGUE
 
     @property
@@ -49,11 +50,11 @@ class Depthwise:
         return self.direction == "backward_weights"
 
     @property
-    def source(self) -> View:
+    def source(self) -> Strided:
         return self.y if self.backward else self.x
 
     @property
-    def grid(self) -> View:
+    def grid(self) -> Strided:
         return self.x if self.backward else self.y
 
     @property

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphconv.kernels.gemm.spec import Gemm, Phase, View
+from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.gemm.spec import Gemm, Phase
 
 
 class Digit(NamedTuple):
@@ -98,7 +99,7 @@ def _term_digits(gemm: Gemm, phase: Phase) -> tuple[list[Digit], list[Digit]]:
 
 
 def _walk(
-    gemm: Gemm, view: View, offset: int, first: list[Digit], second: list[Digit], vector: int
+    gemm: Gemm, view: Strided, offset: int, first: list[Digit], second: list[Digit], vector: int
 ) -> Walk:
     first, second = ([d for d in digits if d.extent > 1] for digits in (first, second))
     first_stride, second_stride = (abs(d[0].stride) if d else math.inf for d in (first, second))

@@ -8,10 +8,11 @@ import numpy as np
 
 from graphconv.kernels.common.divisor import divisor
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, Phase, View
+from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, Phase
 from graphconv.scheduler.plan.tasks import Argument, DType, read, update, write
 
 
@@ -32,7 +33,7 @@ def per_axis(values: tuple[int, ...] | list[int], unused: int) -> list[int]:
     return [*values, *[unused] * (MAX_RANK - len(values))]
 
 
-def _view_fields(view: View) -> dict[str, Any]:
+def _view_fields(view: Strided) -> dict[str, Any]:
     return {
         "offset": view.offset,
         "outer": view.outer,

@@ -16,7 +16,7 @@ from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backend import Backend, GemmConfig
 from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_cores
 from graphconv.kernels.gemm.cpu.dot import dot_product
-from graphconv.kernels.gemm.spec import Gemm, View
+from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.map.elementwise import emit_fill, emit_reduce
 from graphconv.scheduler.plan.tasks import TaskGraph
 
@@ -53,7 +53,7 @@ class _Question:
 def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> tuple[GemmConfig, float]:
     """The best configuration of all the back ends that may run `gemm`, and its estimate."""
     views = tuple(
-        (t.dtype, t.size, v.outer, v.group, v.channel, v.axes, v.offset % _OFFSET_PERIOD)
+        (t.dtype, t.size, v.strides, v.offset % _OFFSET_PERIOD)
         for v in (gemm.image, gemm.filter, gemm.grid)
         for t in (v.tensor,)
     )
@@ -124,12 +124,6 @@ def tuning_configs(gemm: Gemm, target: Target, *, atomics: bool) -> Iterator[Gem
             yield atomic
 
 
-def strided(view: View, offset: int = 0) -> Strided:
-    """`view` by the indices [outer, group, channel, *axes]."""
-    strides = (view.outer, view.group, view.channel, *view.axes)
-    return Strided(view.tensor, strides, view.offset + offset, view.part)
-
-
 def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: GemmConfig) -> None:
     """Add the `gemm` node `name`, with the nodes that a split reduction needs around it."""
     backend = BACKENDS[config.backend]
@@ -140,11 +134,11 @@ def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: G
     (phase,) = gemm.phases
     if gemm.gathers:
         shape = (gemm.batch, gemm.groups, gemm.features, *phase.positions)
-        result = strided(gemm.grid, phase.grid_offset)
+        result = replace(gemm.grid, offset=gemm.grid.offset + phase.grid_offset)
         phase = replace(phase, grid_offset=0)
     else:
         shape = (gemm.features, gemm.groups, gemm.channels, *phase.taps)
-        result = strided(gemm.filter, phase.filter_offset)
+        result = replace(gemm.filter, offset=gemm.filter.offset + phase.filter_offset)
         phase = replace(phase, filter_offset=0)
     if config.atomic and result.tensor.dtype == FLOAT32 and not gemm.epilogue:
         emit_fill(tasks, f"{name}_zero", shape, result, target)
@@ -158,7 +152,7 @@ def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: G
     if config.atomic:
         emit_fill(tasks, f"{name}_zero", (size,), Strided(tensor, (1,)), target)
     partial = replace(
-        gemm.with_result(View(tensor, strides[0], strides[1], strides[2], strides[3:])),
+        gemm.with_result(sums),
         phases=(phase,),
         epilogue=NO_EPILOGUE,
         split_stride=0 if config.atomic else size,

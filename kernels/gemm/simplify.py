@@ -57,9 +57,9 @@ def simplified(gemm: Gemm) -> Gemm:
         batch=batch,
         axes=axes,
         phases=phases,
-        image=replace(gemm.image, outer=image_outer, axes=image, offset=offset),
-        filter=replace(gemm.filter, axes=weights),
-        grid=replace(gemm.grid, outer=grid_outer, axes=grid),
+        image=replace(gemm.image.restrided(outer=image_outer, axes=image), offset=offset),
+        filter=gemm.filter.restrided(axes=weights),
+        grid=gemm.grid.restrided(outer=grid_outer, axes=grid),
     )
 
 

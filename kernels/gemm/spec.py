@@ -10,6 +10,7 @@ tap * dilation + origin` on each axis, and cells outside the image reading as ze
 
 Forward is a GATHER, a tile of backward-data is a GATHER with a negative dilation and a strided
 grid, backward-weights is a CORRELATE, and a batched matrix product is either with a single tap.
+Each view has the indices [outer, group, channel, *axes], and no negative stride.
 """
 
 import math
@@ -17,8 +18,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
-from graphconv.scheduler.plan.tasks import DType, Part, Tensor
+from graphconv.scheduler.plan.tasks import DType
 
 MAX_RANK = 3
 MAX_PHASES = 9
@@ -27,19 +29,6 @@ MAX_PHASES = 9
 class Form(StrEnum):
     GATHER = "gather"
     CORRELATE = "correlate"
-
-
-@dataclass(frozen=True)
-class View:
-    """Strides, in elements and never negative, for the indices [outer, group, channel, *axes]."""
-
-    tensor: Tensor
-    outer: int
-    group: int
-    channel: int
-    axes: tuple[int, ...]
-    offset: int = 0
-    part: Part = ()
 
 
 @dataclass(frozen=True)
@@ -75,9 +64,9 @@ class Gemm:
     axes: tuple[Axis, ...]
     phases: tuple[Phase, ...]
     """One for a CORRELATE; up to MAX_PHASES, writing disjoint cells, for a GATHER."""
-    image: View
-    filter: View
-    grid: View
+    image: Strided
+    filter: Strided
+    grid: Strided
     epilogue: Epilogue = NO_EPILOGUE
     """GATHER only. Its bias is indexed by g * features + k."""
     tf32: bool = False
@@ -99,12 +88,12 @@ class Gemm:
         return self.form is Form.GATHER
 
     @property
-    def other(self) -> View:
+    def other(self) -> Strided:
         """The operand that multiplies the image."""
         return self.filter if self.gathers else self.grid
 
     @property
-    def result(self) -> View:
+    def result(self) -> Strided:
         return self.grid if self.gathers else self.filter
 
     @cached_property
@@ -172,9 +161,9 @@ class Gemm:
     def span(self) -> int:
         """A bound on the element offsets within any view, those of padding cells included."""
 
-        def extent(view: View, outer: int, channels: int, axes: tuple[int, ...]) -> int:
+        def extent(view: Strided, outer: int, channels: int, axes: tuple[int, ...]) -> int:
             counts = (outer, self.groups, channels, *axes)
-            strides = (view.outer, view.group, view.channel, *view.axes)
+            strides = view.strides
             return 1 + sum(max(n - 1, 0) * s for n, s in zip(counts, strides, strict=True))
 
         cells = tuple(
@@ -190,5 +179,5 @@ class Gemm:
             extent(self.grid, self.batch, self.features, self.positions),
         )
 
-    def with_result(self, view: View) -> "Gemm":
+    def with_result(self, view: Strided) -> "Gemm":
         return replace(self, grid=view) if self.gathers else replace(self, filter=view)

@@ -10,6 +10,7 @@ from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
     RAW_NAMES,
     VECTOR_BYTES,
+    Strided,
     aligned,
     cpu_width,
     group_size,
@@ -20,7 +21,7 @@ from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
-from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.kernels.gemm.spec import MAX_RANK
 from graphconv.scheduler.plan.tasks import Argument, Node, read, write
 
 _JOB = Struct("move/columns.cl", "Job")
@@ -46,13 +47,13 @@ class Columns:
     groups: int
     channels: int
     windows: tuple[Window, ...]
-    image: View
-    columns: View
+    image: Strided
+    columns: Strided
     """From offset 0. Its axes are the positions."""
     tap_strides: tuple[int, ...]
 
 
-def view_fields(view: View) -> dict[str, Any]:
+def view_fields(view: Strided) -> dict[str, Any]:
     """The fields of windows.cl's View."""
     axes = (0,) * (MAX_RANK - len(view.axes)) + view.axes
     strides = {"outer": view.outer, "group": view.group, "channel": view.channel, "axis": axes}
@@ -81,7 +82,7 @@ def _node(name: str, kind: str, job: Columns, target: Target, epilogue: Epilogue
     pixels = [window.positions if to_columns else window.size for window in job.windows]
     count = job.batch * job.groups * packets * math.prod(pixels)
 
-    def in_packets(view: View) -> bool:
+    def in_packets(view: Strided) -> bool:
         taps = job.tap_strides if view is job.columns else ()
         starts = (view.offset, view.outer, view.group, *view.axes, *taps)
         return view.channel == 1 and (group == 1 or aligned(width, *starts))

@@ -11,6 +11,7 @@ from graphconv.kernels.common.strided import (
     RAW_NAMES,
     VECTOR_BYTES,
     Dimension,
+    Strided,
     dense_strides,
     group_size,
     is_wide,
@@ -20,7 +21,6 @@ from graphconv.kernels.common.strided import (
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.spec import View
 from graphconv.scheduler.plan.tasks import Node, Tensor, read, write
 
 MAX_WINDOW = 256
@@ -33,7 +33,7 @@ _JOB = Struct("move/unfold.cl", "Job")
 
 def unfold_node(
     name: str,
-    image: View,
+    image: Strided,
     channels: int,
     windows: tuple[Window, Window],
     lines: Tensor,

@@ -4,12 +4,17 @@ import math
 
 from graphconv.kernels.common.divisor import ceil_div, divisor
 from graphconv.kernels.common.source import program
-from graphconv.kernels.common.strided import RAW_NAMES, group_size, memory_time_s, packet_width
+from graphconv.kernels.common.strided import (
+    RAW_NAMES,
+    Strided,
+    group_size,
+    memory_time_s,
+    packet_width,
+)
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.gemm.geometry import per_axis
-from graphconv.kernels.gemm.spec import View
 from graphconv.scheduler.plan.tasks import Node, Tensor, read, write
 
 MAX_CELLS = 2**30
@@ -19,7 +24,7 @@ _PACKETS = 4
 
 
 def zero_insertion_node(
-    name: str, columns: Tensor, image: View, windows: tuple[Window, ...], target: Target
+    name: str, columns: Tensor, image: Strided, windows: tuple[Window, ...], target: Target
 ) -> Node:
     """Both are dense and of one type, and the windows are pointwise."""
     itemsize, group = columns.dtype.itemsize, group_size(target)

@@ -8,11 +8,11 @@ import math
 from graphconv.kernels.common.divisor import ceil_div, divisor
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.source import program
-from graphconv.kernels.common.strided import group_size
+from graphconv.kernels.common.strided import Strided, group_size
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
-from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.kernels.gemm.spec import MAX_RANK
 from graphconv.kernels.move.columns import view_fields
 from graphconv.scheduler.plan.tasks import Node, read, write
 
@@ -25,7 +25,7 @@ def weight_sum_node(
     name: str,
     counts: tuple[int, int, int, int],
     windows: tuple[Window, ...],
-    views: tuple[View, View, View],
+    views: tuple[Strided, Strided, Strided],
     target: Target,
 ) -> Node:
     """`counts` are the images, groups, channels and features. `views` are x, dy and dw."""

@@ -11,6 +11,7 @@ from graphconv.kernels.common.divisor import ceil_div, divisor
 from graphconv.kernels.common.dtypes import FLOAT64, KERNEL_NAMES
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import (
+    Strided,
     cpu_width,
     gpu_style,
     group_size,
@@ -20,7 +21,6 @@ from graphconv.kernels.common.strided import (
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
-from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.winograd.cook_toom import Matrix
 from graphconv.scheduler.plan.tasks import Access, DType, Node, Program, Tensor, read, write
 
@@ -47,7 +47,7 @@ class TileAxis(NamedTuple):
 class Tiles:
     """image[outer, group, channel, row, column], cut into tiles that may overlap its edges."""
 
-    image: View
+    image: Strided
     outers: int
     groups: int
     channels: int
@@ -147,7 +147,7 @@ def transform_node(
     return Node(name, "winograd_transform", code, "winograd_transform", arguments, *sizes, time_s)
 
 
-def moved_transform(model: Node, name: str, image: View) -> Node:
+def moved_transform(model: Node, name: str, image: Strided) -> Node:
     """`model` for other images of the same tensor. Cheaper than making the node afresh."""
     *buffers, fields = model.arguments
     assert isinstance(fields, np.void)

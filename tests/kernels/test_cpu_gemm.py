@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.gemm.cpu.backend import BACKEND
 from graphconv.kernels.gemm.cpu.blocks import FOLD_SLICES, CpuConfig
 from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.kernels.gemm.cpu.product import product_of
-from graphconv.kernels.gemm.spec import Axis, Form, Phase, View
+from graphconv.kernels.gemm.spec import Axis, Form, Phase
 from graphconv.scheduler.plan.tasks import Role, Tensor
 from tests.support import serial
 from tests.support.gemm_cases import (
@@ -152,7 +153,7 @@ def test_no_slice_is_lost_where_the_sums_fold(slices):
 def test_image_views_may_overlap_and_start_anywhere(form, transposed):
     case, target = layer(form, True), serial.target()
     tensor = Tensor("image", (60,), FLOAT32, Role.INPUT)
-    case.gemm = replace(case.gemm, image=View(tensor, 2, 0, 1, (3, 2), offset=2))
+    case.gemm = replace(case.gemm, image=Strided(tensor, (2, 0, 1, 3, 2), offset=2))
     case.arrays["image"] = case.arrays["image"][:60]
     config = CpuConfig(rows=24, columns=32, depth=32, transposed=transposed)
     assert_exact(BACKEND, case, target, config)

@@ -74,11 +74,11 @@ def test_random_gemms_are_exact_in_every_shape_of_tile(name, seed):
 def test_a_filter_contiguous_along_its_features(name):
     case = random_case(np.random.default_rng(1), Form.GATHER, TYPES[name][0], channel_unit=8)
     gemm = case.gemm
-    swapped = replace(
-        gemm.filter, outer=1, channel=gemm.features, group=gemm.features * gemm.channels
+    swapped = gemm.filter.restrided(
+        outer=1, channel=gemm.features, group=gemm.features * gemm.channels
     )
     per_tap = swapped.group * gemm.groups
-    case.gemm = replace(gemm, filter=replace(swapped, axes=(per_tap * gemm.taps[1], per_tap)))
+    case.gemm = replace(gemm, filter=swapped.restrided(axes=(per_tap * gemm.taps[1], per_tap)))
     target = target_for(name)
     assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
 
@@ -187,7 +187,7 @@ def test_tf32_packs_a_filter_that_it_cannot_copy_in_vectors(phases):
         channels_last=(False,) * 3,
         epilogue=True,
     )
-    view = replace(case.gemm.filter, outer=3 * phases, channel=27 * phases, group=324 * phases)
+    view = case.gemm.filter.restrided(outer=3 * phases, channel=27 * phases, group=324 * phases)
     case.gemm = replace(case.gemm, filter=view)
     target = target_for("wgmma_tf32")
     config = replace(default("wgmma_tf32", case, target), splits=1, pack=True)

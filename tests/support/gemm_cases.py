@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphconv.kernels.common.dtypes import FLOAT32, accumulator
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.epilogue import Epilogue
-from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
+from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from tests.support import serial
 
@@ -27,7 +28,7 @@ def dense_view(name, role, dtype, counts, channels_last, channel_multiple=1):
     strides, size = [0] * len(counts), 1
     for index in reversed(order):
         strides[index], size = size, size * padded[index]
-    return View(Tensor(name, (size,), np.dtype(dtype), role), *strides[:3], tuple(strides[3:]))
+    return Strided(Tensor(name, (size,), np.dtype(dtype), role), tuple(strides))
 
 
 def make_case(rng, form, dtype, *, batch, groups, channels, features, axes, phases, **options):
@@ -54,7 +55,7 @@ def make_case(rng, form, dtype, *, batch, groups, channels, features, axes, phas
         views[name] = dense_view(name, role, kind, shape, last, multiple)
     filter_step, grid_step = views["filter"].axes[-1], views["grid"].axes[-1]
     for name, step in (("filter", filter_step), ("grid", grid_step)):
-        views[name] = replace(views[name], axes=(*views[name].axes[:-1], step * count))
+        views[name] = views[name].restrided(axes=(*views[name].axes[:-1], step * count))
     phases = tuple(
         replace(phase, filter_offset=i * filter_step, grid_offset=i * grid_step)
         for i, phase in enumerate(phases)
@@ -99,7 +100,7 @@ def tensors_of(gemm):
 
 
 def _window(flat, view, counts, offset=0):
-    strides = (view.outer, view.group, view.channel, *view.axes)
+    strides = view.strides
     return np.lib.stride_tricks.as_strided(
         flat[view.offset + offset :], counts, [8 * stride for stride in strides]
     )

@@ -9,7 +9,6 @@ from graphconv.kernels.common.strided import Strided, dense
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Epilogue
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
-from graphconv.kernels.gemm.spec import View
 from graphconv.kernels.map.elementwise import emit_fill
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.solvers.builder import Builder
@@ -64,7 +63,7 @@ def join_counts(conv: Convolution) -> list[int]:
 def _emit_joined(builder: Builder, conv: Convolution, count: int) -> None:
     """x and y are dense and channels-last. w is used as it lies."""
     x, y = (
-        replace(view, group=count * channels * (conv.groups > count))
+        view.restrided(group=count * channels * (conv.groups > count))
         for view, channels in ((conv.x, conv.channels), (conv.y, conv.features))
     )
     sizes = conv.groups // count, count * conv.channels, count * conv.features
@@ -100,7 +99,7 @@ def _emit_joined(builder: Builder, conv: Convolution, count: int) -> None:
     )
 
 
-def _blocks(builder: Builder, joined: Convolution, label: str) -> View:
+def _blocks(builder: Builder, joined: Convolution, label: str) -> Strided:
     order = (1, 0, *range(3, 3 + joined.rank), 2)
     return builder.temporary_view(
         f"{label}_joined", joined.shape("w"), order, joined.w.tensor.dtype
@@ -108,7 +107,7 @@ def _blocks(builder: Builder, joined: Convolution, label: str) -> View:
 
 
 def _diagonal(
-    conv: Convolution, blocks: View, count: int
+    conv: Convolution, blocks: Strided, count: int
 ) -> tuple[tuple[int, ...], Strided, Strided]:
     """[joined group, group in it, k, c, *taps], as a shape and as views of w and of `blocks`."""
     w = conv.w
@@ -127,7 +126,7 @@ def _recomputation(conv: Convolution) -> Recomputation:
     backward, image, w = conv.direction == "backward_data", conv.x, conv.w
     channels, features = conv.channels, conv.features
     if backward:
-        image, w = conv.y, replace(w, outer=w.channel, channel=w.outer)
+        image, w = conv.y, w.restrided(outer=w.channel, channel=w.outer)
         channels, features = features, channels
     sizes = (conv.batch, conv.groups, channels, features, conv.windows)
     return Recomputation(backward, *sizes, image, w, conv.result, conv.epilogue)

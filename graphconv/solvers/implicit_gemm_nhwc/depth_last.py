@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 from graphconv.kernels.common.divisor import round_up
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import TF32_CHANNELS
 from graphconv.kernels.gemm.cpu.dot import dot_product
-from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase, View
+from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
@@ -81,7 +82,7 @@ def _emit_depth_last(builder: Builder, conv: Convolution) -> None:
     unpack(builder, conv.labels[conv.result_role], inner.result, conv.result, result)
 
 
-def _batch_last(view: View) -> tuple[int, ...]:
+def _batch_last(view: Strided) -> tuple[int, ...]:
     """The other indices keep their order, which makes the copy one plain transpose."""
     axes = range(3, 3 + len(view.axes))
     return (*axes, 1, 2, 0) if view.channel == 1 else (1, 2, *axes, 0)
@@ -89,7 +90,7 @@ def _batch_last(view: View) -> tuple[int, ...]:
 
 def _weight_gradient(conv: Convolution) -> Gemm:
     """A forward with dy as the filter: the channels are its images, and the images its channels."""
-    x, y, w = (replace(v, outer=v.channel, channel=v.outer) for v in (conv.x, conv.y, conv.w))
+    x, y, w = (v.restrided(outer=v.channel, channel=v.outer) for v in (conv.x, conv.y, conv.w))
     return Gemm(
         Form.GATHER,
         batch=conv.channels,

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from graphconv.kernels.common.divisor import round_up
 from graphconv.kernels.common.dtypes import INT8
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.cpu.dot import dot_product
-from graphconv.kernels.gemm.spec import View
 from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
@@ -85,7 +85,7 @@ def _padded_bias(builder: Builder, bias: Tensor, result: Packing) -> Tensor:
     if count == padded:
         return bias
     copy = builder.temporary("bias_padded", (groups, padded), bias.dtype)
-    source, destination = View(bias, 0, count, 1, ()), View(copy, 0, padded, 1, ())
+    source, destination = Strided(bias, (0, count, 1)), Strided(copy, (0, padded, 1))
     zeros = [(0, 0), (0, 0), (0, padded - count)]
     builder.copy("pad_bias", "copy", (1, groups, count), source, destination, zeros)
     return copy

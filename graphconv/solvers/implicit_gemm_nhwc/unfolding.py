@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from graphconv.kernels.common.divisor import round_up
 from graphconv.kernels.common.dtypes import INT8
-from graphconv.kernels.common.strided import dense_strides
+from graphconv.kernels.common.strided import Strided, dense_strides
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
-from graphconv.kernels.gemm.spec import MAX_RANK, View
+from graphconv.kernels.gemm.spec import MAX_RANK
 from graphconv.kernels.move.unfold import MAX_WINDOW, unfold_node
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.scheduler.plan.tasks import Tensor
@@ -99,12 +99,12 @@ def _emit_lines(builder: Builder, conv: Convolution, line: int) -> None:
         conv,
         channels=run_rows * line,
         windows=(deep, *(Window(n, n) for n in conv.positions[1:])),
-        x=View(x, outer, group, 1, (depth, down.stride * line, position)),
-        w=View(w, w_outer, w_group, 1, (w_depth, 0, 0)),
+        x=Strided(x, (outer, group, 1, depth, down.stride * line, position)),
+        w=Strided(w, (w_outer, w_group, 1, w_depth, 0, 0)),
     )
     emit_implicit_gemm(builder, runs)
     if conv.direction == "backward_weights":
-        by_tap = replace(runs.w, axes=(w_depth, line, conv.channels))
+        by_tap = runs.w.restrided(axes=(w_depth, line, conv.channels))
         builder.copy(f"transpose_{conv.labels['w']}", "transpose", conv.shape("w"), by_tap, conv.w)
 
 
@@ -127,5 +127,5 @@ def _unfolded(
 
 def _in_3d(conv: Convolution) -> Convolution:
     extra = MAX_RANK - conv.rank
-    views = {r: replace(conv.view(r), axes=(0,) * extra + conv.view(r).axes) for r in "xwy"}
+    views = {r: conv.view(r).restrided(axes=(0,) * extra + conv.view(r).axes) for r in "xwy"}
     return replace(conv, windows=(Window(1, 1),) * extra + conv.windows).with_views(**views)

@@ -10,8 +10,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from graphconv.kernels.common.dtypes import BFLOAT16, INT8, accumulator
+from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.spec import Gemm, View
+from graphconv.kernels.gemm.spec import Gemm
 from graphconv.scheduler.plan.tasks import DType
 
 
@@ -63,16 +64,11 @@ def in_words(gemm: Gemm, channels: int) -> Gemm | None:
     if math.gcd(gemm.channels, *starts, *strides) % channels:
         return None
 
-    def words(view: View) -> View:
+    def words(view: Strided) -> Strided:
         tensor = view.tensor
-        return View(
-            replace(tensor, shape=(tensor.size // channels,), dtype=accumulator(tensor.dtype)),
-            view.outer // channels,
-            view.group // channels,
-            1,
-            tuple(stride // channels for stride in view.axes),
-            view.offset // channels,
-        )
+        tensor = replace(tensor, shape=(tensor.size // channels,), dtype=accumulator(tensor.dtype))
+        strides = tuple(stride // channels for stride in view.strides)
+        return Strided(tensor, strides, view.offset // channels).restrided(channel=1)
 
     return replace(
         gemm,

@@ -10,7 +10,8 @@ from functools import lru_cache
 
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import INT32, accumulator
-from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, View
+from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.gemm.spec import MAX_RANK, Gemm
 
 TILE_ROWS = 6
 SHARED_POSITIONS = 384
@@ -89,7 +90,7 @@ class Product:
 IMAGE, FILTER, GRID = range(3)
 
 
-def views(gemm: Gemm) -> tuple[View, View, View]:
+def views(gemm: Gemm) -> tuple[Strided, Strided, Strided]:
     return gemm.image, gemm.filter, gemm.grid
 
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphconv.kernels.common.divisor import ceil_div
-from graphconv.kernels.gemm.spec import Gemm, View
+from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.gemm.spec import Gemm
 
 BLOCK = 64
 """Positions in a box, and lines in a block of features."""
@@ -119,7 +120,7 @@ def box_counts(gemm: Gemm) -> tuple[int, ...]:
 
 
 def _positions_map(
-    gemm: Gemm, view: View, offset: int, channels: int, axes: list[Dimension]
+    gemm: Gemm, view: Strided, offset: int, channels: int, axes: list[Dimension]
 ) -> TensorMap:
     line = Dimension(channels, view.channel, step_depth(gemm))
     batch = Dimension(gemm.batch, view.outer, box_shape(gemm)[-1])

@@ -14,7 +14,7 @@ from graphconv.kernels.gemm.gpu import search
 from graphconv.kernels.gemm.gpu.staged import StagedBackend, StagedConfig, table_bytes
 from graphconv.kernels.gemm.nvidia import warp_group
 from graphconv.kernels.gemm.nvidia.mma import row_pairs, stores_pairs
-from graphconv.kernels.gemm.spec import Gemm, View
+from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import Program, Role, TaskGraph, Tensor
 
@@ -71,7 +71,7 @@ def _packed(gemm: Gemm, name: str = "") -> Gemm:
     taps = tuple(max(count, 1) for count in gemm.taps)
     shape = (len(gemm.phases), gemm.features, gemm.groups, *taps, gemm.channels)
     per_phase, outer, group, *axes, _ = (math.prod(shape[i + 1 :]) for i in range(len(shape)))
-    view = View(Tensor(name, shape, FLOAT32, Role.TEMPORARY), outer, group, 1, tuple(axes))
+    view = Strided(Tensor(name, shape, FLOAT32, Role.TEMPORARY), (outer, group, 1, *axes))
     phases = (replace(phase, filter_offset=i * per_phase) for i, phase in enumerate(gemm.phases))
     return replace(gemm, filter=view, phases=tuple(phases))
 
