@@ -15,8 +15,8 @@ from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.lowering import GemmPolicy
 from graphconv.kernels.gemm.simplify import simplified
 from graphconv.kernels.gemm.spec import Gemm
-from graphconv.kernels.map.elementwise import emit_fill
 from graphconv.kernels.move.copy import emit_copy
+from graphconv.kernels.move.strided_sum import emit_fill
 from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph, Tensor
 from graphconv.solvers.config import SolverConfig
 from graphconv.solvers.convolution import Convolution

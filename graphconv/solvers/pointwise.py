@@ -13,7 +13,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backends import TF32_CHANNELS
-from graphconv.kernels.map.elementwise import emit_reduce
+from graphconv.kernels.move.strided_sum import emit_sum_of_parts
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
 from graphconv.solvers.convolution import Convolution
@@ -102,7 +102,7 @@ class Gemm1x1Strided(Solver):
             builder.copy(f"transpose_{x}", "transpose", shape, dx, dense.x)
             return
         _emit_product(builder, replace(product, epilogue=NO_EPILOGUE))
-        emit_reduce(
+        emit_sum_of_parts(
             builder.tasks,
             f"{builder.prefix}transpose_{x}",
             shape,

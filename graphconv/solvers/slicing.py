@@ -8,7 +8,7 @@ from graphconv.kernels.common.dtypes import accumulator
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Epilogue
-from graphconv.kernels.map.elementwise import emit_reduce
+from graphconv.kernels.move.strided_sum import emit_sum_of_parts
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.convolution import Convolution
@@ -68,7 +68,7 @@ def emit_sliced(builder: Builder, solver: Solver, conv: Convolution) -> None:
         share = _sums_like(scope, "dw_share", conv) if index else total
         solver.emit(scope, piece.with_views(w=share))
         if index:
-            emit_reduce(
+            emit_sum_of_parts(
                 scope.tasks,
                 scope.prefix + "accumulate",
                 shape,

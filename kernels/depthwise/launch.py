@@ -21,7 +21,7 @@ from graphconv.kernels.depthwise.tiling import (
 )
 from graphconv.kernels.gemm.geometry import struct
 from graphconv.kernels.gemm.spec import MAX_RANK
-from graphconv.kernels.map.elementwise import emit_reduce
+from graphconv.kernels.move.strided_sum import emit_sum_of_parts
 from graphconv.scheduler.plan.tasks import Argument, Node, TaskGraph, read, write
 
 _AXIS = np.dtype(
@@ -61,7 +61,7 @@ def emit_depthwise(
     tasks.add(_node(name, job, form, shares, Strided(parts, (0, 0, 0)), target))
     views = Strided(parts, (1,)), Strided(w.tensor, (1,), w.offset, w.part)
     where = (tasks, f"{name}_reduce", (size,), *views, target)
-    emit_reduce(*where, parts=shares.chunks, part_stride=size)
+    emit_sum_of_parts(*where, parts=shares.chunks, part_stride=size)
 
 
 def _lane_strides(job: Depthwise, form: Form) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from graphconv.kernels.gemm.backend import Backend, GemmConfig
 from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_cores
 from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.kernels.gemm.spec import Gemm
-from graphconv.kernels.map.elementwise import emit_fill, emit_reduce
+from graphconv.kernels.move.strided_sum import emit_fill, emit_sum_of_parts
 from graphconv.scheduler.plan.tasks import TaskGraph
 
 _VECTOR = 8
@@ -159,7 +159,7 @@ def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: G
     )
     backend.emit(tasks, name, partial, target, config)
     kind = "cast" if config.atomic else "reduce"
-    emit_reduce(
+    emit_sum_of_parts(
         tasks,
         f"{name}_{kind}",
         shape,

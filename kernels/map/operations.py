@@ -19,8 +19,8 @@ from graphconv.kernels.common.strided import (
 )
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Chain, Epilogue, Frame
-from graphconv.kernels.map.elementwise import emit_reduce
 from graphconv.kernels.move.copy import emit_copy
+from graphconv.kernels.move.strided_sum import emit_sum_of_parts
 from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
 
 _CPU_RUN = 8192
@@ -45,12 +45,14 @@ def emit_add(
         chain = Chain(apply("relu", total) if relu else total, (broadcast(smaller, rank),))
         epilogue = Epilogue(chain=chain, frame=Frame(result.shape, dense_strides(result.shape)))
     source = broadcast(larger, rank)
-    emit_reduce(tasks, name, result.shape, source, dense(result), target, epilogue, kind="add")
+    emit_sum_of_parts(
+        tasks, name, result.shape, source, dense(result), target, epilogue, kind="add"
+    )
 
 
 def emit_relu(tasks: TaskGraph, name: str, x: Tensor, result: Tensor, target: Target) -> None:
     where = (tasks, name, result.shape, dense(x), dense(result), target)
-    emit_reduce(*where, Epilogue(relu=True), kind="relu")
+    emit_sum_of_parts(*where, Epilogue(relu=True), kind="relu")
 
 
 def emit_relu_backward(

@@ -18,8 +18,8 @@ from graphconv.kernels.common.strided import (
 )
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.map.elementwise import dimensions_of, emit_elementwise
 from graphconv.kernels.move.narrow_transpose import narrow_transpose_node
+from graphconv.kernels.move.strided_sum import dimensions_of, emit_strided_sum
 from graphconv.scheduler.plan.tasks import Node, TaskGraph, read, write
 
 _JOB = Struct("move/transpose.cl", "Job")
@@ -71,7 +71,7 @@ def emit_copy(
         if node:
             tasks.add(node)
             return
-    emit_elementwise(tasks, name, kind, dimensions, source, destination, target)
+    emit_strided_sum(tasks, name, kind, dimensions, source, destination, target)
 
 
 def _transpose(

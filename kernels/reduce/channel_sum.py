@@ -16,7 +16,7 @@ from graphconv.kernels.common.strided import (
 )
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.geometry import struct
-from graphconv.kernels.map.elementwise import emit_fill, emit_reduce
+from graphconv.kernels.move.strided_sum import emit_fill, emit_sum_of_parts
 from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
 
 _JOB = np.dtype(
@@ -89,4 +89,4 @@ def emit_channel_sum(
     tasks.add(Node(name, "channel_sum", code, "channel_sum", arguments, size, (group,), time_s))
     if parts > 1:
         where = (tasks, f"{name}_reduce", (channels,), Strided(sums, (1,)), dense(result), target)
-        emit_reduce(*where, parts=parts, part_stride=channels)
+        emit_sum_of_parts(*where, parts=parts, part_stride=channels)

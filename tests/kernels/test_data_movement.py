@@ -8,8 +8,8 @@ import pytest
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.kernels.common.strided import Strided, dense
 from graphconv.kernels.epilogue import Epilogue
-from graphconv.kernels.map.elementwise import emit_fill, emit_reduce
 from graphconv.kernels.move.copy import emit_copy
+from graphconv.kernels.move.strided_sum import emit_fill, emit_sum_of_parts
 from graphconv.problem.accuracy import deviation
 from graphconv.problem.reference import reference_bias_gradient
 from graphconv.scheduler.plan.schedule import minimum_workspace
@@ -137,7 +137,7 @@ def test_sums_of_parts_get_bias_addend_and_relu(target, parts, shape):
     epilogue = Epilogue(bias, addend, relu=True)
     if parts:
         where = (tasks, "sum", shape, Strided(source, result.strides), result, target, epilogue)
-        emit_reduce(*where, parts=parts, part_stride=addend.size)
+        emit_sum_of_parts(*where, parts=parts, part_stride=addend.size)
     else:
         emit_fill(tasks, "fill", shape, result, target, epilogue)
     sums = arrays["parts"][:parts].sum(0) + arrays["bias"].reshape(-1, *[1] * len(shape[3:]))

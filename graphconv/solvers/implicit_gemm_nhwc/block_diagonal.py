@@ -9,8 +9,8 @@ from graphconv.kernels.common.strided import Strided, dense
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Epilogue
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
-from graphconv.kernels.map.elementwise import emit_fill
 from graphconv.kernels.move.copy import emit_copy
+from graphconv.kernels.move.strided_sum import emit_fill
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.chains import keeps_nan
 from graphconv.solvers.config import Variant

@@ -1,4 +1,4 @@
-"""Fills, casts and sums of parts between strided views: the nodes of elementwise.cl."""
+"""Fills, casts and sums of parts between strided views: the nodes of strided_sum.cl."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import NO_EPILOGUE, Epilogue
 from graphconv.scheduler.plan.tasks import Node, TaskGraph, read, update, write
 
-_JOB = Struct("map/elementwise.cl", "Job")
+_JOB = Struct("move/strided_sum.cl", "Job")
 _CPU_RUN = 8192
 _CPU_ROW_S = 15e-9
 _CPU_STRIDED_CELL_S = 0.6e-9
@@ -87,10 +87,10 @@ def emit_fill(
 ) -> None:
     """Add a node in which every cell gets the epilogue of an empty sum."""
     dimensions = dimensions_of(shape, None, destination, _bias_strides(shape, epilogue))
-    emit_elementwise(tasks, name, kind, dimensions, None, destination, target, epilogue, 0)
+    emit_strided_sum(tasks, name, kind, dimensions, None, destination, target, epilogue, 0)
 
 
-def emit_reduce(
+def emit_sum_of_parts(
     tasks: TaskGraph,
     name: str,
     shape: Sequence[int],
@@ -108,12 +108,12 @@ def emit_reduce(
     The addend may be the destination's own tensor.
     """
     dimensions = dimensions_of(shape, source, destination, _bias_strides(shape, epilogue))
-    emit_elementwise(
+    emit_strided_sum(
         tasks, name, kind, dimensions, source, destination, target, epilogue, parts, part_stride
     )
 
 
-def emit_elementwise(
+def emit_strided_sum(
     tasks: TaskGraph,
     name: str,
     kind: str,
@@ -144,11 +144,11 @@ def emit_elementwise(
             kernel, per_group = "copy", group * _COPY_PACKETS
             defines["PACKETS"] = _COPY_PACKETS
         else:
-            kernel, per_group = "elementwise", group // _rows(count, parts, group, target)
+            kernel, per_group = "strided_sum", group // _rows(count, parts, group, target)
             defines["SHARED"] = per_group < group
     else:
         lanes, count, per_group = _Lanes(dimensions), cells, _CPU_RUN
-        kernel = "elementwise"
+        kernel = "strided_sum"
         defines = {"RUN": _CPU_RUN, "WIDTH": cpu_width(target, source_type, result_type)}
 
     addend = epilogue.addend
@@ -173,7 +173,7 @@ def emit_elementwise(
         job,
     )
     code = program(
-        f"map/{kernel}_{'gpu' if gpu_style(target) else 'cpu'}.cl",
+        f"move/{kernel}_{'gpu' if gpu_style(target) else 'cpu'}.cl",
         SOURCE=types[0],
         RESULT=types[1],
         WIDE=is_wide(count, target),

@@ -1,4 +1,4 @@
-/* elementwise.cl for GPUs. A work-item takes WIDTH neighbours along the walk's second dimension,
+/* strided_sum.cl for GPUs. A work-item takes WIDTH neighbours along the walk's second dimension,
  * which `job.lanes` describes cell by cell, and moves them as one packet where the strides allow.
  *
  * GROUP    work-items in a group
@@ -6,10 +6,10 @@
  * SHARED   1 if the group is 2^column_bits columns wide and each row sums a share of the parts
  */
 
-#include "map/elementwise.cl"
+#include "move/strided_sum.cl"
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void elementwise(ELEMENTWISE_PARAMETERS) {
+void strided_sum(STRIDED_SUM_PARAMETERS) {
     const int item = get_local_id(0);
     const int columns = SHARED ? 1 << job.column_bits : GROUP;
     const int rows = SHARED ? GROUP >> job.column_bits : 1;

@@ -1,14 +1,14 @@
-/* elementwise_gpu.cl for a plain copy or a fill with zeros. With so little to do for a packet,
+/* strided_sum_gpu.cl for a plain copy or a fill with zeros. With so little to do for a packet,
  * a work-item must have several in flight to keep the memory busy.
  *
  * GROUP, WIDTH   as there
  * PACKETS        per work-item
  */
 
-#include "map/elementwise.cl"
+#include "move/strided_sum.cl"
 
 kernel __attribute__((reqd_work_group_size(GROUP, 1, 1)))
-void copy(ELEMENTWISE_PARAMETERS) {
+void copy(STRIDED_SUM_PARAMETERS) {
     const Dimension lanes = job.lanes;
     const index_t first = (index_t)get_group_id(0) * (GROUP * PACKETS) + (int)get_local_id(0);
     PACKET(SOURCE, WIDTH) packet[PACKETS];

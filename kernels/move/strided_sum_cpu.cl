@@ -1,11 +1,11 @@
-/* elementwise.cl for CPUs. A work-item takes a run of the walk, one piece of a row at a time.
+/* strided_sum.cl for CPUs. A work-item takes a run of the walk, one piece of a row at a time.
  *
  * RUN     cells per work-item
  * WIDTH   cells in a vector
  */
 
 #include "common/sums.cl"
-#include "map/elementwise.cl"
+#include "move/strided_sum.cl"
 
 typedef VECTOR(ACCUMULATOR(SOURCE), WIDTH) sums_t;
 typedef VECTOR(ACCUMULATOR(RESULT), WIDTH) values_t;
@@ -53,7 +53,7 @@ INLINE void do_cells(global const source_t *source, global result_t *destination
     }
 }
 
-kernel void elementwise(ELEMENTWISE_PARAMETERS) {
+kernel void strided_sum(STRIDED_SUM_PARAMETERS) {
     const Dimension row = job.walk.dimension[0];
     Epilogue epilogue = EPILOGUE_ARGUMENTS;
     if (job.accumulates) epilogue.addend = destination;

@@ -1,6 +1,6 @@
 /* destination = epilogue(sum of the source's parts), cell by cell.
  *
- * With one part that is a copy or a cast, and with none a fill. See elementwise.py.
+ * With one part that is a copy or a cast, and with none a fill. See strided_sum.py.
  *
  * SOURCE, RESULT   element types
  */
@@ -18,11 +18,11 @@ typedef struct {
     long part_stride;
     int parts;
     int accumulates; /* the addend is the destination itself */
-    /* The rest is for elementwise_gpu.cl. */
+    /* The rest is for strided_sum_gpu.cl. */
     int column_bits, source_packets, destination_packets, unused;
     Dimension lanes;
 } Job;
 
-#define ELEMENTWISE_PARAMETERS \
+#define STRIDED_SUM_PARAMETERS \
     global const source_t *restrict source, global result_t *restrict destination, \
     EPILOGUE_PARAMETERS, const Job job
