@@ -97,7 +97,7 @@ class Bench:
             name: (w.astype(self.dtype), bias.astype(self.dtype))
             for name, (w, bias) in models.resnet18_layers(arguments.pretrained).items()
         }
-        graphs = (models.EXAMPLE["resnet18"](layers, n, self.dtype) for n in arguments.batches)
+        graphs = (models.resnet18(layers, n, self.dtype) for n in arguments.batches)
         plans = await asyncio.gather(*(graphconv.plan(g, allow=arguments.allow) for g in graphs))
         like = torch.empty(0, dtype=getattr(torch, self.dtype), device=self.peer_device)
         peers = {name: models.EagerResNet18(layers, like, form) for name, form in FORMATS.items()}

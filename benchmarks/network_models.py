@@ -23,9 +23,22 @@ def random_layer(
     return w * (channels * taps**2) ** -0.5, rng.standard_normal(features, np.float32) / 10
 
 
+def fold_batch_norm(state: dict[str, np.ndarray]) -> Layers:
+    """So that PyTorch, too, runs no batch norm."""
+    layers = {"fc": (state["fc.weight"][:, :, None, None], state["fc.bias"])}
+    for key, w in state.items():
+        if w.ndim == 4:
+            name = key.removesuffix(".weight")
+            norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
+            scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + 1e-5)
+            bias = state[f"{norm}.bias"] - scale * state[f"{norm}.running_mean"]
+            layers[name] = w * scale[:, None, None, None], bias
+    return layers
+
+
 def resnet18_layers(pretrained: bool) -> Layers:
     if pretrained:
-        return EXAMPLE["fold_batch_norm"](EXAMPLE["download_state"]())
+        return fold_batch_norm(EXAMPLE["download_state"]())
     rng, channels = np.random.default_rng(0), 64
     layers = {"conv1": random_layer(rng, 3, 64, 7), "fc": random_layer(rng, 512, 1000, 1)}
     for number, block in enumerate(BLOCKS):
@@ -36,6 +49,25 @@ def resnet18_layers(pretrained: bool) -> Layers:
             layers[f"{block}.downsample.0"] = random_layer(rng, channels, features, 1)
         channels = features
     return layers
+
+
+def resnet18(layers: Layers, batch: int, dtype: str) -> graphconv.Graph:
+    """From "images" to "logits"."""
+    graph = graphconv.Graph("ResNet-18")
+
+    def convolve(name: str, x: graphconv.GraphTensor, stride: int = 1) -> graphconv.GraphTensor:
+        w, bias = (graph.constant(array.astype(dtype)) for array in layers[name])
+        return graph.forward(x, w, bias, stride=stride, padding=w.shape[-1] // 2, name=name)
+
+    x = graph.input("images", (batch, 3, 224, 224), dtype)
+    x = graph.max_pool(graph.relu(convolve("conv1", x, 2)), 3, stride=2, padding=1)
+    for block in BLOCKS:
+        stride = 2 if f"{block}.downsample.0" in layers else 1
+        shortcut = convolve(f"{block}.downsample.0", x, stride) if stride == 2 else x
+        x = graph.relu(convolve(f"{block}.conv1", x, stride))
+        x = graph.relu(convolve(f"{block}.conv2", x) + shortcut)
+    graph.output("logits", convolve("fc", graph.mean(x, (2, 3), keepdims=True)))
+    return graph
 
 
 class EagerResNet18:

@@ -17,40 +17,34 @@ import numpy as np
 
 import graphconv
 
-Layers = Mapping[str, tuple[np.ndarray, np.ndarray]]
-"""The weights and the bias of each convolution, by name."""
 
+def resnet18(state: Mapping[str, np.ndarray]) -> graphconv.Model:
+    """From "images", in any batch and size, to "logits" and "odds"."""
 
-def fold_batch_norm(state: Mapping[str, np.ndarray]) -> Layers:
-    """At inference a batch norm scales and shifts each channel, which the convolution can do."""
-    layers = {"fc": (state["fc.weight"][:, :, None, None], state["fc.bias"])}
-    for key, w in state.items():
-        if w.ndim == 4:
-            name = key.removesuffix(".weight")
+    def build(graph: graphconv.Graph, images: graphconv.GraphTensor) -> None:
+        def constants(layer: str, *names: str) -> list[graphconv.GraphTensor]:
+            return [graph.constant(state[f"{layer}.{name}"]) for name in names]
+
+        def convolve(name: str, x: graphconv.GraphTensor, stride: int = 1) -> graphconv.GraphTensor:
+            (w,) = constants(name, "weight")
+            y = graph.forward(x, w, stride=stride, padding=w.shape[-1] // 2, name=name)
             norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
-            scale = state[f"{norm}.weight"] / np.sqrt(state[f"{norm}.running_var"] + 1e-5)
-            bias = state[f"{norm}.bias"] - scale * state[f"{norm}.running_mean"]
-            layers[name] = w * scale[:, None, None, None], bias
-    return layers
+            return graph.batch_norm(
+                y, *constants(norm, "running_mean", "running_var", "weight", "bias")
+            )
 
+        x = graph.max_pool(graph.relu(convolve("conv1", images, 2)), 3, stride=2, padding=1)
+        for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
+            stride = 2 if f"{block}.downsample.0.weight" in state else 1
+            shortcut = convolve(f"{block}.downsample.0", x, stride) if stride == 2 else x
+            x = graph.relu(convolve(f"{block}.conv1", x, stride))
+            x = graph.relu(convolve(f"{block}.conv2", x) + shortcut)
+        w, bias = constants("fc", "weight", "bias")
+        logits = graph.mean(x, (2, 3)) @ graph.transpose(w) + bias
+        graph.output("logits", logits)
+        graph.output("odds", graph.softmax(logits, -1))
 
-def resnet18(layers: Layers, batch: int, dtype: str = "float32") -> graphconv.Graph:
-    """From "images" of shape (batch, 3, 224, 224) to "logits" of shape (batch, 1000, 1, 1)."""
-    graph = graphconv.Graph()
-
-    def convolve(name: str, x: graphconv.GraphTensor, stride: int = 1) -> graphconv.GraphTensor:
-        w, bias = (graph.constant(array.astype(dtype)) for array in layers[name])
-        return graph.forward(x, w, bias, stride=stride, padding=w.shape[-1] // 2, name=name)
-
-    x = graph.input("images", (batch, 3, 224, 224), dtype)
-    x = graph.max_pool(graph.relu(convolve("conv1", x, stride=2)), 3, stride=2, padding=1)
-    for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
-        halves = f"{block}.downsample.0" in layers
-        shortcut = convolve(f"{block}.downsample.0", x, stride=2) if halves else x
-        x = graph.relu(convolve(f"{block}.conv1", x, stride=2 if halves else 1))
-        x = graph.relu(graph.add(convolve(f"{block}.conv2", x), shortcut))
-    graph.output("logits", convolve("fc", graph.average_pool(x, 7)))
-    return graph
+    return graphconv.Model(build, name="ResNet-18")
 
 
 def download_state() -> dict[str, np.ndarray]:
@@ -80,14 +74,10 @@ def read_photograph(path: str | None) -> np.ndarray:
 
 
 async def main(path: str | None = None) -> None:
-    images = read_photograph(path)
-    plan = await graphconv.plan(resnet18(fold_batch_norm(download_state()), batch=1))
-    print(f"{len(plan.graph)} kernels share a workspace of {plan.workspace_bytes / 1e6:.1f} MB")
-    logits = (await plan(images=images))["logits"].ravel()
-    odds = np.exp(logits - logits.max())
-    names = class_names()
-    for index in logits.argsort()[::-1][:5]:
-        print(f"{odds[index] / odds.sum():6.1%}  {names[str(index)]}")
+    model, names = resnet18(download_state()), class_names()
+    (odds,) = (await model(read_photograph(path)))["odds"]
+    for index in odds.argsort()[::-1][:5]:
+        print(f"{odds[index]:6.1%}  {names[str(index)]}")
 
 
 if __name__ == "__main__":

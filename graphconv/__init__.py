@@ -11,13 +11,14 @@ from graphconv.api.convolutions import (
 from graphconv.api.current import set_default_runtime, to_device, to_host
 from graphconv.api.finding import find
 from graphconv.api.graph import Graph
+from graphconv.api.model import Model
 from graphconv.api.planning import plan
 from graphconv.api.plans import Plan
 from graphconv.api.profiling import Profile, profile
 from graphconv.api.ranking import explain, solutions
 from graphconv.api.runtime import Runtime
 from graphconv.errors import DeviceError, Error, ProblemError, SolverError, WorkspaceError
-from graphconv.graph.dataflow import GraphTensor
+from graphconv.graph.tensor import GraphTensor
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.device.choice import devices
 from graphconv.selection.solution import Solution
@@ -27,6 +28,7 @@ __all__ = [
     "Error",
     "Graph",
     "GraphTensor",
+    "Model",
     "Plan",
     "Problem",
     "ProblemError",

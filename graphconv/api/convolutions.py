@@ -16,13 +16,14 @@ from graphconv.api.planning import (
     problem_plan,
     selection_key,
     selection_of,
+    small_recipe,
 )
 from graphconv.api.plans import Arrays, Recipe, Signature, check_arrays
 from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
-from graphconv.graph.backward import backward_flow
+from graphconv.graph.small_graphs import backward_flow
 from graphconv.kernels.common.target import Target
 from graphconv.problem import options as checks
 from graphconv.problem.keywords import check_keywords
@@ -144,13 +145,8 @@ async def backward(
     selection = selection_of(options)
 
     def lower(target: Target) -> Recipe:
-        from graphconv.graph import lowering  # the passes are slow to import
-
-        passes = lowering.Passes(constants=False)  # nothing here runs a graph's set-up
-        flow = backward_flow(data.problem, wanted)
-        tasks = lowering.lower(flow, target, passes=passes, **selection).tasks
         title = f"backward ({', '.join(wanted)}) {operands['x'][0]} * {operands['w'][0]} {dtype}"
-        return Recipe(title, tasks, operands, workspace_limit=selection.get("workspace_limit"))
+        return small_recipe(title, backward_flow(data.problem, wanted), target, selection)
 
     plan = await cached_plan(state, (data.problem, wanted, selection_key(selection)), lower)
     gradients = await plan._run(inputs, outs) | given

@@ -1,4 +1,4 @@
-"""Holds a user's kernel to its declared parameters. A driver takes any 8 bytes for a pointer."""
+"""Refuses a user's kernel that a driver would launch, and then crash or compute nonsense."""
 
 import re
 from typing import Any, NamedTuple
@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from graphconv.errors import ProblemError
-from graphconv.graph.dataflow import UserKernel
+from graphconv.errors import DeviceError, ProblemError
+from graphconv.graph.dataflow import Dataflow
+from graphconv.graph.operations.user_kernel import UserKernel
 from graphconv.scheduler.device.programs import make_kernel
 from graphconv.scheduler.plan.tasks import DType
+from graphconv.scheduler.run.engine import Engine
 
 _SPACES = cl.kernel_arg_address_qualifier
 _TENSOR = "a tensor"
@@ -37,15 +39,42 @@ class _Parameter(NamedTuple):
         return f"{'local ' * (self.space == _SPACES.LOCAL)}{self.type_name} {self.name}"
 
 
-def signature_of(kernel: UserKernel) -> tuple[tuple[str, DType], ...]:
+def check_user_kernels(flow: Dataflow, engine: Engine) -> None:
+    """Waits for their builds. One that fails is reported later, with its node."""
+    kernels = (op for op in reversed(flow.operations) if isinstance(op, UserKernel))
+    for kernel in {(k.program, k.function, _signature(k)): k for k in kernels}.values():
+        build = engine.programs.get(kernel.program)
+        if not build.exception():
+            _check_signature(kernel, build.result())
+            _check_local_memory(kernel, build.result(), engine)
+
+
+def _check_local_memory(kernel: UserKernel, built: cl.Program, engine: Engine) -> None:
+    """PoCL launches a kernel that takes too much. NVIDIA has more than it says, and checks."""
+    info = engine.info
+    try:
+        compiled = make_kernel(built, kernel.function)
+        taken = compiled.get_work_group_info(
+            cl.kernel_work_group_info.LOCAL_MEM_SIZE, engine.device
+        )
+    except cl.Error:
+        return  # binding the kernel reports a wrong name
+    if taken > info.local_bytes and info.compute_capability is None:
+        raise DeviceError(
+            f"node {kernel.name!r} takes {taken:,} bytes of local memory, but {info.name} has "
+            f"{info.local_bytes:,}: make the local arrays of {kernel.function!r} smaller"
+        )
+
+
+def _signature(kernel: UserKernel) -> tuple[tuple[str, DType], ...]:
     """What each argument is, and its type."""
     kinds = {"f": "a float", "i": "an integer", "u": "an integer"}
     tensors = ((_TENSOR, tensor.dtype) for tensor in kernel.inputs + kernel.outputs)
     return *tensors, *((kinds.get(s.dtype.kind, "a value"), s.dtype) for s in kernel.scalars)
 
 
-def check_signature(kernel: UserKernel, built: cl.Program) -> None:
-    given = signature_of(kernel)
+def _check_signature(kernel: UserKernel, built: cl.Program) -> None:
+    given = _signature(kernel)
     declared = _parameters(built, kernel.function)
     if len(declared) != len(given):
         return  # binding the kernel reports a wrong name or count

@@ -5,6 +5,8 @@ import logging
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
@@ -16,7 +18,9 @@ from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.errors import Error, ProblemError
-from graphconv.graph.dataflow import Convolve
+from graphconv.graph.dataflow import Dataflow
+from graphconv.graph.operations.product import Product
+from graphconv.graph.small_graphs import bias_gradient_flow, convolution_flow
 from graphconv.kernels.common.target import Target
 from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import Shape, shown
@@ -64,17 +68,20 @@ async def plan(problem: Problem | Graph, **options: Unpack[PlanOptions]) -> Plan
 
 
 async def _graph_plan(graph: Graph, options: PlanOptions) -> Plan:
+    flow = graph._flow()
+    state = await current_runtime(options.get("runtime"), graph._context)._ready()
+    await checkpoint()
+    return await wait(state.planner.submit(graph_plan, state, flow, selection_of(options)))
+
+
+def graph_plan(state: RuntimeState, flow: Dataflow, selection: dict[str, Any]) -> Plan:
+    """Blocks, so run it on `state.planner`."""
     from graphconv.api.graph_plans import GraphPlan, graph_recipe  # the passes are slow to import
 
-    flow = graph._draft.snapshot()
     for operation in flow.operations:
-        if isinstance(operation, Convolve):
+        if isinstance(operation, Product):
             log_problem(operation.problem)
-    state = await current_runtime(options.get("runtime"))._ready()
-    await checkpoint()
-    recipe = await graph_recipe(state, flow, selection_of(options))
-    state.check_usable()
-    return await wait(state.planner.submit(build_plan, state, lambda _: recipe, GraphPlan))
+    return build_plan(state, partial(graph_recipe, state, flow, selection), GraphPlan)
 
 
 def check_problem(problem: object) -> None:
@@ -99,26 +106,37 @@ def selection_key(selection: dict[str, Any]) -> Hashable:
 
 async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:
     def lower(target: Target) -> Recipe:
-        from graphconv.selection.choose import choose  # loaded with the device
-
-        choice = choose(problem, target, **selection)
-        shapes = f"{problem.input_shape} * {problem.weight_shape} {problem.dtype}"
-        title = f"{problem.direction} {shapes}, by {choice.solution.solver}"
-        limit = selection.get("workspace_limit")
-        result = problem.result[0]
-        return Recipe(title, choice.tasks, problem.operands, result, choice.solution, limit)
+        title = (
+            f"{problem.direction} {problem.input_shape} * {problem.weight_shape} {problem.dtype}"
+        )
+        recipe = small_recipe(
+            title, convolution_flow(problem), target, selection, problem.result[0]
+        )
+        solution = recipe.operations[0].solution
+        return replace(recipe, title=f"{title}, by {solution.solver}", solution=solution)
 
     return await cached_plan(state, (problem, selection_key(selection)), lower)
 
 
 async def bias_gradient_plan(state: RuntimeState, shape: Shape, dtype: DType, layout: str) -> Plan:
     def lower(target: Target) -> Recipe:
-        from graphconv.selection.choose import choose_bias_gradient  # loaded with the device
-
-        tasks = choose_bias_gradient(shape, dtype, layout, target)
-        return Recipe(f"backward_bias {shape} {dtype}", tasks, {"dy": (shape, dtype)}, "db")
+        flow = bias_gradient_flow(shape, dtype, layout)
+        return small_recipe(f"backward_bias {shape} {dtype}", flow, target, {}, "db")
 
     return await cached_plan(state, ("backward_bias", shape, dtype, layout), lower)
+
+
+def small_recipe(
+    title: str, flow: Dataflow, target: Target, selection: dict[str, Any], result: str | None = None
+) -> Recipe:
+    """Of a graph with no constants. With `result`, a call returns that output alone."""
+    from graphconv.graph.lowering.lower import lower  # loaded with the device
+
+    lowered, limit = lower(flow, target, **selection), selection.get("workspace_limit")
+    operands = {value.name: (value.shape, value.dtype) for value in flow.inputs}
+    return Recipe(
+        title, lowered.tasks, operands, result, workspace_limit=limit, operations=lowered.operations
+    )
 
 
 async def cached_plan(state: RuntimeState, key: Hashable, lower: Lowering) -> Plan:

@@ -15,6 +15,7 @@ from graphconv.api.profiling import Record, active_profiles, add_record
 from graphconv.api.runtime import check_context
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
+from graphconv.graph.planned import PlannedOperation
 from graphconv.problem.options import Shape, shown
 from graphconv.scheduler.plan.schedule import Buffer
 from graphconv.scheduler.plan.tasks import DType, Role, TaskGraph
@@ -47,6 +48,7 @@ class Recipe:
     workspace_limit: int | None = None
     needs_alignment: bool = False
     """Whether a kernel may count on more than its elements' alignment, as a user's may."""
+    operations: tuple[PlannedOperation, ...] = ()
 
 
 class PlanDescription:
@@ -60,6 +62,11 @@ class PlanDescription:
     def solver(self) -> str | None:
         """The solver's name, or None for a graph of several operations."""
         return None if self._recipe.solution is None else self._recipe.solution.solver
+
+    @property
+    def operations(self) -> tuple[PlannedOperation, ...]:
+        """The convolutions and products, each with `.name`, `.problem`, `.solver`, `.measured`."""
+        return self._recipe.operations
 
     @property
     def workspace_bytes(self) -> int:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import graphconv
-from graphconv.api.planning import cached_plan
+from graphconv.api.planning import cached_plan, small_recipe
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.cli.data import Array
 from graphconv.cli.strategy import Strategy
+from graphconv.graph.small_graphs import bias_gradient_flow
 from graphconv.kernels.common.target import Target
 from graphconv.problem.accuracy import error_limit
 from graphconv.problem.options import Shape, channels_first
@@ -17,7 +18,7 @@ from graphconv.problem.problem import Problem
 from graphconv.problem.reference import reference, reference_bias_gradient
 from graphconv.scheduler.plan.tasks import DType, TaskGraph
 from graphconv.selection.candidates import Choice
-from graphconv.selection.choose import choose, choose_bias_gradient
+from graphconv.selection.choose import choose
 from graphconv.selection.request import solver_named
 
 
@@ -120,10 +121,10 @@ class BiasGradientJob:
         return error_limit(self.problem.dtype)
 
     def _recipe(self, target: Target) -> Recipe:
-        shape, dtype = dy = self.problem.operands["dy"]
-        limit = self.workspace_limit
-        tasks = choose_bias_gradient(shape, dtype, self.problem.layout, target, limit)
-        return Recipe(f"{self.direction} {shape} {dtype}", tasks, {"dy": dy}, "db", None, limit)
+        shape, dtype = self.problem.operands["dy"]
+        flow = bias_gradient_flow(shape, dtype, self.problem.layout)
+        selection = {"workspace_limit": self.workspace_limit}
+        return small_recipe(f"{self.direction} {shape} {dtype}", flow, target, selection, "db")
 
 
 Job = ConvolutionJob | BiasGradientJob

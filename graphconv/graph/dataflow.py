@@ -1,144 +1,55 @@
 """A graph of operations as plain data. Each value is written once, by one operation."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-import numpy as np
-
-from graphconv.kernels.common.window import Window
-from graphconv.problem.options import Shape
-from graphconv.problem.problem import Problem
-from graphconv.scheduler.plan.tasks import DType, Program
-from graphconv.selection.solution import SolverChoice
-
-TWIN_SUFFIX = ".nhwc"
-"""Ends the name of a value's channels-last form."""
-VALUE_SUFFIX = ".value"
-"""Ends the name of a value whose own name an output has taken."""
-
-
-@dataclass(frozen=True, eq=False)
-class GraphTensor:
-    """A value in a `Graph`: an input, a constant or an operation's result."""
-
-    name: str
-    shape: Shape
-    dtype: DType
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    name: str
-    inputs: tuple[GraphTensor, ...]
-    outputs: tuple[GraphTensor, ...]
-
-    @property
-    def result(self) -> GraphTensor:
-        """Of an operation with one output, as all but `UserKernel` are."""
-        (result,) = self.outputs
-        return result
-
-
-@dataclass(frozen=True, eq=False)
-class Convolve(Operation):
-    """The inputs are the problem's operands, and then perhaps an addend."""
-
-    problem: Problem
-    solver: SolverChoice = None
-    allow: frozenset[str] = frozenset()
-
-    @property
-    def addend(self) -> GraphTensor | None:
-        """Added after the bias, and before the activation."""
-        return self.inputs[-1] if len(self.inputs) > 2 + self.problem.bias else None
-
-
-@dataclass(frozen=True, eq=False)
-class BiasGradient(Operation):
-    layout: str
-
-
-@dataclass(frozen=True, eq=False)
-class Add(Operation):
-    relu: bool = False
-
-
-class Relu(Operation):
-    pass
-
-
-class ReluBackward(Operation):
-    pass
-
-
-class Cast(Operation):
-    """To the result's type, which may be the same."""
-
-
-@dataclass(frozen=True, eq=False)
-class Concat(Operation):
-    axis: int
-
-
-@dataclass(frozen=True, eq=False)
-class Pool(Operation):
-    average: bool
-    windows: tuple[Window, ...]
-    layout: str
-
-
-@dataclass(frozen=True, eq=False)
-class Transpose(Operation):
-    """Moves axis 1 to the end, or back. An input that lacks leading axes is given them first."""
-
-    to_channels_last: bool
-
-
-@dataclass(frozen=True, eq=False)
-class UserKernel(Operation):
-    program: Program
-    function: str
-    global_size: Shape
-    local_size: Shape | None
-    scalars: tuple[np.generic, ...]
+from graphconv.graph.operations.operation import Operation
+from graphconv.graph.snapshots import Snapshot
+from graphconv.graph.tensor import GraphTensor
 
 
 @dataclass(frozen=True)
 class Dataflow:
     inputs: tuple[GraphTensor, ...]
-    constants: Mapping[GraphTensor, bytes] = field(repr=False)
+    constants: Mapping[GraphTensor, Snapshot] = field(repr=False)
     operations: tuple[Operation, ...]
     """Each comes after those whose results it reads."""
     outputs: Mapping[str, GraphTensor]
+    name: str | None = None
+    named: Set[GraphTensor] = field(default=frozenset(), repr=False)
+    """The values that the graph's author has seen. The others are steps within operations."""
 
     def with_operations(self, operations: Iterable[Operation]) -> "Dataflow":
         return replace(self, operations=tuple(operations))
 
-    def readers(self) -> defaultdict[GraphTensor, list[Operation]]:
-        """An operation that reads a value twice is listed twice."""
-        readers = defaultdict(list)
+    def without_unused(self) -> "Dataflow":
+        """Without the operations and constants that no output depends on."""
+        needed, kept = set(self.outputs.values()), []
+        for operation in reversed(self.operations):
+            if not needed.isdisjoint(operation.outputs):
+                needed.update(operation.inputs)
+                kept.append(operation)
+        constants = {value: data for value, data in self.constants.items() if value in needed}
+        return replace(self, constants=constants, operations=tuple(reversed(kept)))
+
+    @cached_property
+    def readers(self) -> defaultdict[GraphTensor, list[Operation | None]]:
+        """Each reader once. None stands for the caller, who reads the outputs."""
+        readers: defaultdict[GraphTensor, list[Operation | None]] = defaultdict(list)
         for operation in self.operations:
-            for value in operation.inputs:
+            for value in dict.fromkeys(operation.inputs):
                 readers[value].append(operation)
+        for value in dict.fromkeys(self.outputs.values()):
+            readers[value].append(None)
         return readers
 
-    def writers(self) -> dict[GraphTensor, Operation]:
-        return {value: operation for operation in self.operations for value in operation.outputs}
-
-    def fixed_values(self) -> set[GraphTensor]:
-        """The constants, and what follows from them alone, outputs and users' kernels apart."""
-        fixed, outputs = set(self.constants), set(self.outputs.values())
+    @cached_property
+    def fixed(self) -> set[GraphTensor]:
+        """The constants, and what follows from them alone."""
+        fixed = set(self.constants)
         for operation in self.operations:
-            if not isinstance(operation, UserKernel) and fixed.issuperset(operation.inputs):
-                fixed.update(value for value in operation.outputs if value not in outputs)
+            if operation.is_pure and fixed.issuperset(operation.inputs):
+                fixed.update(operation.outputs)
         return fixed

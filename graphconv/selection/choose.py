@@ -4,28 +4,21 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from graphconv.errors import SolverError, WorkspaceError
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import Chain
-from graphconv.problem import options
-from graphconv.problem.options import Layout, Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import TaskGraph, Tensor
 from graphconv.selection.candidates import Choice, build_from_text, default_choice, least_workspace
 from graphconv.selection.request import (
     Request,
-    check_dtype,
-    checked_limit,
     make_request,
     solver_named,
-    workspace_room,
 )
 from graphconv.selection.solution import Allow, Solution, SolverChoice
 from graphconv.selection.stored import measured_first, stored_choice, stored_record, wrong_solvers
-from graphconv.solvers.bias_gradient import emit_bias_gradient, gradient_tensors
 from graphconv.solvers.builder import Builder, Tally
 from graphconv.solvers.convolution import convolution_of
 from graphconv.solvers.registry import SOLVERS
@@ -196,17 +189,3 @@ def _too_large(
             remedy and f", or {remedy}"
         )
     return WorkspaceError(f"{what} needs {required} bytes of workspace, but {cause}", required)
-
-
-def choose_bias_gradient(
-    shape: Shape, dtype: Any, layout: Layout, target: Target, workspace_limit: int | None = None
-) -> TaskGraph:
-    """The graph from "dy" to "db". Of a triple of layouts, the last counts."""
-    layout = options.layout_triple(layout)[2]
-    dy, db = gradient_tensors(shape, dtype, layout)
-    check_dtype(dy.dtype, target)
-    tasks = TaskGraph()
-    tasks.tensors.update(dy=dy, db=db)
-    room = workspace_room(checked_limit(workspace_limit), target)
-    emit_bias_gradient(tasks, "", dy, layout, db, target, room)
-    return tasks

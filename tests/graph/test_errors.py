@@ -15,8 +15,9 @@ class Case:
         self.x = self.g.input("x", (2, 4, 6, 6), "float32")
         self.w = self.g.constant(np.ones((4, 4, 3, 3), np.float32), name="w")
         self.half = self.g.input("half", (2, 4, 6, 6), "float16")
-        self.bytes = self.g.input("bytes", (2, 4, 6, 6), "uint8")
+        self.pairs = self.g.input("pairs", (2, 4, 6, 6), "complex64")
         self.ints = self.g.input("ints", (2, 4, 6, 6), "int32")
+        self.empty = self.g.input("empty", (0, 4))
         self.g.output("y", self.x)
 
     def kernel(self, **changes):
@@ -45,8 +46,44 @@ MISTAKES = {
     "y of relu_backward has shape": lambda c: c.g.relu_backward(c.x, c.w),
     "bias of forward has shape": lambda c: c.g.forward(c.x, c.w, c.w),
     "dy of backward_data has shape": lambda c: c.g.backward_data(c.x, c.w, c.x.shape),
-    "uint8, which relu does not take": lambda c: c.g.relu(c.bytes),
-    "int64, which cast does not take": lambda c: c.g.cast(c.x, "int64"),
+    "complex64, which relu does not take": lambda c: c.g.relu(c.pairs),
+    "complex128, which cast does not take": lambda c: c.g.cast(c.x, "complex128"),
+    "in 'mine', x is int32, but exp takes floats": lambda c: c.g.exp(c.ints, name="mine"),
+    "divide takes floats": lambda c: c.ints / 2,
+    "b is 0.5, which int32 cannot hold": lambda c: c.ints * 0.5,
+    "b is a ndarray": lambda c: c.x + np.ones(6, np.float32),
+    "a is a ndarray": lambda c: np.ones(6, np.float32) + c.x,
+    "a is a int": lambda c: c.g.add(1, 2),
+    "operation is 'flor'": lambda c: c.g.map("flor", c.x),
+    "floor takes 1 operands": lambda c: c.g.map("floor", c.x, c.x),
+    "names an axis twice": lambda c: c.g.sum(c.x, (1, -3)),
+    r"axis is \(0, 1\)": lambda c: c.g.argmax(c.x, (0, 1)),
+    "mean takes floats": lambda c: c.g.mean(c.ints),
+    "an empty axis has no max": lambda c: c.g.max(c.empty, 0),
+    r"mean has shape \(4, 4, 3, 3\)": lambda c: c.g.batch_norm(c.x, c.w, 1),
+    "eps is -1": lambda c: c.g.layer_norm(c.x, eps=-1),
+    "groups is 3, which does not divide": lambda c: c.g.group_norm(c.x, 3),
+    "does not hold the 288 cells": lambda c: c.g.reshape(c.x, (5, -1)),
+    r"holds -1": lambda c: c.g.reshape(c.x, (-1, -1)),
+    "name each of the 4 axes": lambda c: c.g.transpose(c.x, (1, 0)),
+    "smaller than x's": lambda c: c.g.broadcast_to(c.x, (4, 6, 6)),
+    "sections is 3": lambda c: c.g.split(c.x, 3, 1),
+    r"name 'w' is taken in": lambda c: c.g.split(c.x, 2, name="w"),
+    "index 2 is out of range for axis 0": lambda c: c.x[2],
+    "graph.take for a list": lambda c: c.x[[0, 1]],
+    "step is not 0": lambda c: c.x[::0],
+    "too long for the shape": lambda c: c.x[0, 0, 0, 0, 0],
+    "indices holds -7": lambda c: c.g.take(c.x, [0, -7], 3),
+    "indices is float32": lambda c: c.g.take(c.x, c.x, 3),
+    "widths is .*each of the 4 axes": lambda c: c.g.pad(c.x, [(1, 1)] * 3),
+    "widths -1 holds -1": lambda c: c.g.pad(c.x, -1),
+    "only mode 'constant'": lambda c: c.g.pad(c.empty, 1, "edge"),
+    "mode is 'area'": lambda c: c.g.resize(c.x, 9, mode="area"),
+    "a's last axis must have": lambda c: c.x @ c.w,
+    "no longer exists": lambda c: FOREIGN + 1,
+    "no memory for its snapshot": lambda c: c.g.constant(
+        np.broadcast_to(np.float32(1), (10**6,) * 2)
+    ),
     "did you mean 'stride'": lambda c: c.g.forward(c.x, c.w, strides=2),
     "pass it to graphconv.plan": lambda c: c.g.forward(c.x, c.w, workspace_limit=0),
     "an entry of allow": lambda c: c.g.forward(c.x, c.w, allow="fast"),
@@ -54,7 +91,7 @@ MISTAKES = {
     "tensors is Graph": lambda c: c.g.concat(c.x, 0),
     "axis is 4": lambda c: c.g.concat([c.x], 4),
     "differ only on axis 0": lambda c: c.g.concat([c.x, c.w], 0),
-    "within half of size": lambda c: c.g.max_pool(c.x, 3, padding=2),
+    "could hold nothing else": lambda c: c.g.max_pool(c.x, 3, padding=3),
     "exceeds an input of": lambda c: c.g.max_pool(c.x, 7),
     "stride is 0": lambda c: c.g.max_pool(c.x, 2, stride=0),
     "average_pool takes floats": lambda c: c.g.average_pool(c.ints, 2),
@@ -70,10 +107,10 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_is_named_and_leaves_the_graph_unchanged(message):
     case = Case()
-    before = case.g._draft.snapshot()
+    before = case.g._flow()
     with pytest.raises(graphconv.ProblemError, match=message):
         MISTAKES[message](case)
-    assert case.g._draft.snapshot() == before
+    assert case.g._flow() == before
 
 
 async def test_planning_names_what_is_wrong(runtime):
@@ -85,9 +122,6 @@ async def test_planning_names_what_is_wrong(runtime):
         await graphconv.plan(case.g, runtime=runtime, solver="gemm_1x1")
     with pytest.raises(graphconv.ProblemError, match="workspace_limit is -1"):
         await graphconv.plan(case.g, runtime=runtime, workspace_limit=-1)
-    case.g.output("clash", case.g.relu(case.x, name="layer.gemm"))
-    with pytest.raises(graphconv.ProblemError, match=r"'layer\.gemm'.*rename"):
-        await graphconv.plan(case.g, runtime=runtime, solver="implicit_gemm")
     case = Case()
     case.g.output("z", case.g.forward(case.x, case.w, name="narrow", solver="gemm_1x1"))
     with pytest.raises(graphconv.SolverError, match=r"in 'narrow'.*not 1x1"):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import graphconv
-from graphconv.graph.lowering import lower
+from graphconv.graph.lowering.lower import lower
 from tests.support import serial
+from tests.support.markers import long
 
 both_forms = pytest.mark.parametrize("backend", ["cpu", "portable"])
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0]
@@ -30,7 +31,7 @@ def run(backend, operation, *arrays, **overrides):
     tensors = [graph.input(name, array.shape, array.dtype) for name, array in inputs.items()]
     graph.output("y", operation(graph, *tensors))
     target = serial.target(backend=backend, **overrides)
-    return serial.run(lower(graph._draft.snapshot(), target).tasks, inputs)["y"]
+    return serial.run(lower(graph._flow(), target).tasks, inputs)["y"]
 
 
 def values(shape, dtype="float32", seed=0):
@@ -130,3 +131,62 @@ def test_an_integer_sum_wraps_before_the_relu(backend):
     a = np.int8([100, -100, 3])
     got = run(backend, lambda graph, a: graph.relu(graph.add(a, a)), a)
     assert_same(got, np.int8([0, 56, 6]))
+
+
+@pytest.mark.parametrize("options", [{"ceil_mode": True}, {"ceil_mode": True, "padding": 1}])
+def test_pools_take_pytorchs_other_options(options):
+    x, functional = values((2, 8, 8, 5)), torch.nn.functional
+    for size, stride in ((3, 2), (2, 3)):
+        got = run("cpu", lambda g, x: g.max_pool(x, size, stride=stride, dilation=2, **options), x)  # noqa: B023
+        expected = functional.max_pool2d(torch.tensor(x), size, stride, dilation=2, **options)
+        assert_same(got, expected.numpy())
+        more = {"stride": stride, "count_include_pad": False, **options}
+        got = run("cpu", lambda g, x: g.average_pool(x, size, **more), x)  # noqa: B023
+        np.testing.assert_allclose(got, functional.avg_pool2d(torch.tensor(x), size, **more), 1e-6)
+
+
+def _normalised(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+FAR_FROM_ZERO = {
+    "layer_norm": (lambda g, x: g.layer_norm(x, axis=(1, 2)), lambda x: _normalised(x, (1, 2))),
+    "group_norm": (
+        lambda g, x: g.group_norm(x, 2, layout="NHWC"),
+        lambda x: _normalised(x.reshape(2, -1, 2, 12), (1, 3)).reshape(x.shape),
+    ),
+    "batch_norm": (
+        lambda g, x: g.batch_norm(x, 1000, 3, 2, 1),
+        lambda x: (x - 1000) * 2 / np.sqrt(3 + 1e-5) + 1,
+    ),
+    "softmax": (lambda g, x: g.softmax(x, 1), lambda x: torch.tensor(x).softmax(1).numpy()),
+    "mean": (lambda g, x: g.mean(x, (0, 1)), lambda x: x.mean((0, 1))),
+}
+
+
+@pytest.mark.parametrize("name", FAR_FROM_ZERO)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("cpu", "float32"),
+        *(
+            pytest.param(*case, marks=long)
+            for case in [("cpu", "float16"), ("portable", "float32")]
+        ),
+    ],
+)
+def test_a_large_mean_costs_no_precision(backend, dtype, name):
+    x = (np.random.default_rng(0).standard_normal((2, 5000, 24)) + 1000).astype(dtype)
+    operation, meaning = FAR_FROM_ZERO[name]
+    got, expected = run(backend, operation, x), meaning(x.astype(np.float64))
+    assert np.abs(got - expected).max() <= 4 * np.finfo(dtype).eps * np.abs(expected).max()
+
+
+def test_casts_round_and_integers_wrap_inside_one_kernel():
+    x = np.float32([2049, 2051, 100.5, -100.5])
+
+    def chain(graph, x):
+        rounded = graph.cast(graph.cast(x, "float16"), "float32")
+        return rounded + graph.cast(graph.cast(graph.cast(x, "int32"), "int8") * 2, "float32")
+
+    assert_same(run("cpu", chain, x), np.float32([2050, 2058, 44.5, -44.5]))

@@ -51,13 +51,14 @@ def pytorch_logits(state, x):
 
 
 @pytest.mark.network
-async def test_logits_match_pytorch_in_a_small_workspace(runtime, shared_workspace):
+async def test_logits_match_pytorch_in_a_small_workspace(shared_workspace):
     state, photograph = EXAMPLE["download_state"](), EXAMPLE["read_photograph"](None)
     images = np.concatenate([photograph, photograph[:, ::-1, ::-1]])
-    graph = EXAMPLE["resnet18"](EXAMPLE["fold_batch_norm"](state), len(images))
-    plan = await graphconv.plan(graph, runtime=runtime)
-    logits, expected = (await plan(images=images))["logits"], pytorch_logits(state, images)
-    assert np.abs(logits[:, :, 0, 0] - expected).max() <= 1e-4 * np.abs(expected).max()
+    async with graphconv.Runtime(queues=4):
+        plan = await EXAMPLE["resnet18"](state).plan(images.shape)
+        logits = (await plan(images=images))["logits"]
+    expected = pytorch_logits(state, images)
+    assert np.abs(logits - expected).max() <= 1e-4 * np.abs(expected).max()
     assert plan.workspace_bytes <= 1.1 * plan._executable.schedule.lower_bound_bytes
     assert plan.workspace_bytes < 0.45 * sum(buffer.size for buffer in plan.buffers.values())
 

@@ -90,3 +90,14 @@ async def test_an_empty_launch_may_write_an_empty_output(runtime):
     graph, source = graphconv.Graph(), declaring("global float *y", runtime)
     graph.output("y", graph.kernel(source, "f", outputs=[(0, "float32")], global_size=0)[0])
     assert (await (await graphconv.plan(graph, runtime=runtime))())["y"].shape == (0,)
+
+
+async def test_more_local_memory_than_the_device_has_is_refused(runtime):
+    source = f"""kernel void f(global float *y) {{
+        local float cells[{2 * runtime.device.local_mem_size}];
+        cells[get_local_id(0) + (int)*y] = 1;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        *y = cells[get_local_size(0)];
+    }}"""
+    with pytest.raises(graphconv.DeviceError, match=r"(?s)'mine'.*(local|shared) (memory|data)"):
+        await graphconv.plan(graph_of(source, name="mine"), runtime=runtime)

@@ -14,8 +14,8 @@ from graphconv.problem.accuracy import deviation
 from graphconv.problem.reference import reference_bias_gradient
 from graphconv.scheduler.plan.schedule import minimum_workspace
 from graphconv.scheduler.plan.tasks import Role, TaskGraph
-from graphconv.selection.choose import choose_bias_gradient
 from tests.support import serial
+from tests.support.convolutions import bias_gradient_tasks
 
 
 @pytest.fixture(params=["cpu", "portable"])
@@ -151,7 +151,7 @@ def test_bias_gradients_are_exact_within_any_limit(target, layout):
     for shape in [(3, 5, 7, 7), (0, 3, 3), (9, 72, 16, 72), (700, 1, 1), (2, 3, 5, 4, 301)]:
         dy = rng.integers(-3, 4, shape).astype(FLOAT32)
         for limit in (None, 0, 1100):
-            tasks = choose_bias_gradient(shape, FLOAT32, layout, target, limit)
+            tasks = bias_gradient_tasks(shape, FLOAT32, layout, target, limit)
             assert limit is None or minimum_workspace(tasks, target.device.alignment) <= limit
             got = serial.run(tasks, {"dy": dy})["db"]
             np.testing.assert_array_equal(got, reference_bias_gradient(dy, layout))
@@ -160,7 +160,7 @@ def test_bias_gradients_are_exact_within_any_limit(target, layout):
 @pytest.mark.parametrize(("layout", "shape"), [("NCHW", (256, 4, 8192)), ("NHWC", (256, 8192, 4))])
 def test_long_bias_sums_stay_accurate_and_keep_infinity(target, layout, shape):
     dy = np.random.default_rng(6).random(shape, FLOAT32)
-    tasks = choose_bias_gradient(shape, FLOAT32, layout, target, 0)
+    tasks = bias_gradient_tasks(shape, FLOAT32, layout, target, 0)
     got = serial.run(tasks, {"dy": dy})["db"]
     assert deviation(got, reference_bias_gradient(dy, layout)).within(1e-6)
     dy[0, 0, 0] = np.inf
@@ -169,5 +169,5 @@ def test_long_bias_sums_stay_accurate_and_keep_infinity(target, layout, shape):
 
 def test_half_precision_bias_gradients_round_once(target):
     dy = np.random.default_rng(7).integers(0, 4, (40, 30, 16)).astype(BFLOAT16)
-    got = serial.run(choose_bias_gradient(dy.shape, dy.dtype, "NHWC", target), {"dy": dy})["db"]
+    got = serial.run(bias_gradient_tasks(dy.shape, dy.dtype, "NHWC", target), {"dy": dy})["db"]
     assert got.tolist() == reference_bias_gradient(dy, "NHWC").astype(BFLOAT16).tolist()

@@ -10,20 +10,25 @@ from functools import partial
 import numpy as np
 
 import graphconv
-from graphconv.graph.lowering import lower
+from graphconv.graph.lowering.lower import lower
 from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.plan.tasks import Node, Role, TaskGraph
 from graphconv.selection.candidates import build
-from graphconv.selection.choose import choose, choose_bias_gradient
+from graphconv.selection.choose import choose
 from graphconv.selection.probe import make_probe
 from graphconv.selection.request import make_request, solver_named
 from graphconv.solvers.config import parse_solver_config
 from tests.solvers.test_epilogue import assert_gated
 from tests.support import runtimes, serial
-from tests.support.convolutions import assert_right, integer_operands, make_problem
+from tests.support.convolutions import (
+    assert_right,
+    bias_gradient_tasks,
+    integer_operands,
+    make_problem,
+)
 from tests.support.devices import AVX2_CPU
 
 SMALL_LOCAL_BYTES = 32 * 1024
@@ -138,7 +143,7 @@ def rearrangements(target):
         options = {"stride": 2, "padding": 1, "layout": layout}
         yield run("gemm_im2col", "forward", 2, 3, 2, (5, 6), (3, 2), **options)
         yield run("gemm_col2im", "backward_data", 2, 3, 2, (5, 6), (3, 2), **options)
-        yield fully_written(choose_bias_gradient((3, 5, 7, 9), "float32", layout, target))
+        yield fully_written(bias_gradient_tasks((3, 5, 7, 9), "float32", layout, target))
 
 
 def depthwise(target):
@@ -162,7 +167,7 @@ def graph_operations(target):
     graph.output("mean", graph.average_pool(x, 2, padding=1, layout="NHWC"))
     graph.output("joined", graph.cast(graph.concat([x, graph.relu(graph.add(x, x))], 1), "float16"))
     graph.output("gradient", graph.relu_backward(x, x))
-    yield fully_written(lower(graph._draft.snapshot(), target)[1])
+    yield fully_written(lower(graph._flow(), target).tasks)
 
 
 def measuring(target):

@@ -16,7 +16,6 @@ from graphconv.scheduler.plan.schedule import make_schedule, minimum_workspace
 from graphconv.selection.candidates import best_fit
 from graphconv.selection.choose import (
     choose,
-    choose_bias_gradient,
     explain_problem,
     rank_solutions,
 )
@@ -25,6 +24,7 @@ from graphconv.solvers.registry import SOLVERS
 from tests.support import pitfalls, serial
 from tests.support.convolutions import (
     assert_right,
+    bias_gradient_tasks,
     integer_operands,
     make_problem,
     random_problem,
@@ -86,7 +86,7 @@ def test_float64_needs_a_device_that_has_it():
     with pytest.raises(ProblemError, match=r"float64.*astype"):
         choose(replace(STRIDED, dtype="float64"), without)
     with pytest.raises(ProblemError, match="float64"):
-        choose_bias_gradient((2, 3, 4), "float64", "NCHW", without)
+        bias_gradient_tasks((2, 3, 4), "float64", "NCHW", without)
 
 
 def test_each_device_gets_its_back_end_unless_told_otherwise():

@@ -5,6 +5,8 @@ import math
 import numpy as np
 
 from graphconv.errors import ProblemError
+from graphconv.graph.lowering.lower import lower
+from graphconv.graph.small_graphs import bias_gradient_flow
 from graphconv.kernels.common.expression import Operand, apply
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.epilogue import Chain
@@ -127,3 +129,7 @@ def run_with_residual(problem, choice, target, operands, addend):
     """relu(the convolution + addend)"""
     total = apply("add", Operand(0, addend.dtype), Operand(1, addend.dtype))
     return run_with_chain(problem, choice, target, operands, apply("relu", total), [addend])
+
+
+def bias_gradient_tasks(shape, dtype, layout, target, limit=None):
+    return lower(bias_gradient_flow(shape, dtype, layout), target, workspace_limit=limit).tasks

@@ -1,10 +1,11 @@
 """Stores a constant filter in the order that the CPU's GEMM kernel reads it."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from graphconv.kernels.common.strided import gpu_style
 from graphconv.kernels.gemm.cpu.blocks import CpuConfig
 from graphconv.kernels.gemm.spec import Gemm
+from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.solvers.builder import Builder
 
 _PANEL_FEATURES = 128
@@ -14,12 +15,15 @@ _LEAST_ROWS = 12
 """With fewer, the kernel does better to read the filter in place, along its terms."""
 
 
+@dataclass(frozen=True)
 class PackingBuilder(Builder):
-    """For a convolution whose operand "w" is the same on every run.
+    """For a convolution whose `weights` are the same on every run.
 
     Where the result is channels-last, the kernel's vectors lie along the features. It would
     gather and transpose the filter again for every block of rows.
     """
+
+    weights: Tensor | None = None
 
     def gemm(self, name: str, gemm: Gemm) -> None:
         super().gemm(name, self._packed(name, _in_panels(gemm)) if self._gains(gemm) else gemm)
@@ -31,7 +35,7 @@ class PackingBuilder(Builder):
             and not (isinstance(config, CpuConfig) and config.transposed)
             and gemm.gathers
             and len(gemm.phases) == 1
-            and weights.name == "w"
+            and weights is self.weights
             and weights.nbytes >= _LEAST_BYTES
             and gemm.rows >= _LEAST_ROWS
             and gemm.grid.channel == 1 < min(gemm.filter.outer, gemm.features, gemm.term_count)

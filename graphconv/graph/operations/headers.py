@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from graphconv.graph.dataflow import Dataflow, UserKernel
+from graphconv.graph.dataflow import Dataflow
+from graphconv.graph.operations.user_kernel import UserKernel
 from graphconv.scheduler.plan.tasks import Program
 
 _GAP = r"(?:[ \t]|/\*.*?\*/)*"

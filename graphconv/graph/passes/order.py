@@ -2,9 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-from graphconv.graph.dataflow import Dataflow, GraphTensor, Operation
+from graphconv.graph.dataflow import Dataflow
+from graphconv.graph.operations.operation import Operation
+from graphconv.graph.tensor import GraphTensor
 
 _Weight: TypeAlias = Callable[[Iterable[GraphTensor]], int]
 """The bytes that some values take of the workspace."""
@@ -12,20 +15,48 @@ _Weight: TypeAlias = Callable[[Iterable[GraphTensor]], int]
 
 def order_for_memory(flow: Dataflow) -> Dataflow:
     """The order given, unless a depth-first one has a lower peak."""
-    weight = _weights(flow)
-    given = flow.operations
-    orders = (given, _freeing_first(_depth_first(flow, weight), weight))
-    return flow.with_operations(min(orders, key=lambda ops: max(_live(ops, weight), default=0)))
+    stored, originals = _without_aliases(flow)
+    weight = _weights(stored)
+    given, other = stored.operations, _freeing_first(_depth_first(stored, weight), weight)
+    if max(_live(given, weight), default=0) <= max(_live(other, weight), default=0):
+        return flow
+    aliases: dict[GraphTensor, list[Operation]] = defaultdict(list)
+    for operation in flow.operations:
+        if operation.is_alias:
+            aliases[operation.inputs[0]].append(operation)
+    order, pending = [], [originals[operation] for operation in reversed(other)]
+    pending += (alias for value in (*flow.inputs, *flow.constants) for alias in aliases[value])
+    while pending:  # each alias goes right after what it shows
+        order.append(operation := pending.pop())
+        pending += (alias for value in operation.outputs for alias in aliases[value])
+    return flow.with_operations(order)
 
 
 def live_bytes(flow: Dataflow) -> list[int]:
     """For each operation, the bytes of the intermediates that are live while it runs."""
-    return _live(flow.operations, _weights(flow))
+    stored, _ = _without_aliases(flow)
+    live = iter(_live(stored.operations, _weights(stored)))
+    return [0 if operation.is_alias else next(live) for operation in flow.operations]
+
+
+def _without_aliases(flow: Dataflow) -> tuple[Dataflow, dict[Operation, Operation]]:
+    """Operations read the values whose memory they read. Each comes with its original."""
+    bases: dict[GraphTensor, GraphTensor] = {}
+    originals = {}
+    for operation in flow.operations:
+        inputs = tuple(bases.get(value, value) for value in operation.inputs)
+        if operation.is_alias:
+            bases[operation.result] = inputs[0]
+        else:
+            originals[operation.changed(inputs=inputs)] = operation
+    outputs = {name: bases.get(value, value) for name, value in flow.outputs.items()}
+    return replace(flow, operations=tuple(originals), outputs=outputs), originals
 
 
 def _weights(flow: Dataflow) -> _Weight:
-    elsewhere = flow.fixed_values().union(flow.inputs, flow.outputs.values())
-    sizes = defaultdict(int, {v: v.nbytes for v in flow.writers() if v not in elsewhere})
+    elsewhere = flow.fixed.union(flow.outputs.values())
+    written = (value for operation in flow.operations for value in operation.outputs)
+    sizes = defaultdict(int, {value: value.nbytes for value in written if value not in elsewhere})
     return lambda values: sum(map(sizes.__getitem__, values))
 
 
@@ -41,7 +72,7 @@ def _live(operations: Sequence[Operation], weight: _Weight) -> list[int]:
 
 def _depth_first(flow: Dataflow, weight: _Weight) -> list[Operation]:
     """From the outputs. The branch that needs the most beyond what it leaves behind goes first."""
-    writers = flow.writers()
+    writers = {value: operation for operation in flow.operations for value in operation.outputs}
     excess: dict[Operation, int] = {}
     parents: dict[Operation, list[Operation]] = {}
     for operation in flow.operations:
@@ -77,9 +108,13 @@ def _freeing_first(operations: Sequence[Operation], weight: _Weight) -> list[Ope
             unread[value][operation] = None
             missing[operation] += 1
 
+    freed: Counter[Operation] = Counter()
+    for value, readers in unread.items():
+        if len(readers) == 1:
+            freed[next(iter(readers))] += weight([value])
+
     def pays(operation: Operation) -> bool:
-        freed = {value for value in operation.inputs if len(unread[value]) == 1}
-        return not missing[operation] and weight(freed) >= weight(operation.outputs)
+        return not missing[operation] and freed[operation] >= weight(operation.outputs)
 
     order: dict[Operation, None] = {}
     for planned in operations:
@@ -94,6 +129,7 @@ def _freeing_first(operations: Sequence[Operation], weight: _Weight) -> list[Ope
                 unread[value].pop(operation, None)
                 if len(unread[value]) == 1:
                     affected += unread[value]
+                    freed[affected[-1]] += weight([value])
             for value in operation.outputs:
                 missing.subtract(unread[value].keys())
                 affected += unread[value]

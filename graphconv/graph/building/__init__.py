@@ -1,0 +1,1 @@
+"""The methods of `Graph`: each checks its arguments, and adds a few primitives."""

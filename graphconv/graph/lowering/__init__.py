@@ -1,0 +1,1 @@
+"""From a dataflow to a task graph. Nothing here touches a device."""

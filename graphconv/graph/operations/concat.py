@@ -1,0 +1,54 @@
+"""Concatenation, which launches nothing for a piece that is written straight into its place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from graphconv.graph.operations.operation import Arrangement, Operation
+from graphconv.graph.strides import Strides, natural, order_of, strides_in
+from graphconv.graph.tensor import GraphTensor
+from graphconv.kernels.common.strided import Strided
+
+if TYPE_CHECKING:
+    from graphconv.graph.lowering.emitter import Emitter
+    from graphconv.graph.passes.layouts import Layouts
+    from graphconv.graph.passes.rewriter import Rewriter
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Operation):
+    axis: int
+
+    def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
+        return next((piece for piece in self.inputs if piece.shape == self.result.shape), None)
+
+    def wishes(self, wanted: Strides | None) -> Sequence[Strides | None]:
+        return [wanted] * len(self.inputs)
+
+    def arranged(self, layouts: Layouts) -> Arrangement:
+        result, leader = self.result, layouts.leader(self.inputs)
+        model = layouts.wanted.get(result) or (leader and layouts.strides[leader])
+        order = order_of(model) if model else natural(result.ndim)
+        return Arrangement(self, (None,) * len(self.inputs), (strides_in(result.shape, order),))
+
+    def takes_gaps(self, index: int, view: Strided) -> bool:
+        return True
+
+    def places(self, emitter: Emitter) -> Iterable[tuple[GraphTensor, Strided]]:
+        return self._pieces(emitter.destination(self, 0)) if emitter.joins_early else ()
+
+    def emit(self, emitter: Emitter) -> None:
+        whole = emitter.destination(self, 0)
+        for index, (piece, place) in enumerate(self._pieces(whole)):
+            emitter.store(f"{self.name}.piece{index}", piece, place, "concat")
+        emitter.views[self.result] = whole
+
+    def _pieces(self, whole: Strided) -> Iterable[tuple[GraphTensor, Strided]]:
+        """The pieces of a piece share its part, so that parts stay short however deep they nest."""
+        offset = whole.offset
+        for index, piece in enumerate(self.inputs):
+            part = whole.part or (("piece", index),)
+            yield piece, Strided(whole.tensor, whole.strides, offset, part)
+            offset += piece.shape[self.axis] * whole.strides[self.axis]

@@ -1,0 +1,23 @@
+"""What a plan says of its convolutions and matrix products."""
+
+from dataclasses import dataclass, field
+
+from graphconv.problem.problem import Problem
+from graphconv.selection.solution import Solution
+
+
+@dataclass(frozen=True)
+class PlannedOperation:
+    """An entry of `plan.operations`."""
+
+    name: str
+    problem: Problem
+    """As it runs: in the layouts that the plan chose, with what was folded into it."""
+    measured: bool
+    """Whether its solution is the winner of a `find`, and not the best estimate."""
+    allow: frozenset[str] = field(repr=False)
+    solution: Solution
+
+    @property
+    def solver(self) -> str:
+        return self.solution.solver

@@ -1,0 +1,55 @@
+"""The contents of constants. Equal ones are one object, which is how plans come to share them."""
+
+import hashlib
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SAMPLED_BYTES = 256
+_COMPARED_WORDS = 1 << 17
+"""At a time, so that the flags stay in the cache."""
+
+_numbers = itertools.count()
+_lock = threading.Lock()
+_live: "weakref.WeakValueDictionary[Hashable, Snapshot]" = weakref.WeakValueDictionary()
+
+
+class Snapshot:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.number = next(_numbers)
+        """No other contents ever have it."""
+
+
+def snapshot_of(array: NDArray[Any]) -> Snapshot:
+    """A model passes its weights again for each new shape, and comparing is quicker than hashing.
+
+    So a sample finds the likely match, and only contents that differ beyond it need a digest.
+    """
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    step = content.size // _SAMPLED_BYTES | 1  # odd, to meet every byte of a cell
+    key: Hashable = content.size, content[::step].tobytes()
+    found = _live.get(key)
+    if found and _are_equal(content, np.frombuffer(found.data, np.uint8)):
+        return found
+    if found:
+        key = hashlib.sha256(content.data).digest()
+        if found := _live.get(key):
+            return found
+    made = Snapshot(content.tobytes())
+    with _lock:
+        _live.setdefault(key, made)
+    return made
+
+
+def _are_equal(one: NDArray[np.uint8], other: NDArray[np.uint8]) -> bool:
+    whole = one.size - one.size % 8
+    left, right = one[:whole].view(np.uint64), other[:whole].view(np.uint64)
+    runs = (slice(at, at + _COMPARED_WORDS) for at in range(0, left.size, _COMPARED_WORDS))
+    rest_agrees = one[whole:].tobytes() == other[whole:].tobytes()
+    return rest_agrees and all((left[run] == right[run]).all() for run in runs)

@@ -1,0 +1,167 @@
+"""Models, and the constants that plans share."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pyopencl as cl
+import pytest
+from pyopencl.array import to_device
+
+import graphconv
+from graphconv.graph.snapshots import snapshot_of
+from graphconv.problem.reference import reference
+from tests.support.runtimes import integers
+
+WEIGHTS = integers((16, 16, 3, 3), 1)
+
+
+def layer(graph, x):
+    graph.output("y", graph.relu(graph.forward(x, graph.constant(WEIGHTS), padding=1)))
+
+
+def expected(x):
+    problem = graphconv.Problem("forward", x.shape, WEIGHTS.shape, padding=1, activation="relu")
+    return reference(problem, x, WEIGHTS)
+
+
+def counting(build, calls):
+    def counted(graph, x):
+        calls.append((x.shape, threading.current_thread()))
+        build(graph, x)
+
+    return counted
+
+
+def copying(graph, x):
+    graph.output("y", x)
+
+
+async def test_each_shape_is_built_once_and_off_the_loop(runtime):
+    calls, batches = [], [integers((n, 16, 6, 6), n) for n in (2, 3)]
+    model = graphconv.Model(counting(layer, calls), runtime=runtime, name="layer")
+    results = await asyncio.gather(*(model(x=x) for x in batches * 8))
+    for x, result in zip(batches * 8, results, strict=True):
+        np.testing.assert_array_equal(result["y"], expected(x))
+    x, out = batches[0], np.empty_like(batches[0])
+    assert model.blocking(x.astype(">f4"), out={"y": out})["y"] is out
+    np.testing.assert_array_equal(out, expected(x))
+    np.testing.assert_array_equal((await model(await runtime.to_device(x)))["y"].get(), out)
+    plan = await model.plan(x=x.shape)
+    assert plan is await model.plan((x.shape, "float32")) is await model.plan(x)
+    assert "layer" in repr(plan)
+    assert sorted(shape for shape, _ in calls) == [x.shape for x in batches]
+    assert threading.current_thread() not in [thread for _, thread in calls]
+
+
+async def test_only_the_plans_used_last_are_kept(runtime):
+    calls = []
+    model = graphconv.Model(counting(copying, calls), runtime=runtime, max_plans=2)
+    for size in (1, 2, 1, 3, 1, 2):
+        await model.plan((size,))
+    assert [shape for shape, _ in calls] == [(1,), (2,), (3,), (2,)]
+
+
+async def test_a_failed_build_is_tried_again_and_a_cancelled_call_hurts_no_other(runtime):
+    entered, release, attempts = threading.Event(), threading.Event(), []
+
+    def build(graph, x):
+        attempts.append(x)
+        if len(attempts) == 1:
+            raise KeyError("weights")
+        entered.set()
+        assert release.wait(60)
+        graph.output("y", x)
+
+    model, x = graphconv.Model(build, runtime=runtime), integers((5,))
+    with pytest.raises(KeyError, match="weights"):
+        await model(x)
+    first, second = (asyncio.create_task(model(x)) for _ in range(2))
+    await asyncio.to_thread(entered.wait)
+    first.cancel()
+    release.set()
+    np.testing.assert_array_equal((await second)["y"], x)
+    assert len(attempts) == 2
+
+
+async def test_a_warm_call_does_not_wait_for_a_new_shape(runtime):
+    release = threading.Event()
+
+    def build(graph, x):
+        assert x.size == 1 or release.wait(60)
+        graph.output("y", x)
+
+    model = graphconv.Model(build, runtime=runtime)
+    await model.plan((1,))
+    new = [asyncio.create_task(model.plan((size,))) for size in range(2, 9)]
+    await asyncio.sleep(0.01)
+    assert (await model(np.float32([3])))["y"] == 3
+    assert not any(task.done() for task in new)
+    release.set()
+    await asyncio.gather(*new)
+
+
+async def test_inputs_follow_the_signature_of_build(runtime):
+    def build(graph, a, b=None, *rest, c=None, **more):
+        given = {"a": a, "b": b, "c": c, **dict(enumerate(rest)), **more}
+        for role, tensor in given.items():
+            if tensor is not None:
+                graph.output(f"got {role}", tensor)
+
+    model, (one, two, three) = graphconv.Model(build, runtime=runtime), np.float32([[1], [2], [3]])
+    assert model.inputs == ("a", "b", "c")
+    assert await model(one, c=two) == {"got a": 1, "got c": 2}
+    assert await model(one, two, three, z=one) == {"got a": 1, "got b": 2, "got 0": 3, "got z": 1}
+    assert await model.plan(b=(1,), a=(1,)) is await model.plan((1,), (1,))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda model: model.blocking(), r"takes the inputs \(x\); x is missing"),
+        (lambda model: model.blocking(WEIGHTS, z=WEIGHTS), "z is not one of them"),
+        (lambda model: model.blocking(WEIGHTS, x=WEIGHTS), "x is given twice"),
+        (lambda model: model.blocking(WEIGHTS, WEIGHTS), "got 2 in order"),
+        (lambda model: model.blocking([1.0]), "x is a list"),
+        (lambda model: model.blocking(WEIGHTS[0]), "in 'forward#0'.*differ in length"),
+        (lambda model: asyncio.run(model.plan((1, -1))), "x's shape .* holds -1"),
+        (lambda model: graphconv.Model(None), "build is None"),
+        (lambda model: graphconv.Model(lambda: None), "function of a graph"),
+        (lambda model: graphconv.Model(layer, allow="fast"), "an entry of allow"),
+        (lambda model: graphconv.Model(lambda graph: None).blocking(), "no outputs"),
+    ],
+)
+def test_a_mistake_is_named(runtime, attempt, message):
+    with pytest.raises(graphconv.ProblemError, match=message):
+        attempt(graphconv.Model(layer, runtime=runtime))
+
+
+def test_snapshots_are_one_object_exactly_if_they_are_equal():
+    base = np.zeros(100_003, np.uint8)
+    arrays = [base, *(np.where(np.arange(base.size) == at, 1, base) for at in (1, 2, 100_002))]
+    snapshots = [snapshot_of(array) for array in arrays]
+    assert [snapshot.data for snapshot in snapshots] == [array.tobytes() for array in arrays]
+    assert [snapshot_of(array.copy()) for array in arrays] == snapshots
+
+
+async def test_weights_that_change_between_builds_are_not_mistaken(runtime):
+    weights = integers((3000,))
+
+    def build(graph, x):
+        graph.output("y", x + graph.relu(graph.constant(weights)))
+
+    model = graphconv.Model(build, runtime=runtime)
+    for rows in (1, 2):
+        weights[1] = rows
+        y = (await model(np.zeros((rows, 3000), np.float32)))["y"]
+        np.testing.assert_array_equal(y[-1], np.maximum(weights, 0))
+
+
+async def test_a_graph_follows_the_context_of_its_constants(runtime):
+    queue = cl.CommandQueue(cl.Context([runtime.device]))
+    graph, x = graphconv.Graph(), integers((2, 16, 6, 6))
+    w = graph.constant(to_device(queue, WEIGHTS))
+    graph.output("y", graph.relu(graph.forward(graph.input("x", x.shape), w, padding=1)))
+    y = (await (await graphconv.plan(graph))(to_device(queue, x)))["y"]
+    assert y.context == queue.context
+    np.testing.assert_array_equal(y.get(), expected(x))
