@@ -34,7 +34,6 @@ from operands import Operands
 from precompile import Job, precompile
 
 import graphconv
-from graphconv.api.timing import time_plan
 from graphconv.problem.accuracy import error_limit
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.selection.request import solver_named
@@ -199,7 +198,7 @@ class Bench:
     async def time_ours(
         self, row: report.Row, problem: graphconv.Problem, plan: Any, operands: Operands
     ) -> Any:
-        """Returns the result of the runs that `row.ours_ms` timed."""
+        """Returns the result of the last awaited call."""
         inputs = operands.for_us(problem)
         out = operands.poisoned_result(problem) if self.is_gpu else None
         if not self.is_gpu:
@@ -211,15 +210,14 @@ class Bench:
             result = await plan(*inputs, out=out)
             walls.append(1e3 * (time.perf_counter() - start))
         row.wall_ms = min(walls[1:])
-        out = operands.poisoned_result(problem)
-        row.device_ms = await time_plan(plan, *inputs, repeats=3 if self.is_gpu else 1, out=out)
+        row.device_ms = await plan.time(*inputs, repeats=3 if self.is_gpu else 1)
         if self.is_gpu:
             enough = min(max(round(GPU_TIMING_MS / row.device_ms), 3), 200)
             row.repeats = self.arguments.repeats or enough
-            timed = partial(time_plan, plan, *inputs, repeats=row.repeats, out=out)
+            timed = partial(plan.time, *inputs, repeats=row.repeats)
             row.device_ms = min([await timed() for _ in range(self.rounds)])
         row.ours_ms = row.device_ms if self.is_gpu else row.wall_ms
-        return out if self.is_gpu else result
+        return result
 
 
 def as_json(row: report.Row) -> dict[str, Any]:

@@ -27,7 +27,6 @@ import pyopencl as cl
 import torch
 
 import graphconv
-from graphconv.api.timing import time_plan
 
 PARTS = ["resnet18", "queues", "planning"]
 FORMATS = {"channels_last": torch.channels_last, "contiguous": torch.contiguous_format}
@@ -122,6 +121,7 @@ class Bench:
                 mine, theirs = row[f"{clock}_ms"], row[f"peer_{clock}_ms"]
                 speed = row[f"{clock}_speed"] = theirs / mine
                 print(f"    {clock:<6} {mine:9.3f} ms, PyTorch {theirs:9.3f} ms, speed {speed:.2f}")
+            print(f"    awaited over kernels: {row['wall_ms'] / row['device_ms']:.2f}")
             if arguments.nodes:
                 print("\n".join(f"{n.duration_ms:13.3f} ms  {n.name}" for n in profile.nodes))
         return rows
@@ -142,7 +142,7 @@ class Bench:
         form = min(peers, key=best.__getitem__)
         row = {"wall_ms": best["ours"], "peer_wall_ms": best[form], "peer_format": form}
         timings, repeats = (2, calls) if self.is_gpu else (calls * self.arguments.rounds, 1)
-        times = [await time_plan(plan, ours, repeats=repeats) for _ in range(timings)]
+        times = [await plan.time(ours, repeats=repeats) for _ in range(timings)]
         row["device_ms"] = min(times)
         row["peer_device_ms"] = best[form]
         if self.is_gpu:

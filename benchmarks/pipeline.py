@@ -9,14 +9,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 import graphconv
-from graphconv.api.timing import time_plan
 from graphconv.problem.accuracy import deviation, error_limit
 from graphconv.problem.reference import reference
 
@@ -57,59 +55,72 @@ def check(x: Any, w: Any, y: Any) -> None:
         sys.exit("a timed result is wrong")
 
 
-async def streamed_ms(call: Callable[[], Awaitable[object]], count: int, tasks: int) -> float:
+async def streamed_ms(call: Callable[[int], Awaitable[object]], count: int, tasks: int) -> float:
     """Wall time for each of `count` calls, with `tasks` of them under way. The best of three."""
 
-    async def worker() -> None:
+    async def worker(task: int) -> None:
         for _ in range(count // tasks):
-            await call()
+            await call(task)
 
     times = []
     for _ in range(4):
         started = time.perf_counter()
-        await asyncio.gather(*(worker() for _ in range(tasks)))
+        await asyncio.gather(*map(worker, range(tasks)))
         times.append(1e3 * (time.perf_counter() - started) / (count // tasks * tasks))
     return min(times[1:])
 
 
-def overlap(profile: graphconv.Profile) -> float:
-    """The device's time in kernels and copies, over the time in which it did any."""
-    spans = [span for run in profile._runs() for span in (*run.nodes, *run.copies)]
-    busy_ms = end_ms = 0.0
-    for span in sorted(spans, key=lambda span: span.start_ms):
-        busy_ms += max(span.end_ms - max(span.start_ms, end_ms), 0)
-        end_ms = max(end_ms, span.end_ms)
-    return sum(span.duration_ms for span in spans) / busy_ms
+def link_ms(runtime: graphconv.Runtime, x: Any, y: Any, directions: str) -> float:
+    """Bare pyopencl copies, back to back: "up" from x, "down" to y, or both at once."""
+    up, down = (cl.CommandQueue(runtime.context) for _ in range(2))
+    source, target = (cl.Buffer(runtime.context, 0, array.nbytes) for array in (y, x))
+    times = []
+    for _ in range(4):
+        started, copies = time.perf_counter(), []
+        for _ in range(16):
+            if "up" in directions:
+                copies.append(cl.enqueue_copy(up, target, x, is_blocking=False))
+            if "down" in directions:
+                copies.append(cl.enqueue_copy(down, y, source, is_blocking=False))
+        up.flush()
+        down.flush()
+        cl.wait_for_events(copies)
+        times.append(1e3 * (time.perf_counter() - started) / 16)
+    return min(times[1:])
 
 
 async def stream(
     runtime: graphconv.Runtime, sizes: tuple[int, int, int, str], count: int, trace: str | None
 ) -> None:
     problem, x, w = layer(*sizes)
-    plan = await graphconv.plan(problem)
-    x_there, w_there = await runtime.to_device(x), await runtime.to_device(w)
-    y_there = await plan(x_there, w_there)
-    timed = partial(streamed_ms, count=count, tasks=CONCURRENCY)
+    plan, w_there = await graphconv.plan(problem), await runtime.to_device(w)
+    pinned = runtime.empty_pinned(x.shape, x.dtype)
+    pinned[...] = x
+    outs = [runtime.empty_pinned(problem.output_shape, x.dtype) for _ in range(CONCURRENCY)]
     alone = {
-        "upload": await timed(lambda: asyncio.gather(*map(runtime.to_device, (x, w)))),
-        "compute": await time_plan(plan, x_there, w_there, repeats=count),
-        "download": await timed(lambda: runtime.to_host(y_there)),
+        "upload": link_ms(runtime, pinned, outs[0], "up"),
+        "compute": await plan.time(x, w, repeats=count),
+        "download": link_ms(runtime, pinned, outs[0], "down"),
     }
-    together = await timed(lambda: plan(x, w))
-    one_by_one = await streamed_ms(lambda: plan(x, w), count, tasks=1)
-    with graphconv.profile() as profile:  # results are dropped, as a stream's are
-        await streamed_ms(lambda: plan(x, w), 2 * CONCURRENCY, CONCURRENCY)
-    for y in await asyncio.gather(*(plan(x, w) for _ in range(CONCURRENCY))):
-        check(x, w, y)
+    longest, duplex = max(alone.values()), link_ms(runtime, pinned, outs[0], "up and down")
     print(f"stream: {x.shape} {x.dtype}, {x.nbytes / 1e6:.0f} MB in and out, {CONCURRENCY} tasks")
-    moved = {"upload": x.nbytes + w.nbytes, "download": y_there.nbytes}
-    for name, ms in alone.items():
-        rate = f" ({moved[name] / ms / 1e6:.1f} GB/s)" if name in moved else ""
-        print(f"  {name} alone: {ms:.2f} ms{rate}")
-    print(f"  one call at a time: {one_by_one:.2f} ms")
-    print(f"  together: {together:.2f} ms, {together / max(alone.values()):.2f} times the longest")
-    print(f"  commands under way on the busy device: {overlap(profile):.2f} on average")
+    for name, ms in (alone | {"both copies at once": duplex}).items():
+        print(f"  {name}, bare: {ms:.2f} ms, {ms / longest:.2f} times the longest stage")
+    calls = {
+        "pinned arrays": lambda task: plan(pinned, w_there, out=outs[task]),
+        "ordinary arrays": lambda _: plan(x, w),
+    }
+    for name, call in calls.items():
+        together, one_by_one = [await streamed_ms(call, count, n) for n in (CONCURRENCY, 1)]
+        print(
+            f"  {name}: {together:.2f} ms, {together / longest:.2f} times the longest stage; "
+            f"{one_by_one:.2f} ms one call at a time"
+        )
+        for y in await asyncio.gather(*map(call, range(CONCURRENCY))):
+            check(x, w, y)
     if trace:
+        with graphconv.profile() as profile:
+            await streamed_ms(calls["pinned arrays"], 2 * CONCURRENCY, CONCURRENCY)
         profile.dump(trace)
 
 
@@ -141,26 +152,33 @@ async def warm(runtime: graphconv.Runtime) -> None:
     problem, x, w = layer(1, 8, 4, "float32")
     plan = await graphconv.plan(problem)
     there = await runtime.to_device(x), await runtime.to_device(w)
-    print(f"warm: {1e3 * await warm_device_ms(plan, there):.1f} us on the device")
-    for name, call in {
-        "forward, host arrays": lambda: graphconv.forward(x, w, padding=1, layout="NHWC"),
+    queue = cl.CommandQueue(runtime.context)
+    empty = cl.Kernel(cl.Program(runtime.context, "kernel void empty() {}").build(), "empty")
+
+    async def bare() -> None:
+        cl.enqueue_nd_range_kernel(queue, empty, (1,), (1,)).wait()
+
+    calls = {
+        "pyopencl, an empty kernel": bare,
         "forward, device arrays": lambda: graphconv.forward(*there, padding=1, layout="NHWC"),
-        "plan, host arrays": lambda: plan(x, w),
+        "forward, host arrays": lambda: graphconv.forward(x, w, padding=1, layout="NHWC"),
         "plan, device arrays": lambda: plan(*there),
-    }.items():
-        times = []
-        for _ in range(2000):
-            started = time.perf_counter()
-            y = await call()
-            times.append(1e6 * (time.perf_counter() - started))
-        check(x, w, await runtime.to_host(y))
-        deciles = statistics.quantiles(times, n=10)
-        print(f"  {name}: median {deciles[4]:.0f} us, 90th percentile {deciles[8]:.0f} us")
-
-
-async def warm_device_ms(plan: graphconv.Plan, operands: tuple[Any, ...]) -> float:
-    await plan(*operands)
-    return await time_plan(plan, *operands, repeats=100)
+        "plan, host arrays": lambda: plan(x, w),
+    }
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(10):  # in turns, so that a passing load does not fall on one alone
+        for name, call in calls.items():
+            for _ in range(300):
+                started = time.perf_counter()
+                y = await call()
+                times[name].append(1e6 * (time.perf_counter() - started))
+            if y is not None:
+                check(x, w, await runtime.to_host(y))
+    print(f"warm: {1e3 * await plan.time(*there, repeats=100):.1f} us on the device")
+    least = statistics.median(next(iter(times.values())))
+    for name, readings in times.items():
+        median, ninth = statistics.quantiles(readings, n=10)[4::4]
+        print(f"  {name}: median {median:.0f} us ({median / least:.1f} times), 90% {ninth:.0f} us")
 
 
 def cold() -> None:

@@ -21,7 +21,6 @@ from cases import Case, Layer, read_layers
 import graphconv
 from graphconv.api.trial import Trial
 from graphconv.problem.problem import DIRECTIONS
-from graphconv.scheduler.run.work import TimedWork
 from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.selection.candidates import Choice, default_choice, tuning_choices
 from graphconv.selection.choose import ranked_choices
@@ -129,14 +128,14 @@ class Job:
 
 
 def node_times(trial: Trial, choice: Choice) -> list[dict[str, Any]]:
-    """By the device's events, with the nodes one after another. An event includes its launch."""
+    """By the device's events, of the faster of two runs. An event includes its launch."""
     plan = trial.plan(choice)
-    work = TimedWork(plan._executable, 2 if len(choice.tasks.nodes) < 100 else 1)
-    run = run_blocking(plan._prepare_run(work, trial.operands, trial.out, profiled=True))
+    with graphconv.profile() as profile:
+        for _ in range(2):
+            run_blocking(plan(**trial.operands))
     times: dict[str, float] = {}
-    for timing in run_blocking(run.result()).timings:
-        time_ms = 1e-6 * (timing.end_ns - timing.start_ns)
-        times[timing.name] = min(time_ms, times.get(timing.name, math.inf))
+    for node in profile.nodes:
+        times[node.name] = min(node.duration_ms, times.get(node.name, math.inf))
     return [
         {
             "name": name,

@@ -21,6 +21,7 @@ from graphconv.errors import DeviceError, Error, ProblemError, SolverError, Work
 from graphconv.graph.tensor import GraphTensor
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.device.choice import devices
+from graphconv.scheduler.run.streams import stream
 from graphconv.selection.solution import Solution
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "profile",
     "set_default_runtime",
     "solutions",
+    "stream",
     "sync",
     "to_device",
     "to_host",

@@ -5,6 +5,7 @@ from graphconv.api import current as _current
 from graphconv.api import finding as _finding
 from graphconv.api.blocking import BlockingPlan, plan
 from graphconv.api.blocking import blocking as _blocking
+from graphconv.scheduler.run.streams import stream
 
 forward = _blocking(_convolutions.forward)
 backward_data = _blocking(_convolutions.backward_data)
@@ -24,6 +25,7 @@ __all__ = [
     "find",
     "forward",
     "plan",
+    "stream",
     "to_device",
     "to_host",
 ]

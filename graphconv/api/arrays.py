@@ -13,6 +13,7 @@ from graphconv.kernels.common.dtypes import BFLOAT16
 from graphconv.problem.options import Shape
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.results import memory_of
 from graphconv.scheduler.run.transfers import AnyArray
 
 
@@ -55,7 +56,7 @@ def as_out(name: str, value: Any, shape: Shape, dtype: DType) -> AnyArray:
     if isinstance(array, np.ndarray):
         writable = array.flags.writeable and (array is value or not array.flags.owndata)
     else:
-        memory = array.base_data
+        memory = memory_of(array)
         writable = not (
             isinstance(memory, cl.MemoryObjectHolder) and memory.flags & cl.mem_flags.READ_ONLY
         )
@@ -85,6 +86,11 @@ def check_tensor(
         raise ProblemError(
             f"{name} is {array.dtype}, but must be {dtype} to go with the rest; {remedy}"
         )
+
+
+def check_numeric(dtype: DType) -> None:
+    if dtype.hasobject or dtype.kind in "SUT":
+        raise ProblemError(f"array is of type {dtype}; only numbers can go to a device")
 
 
 def native(dtype: DType) -> DType:
@@ -120,7 +126,7 @@ def _check_device_array(name: str, array: Array) -> None:
         raise ProblemError(f"{name} is on the device in the wrong byte order; swap it on the host")
     if not array.size:
         return
-    memory: Any = array.base_data
+    memory = memory_of(array)
     low, high = (0, array.nbytes) if array.flags.c_contiguous else byte_range(array)
     try:
         size = memory.size

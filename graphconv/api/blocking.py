@@ -41,6 +41,10 @@ class BlockingPlan(PlanDescription):
         """Run one node at a time, keeping every tensor, and find where a NaN or infinity arose."""
         return run_blocking(self._plan.debug(*operands, **named))
 
+    def time(self, /, *operands: Any, repeats: int = 10, **named: Any) -> float:
+        """The kernels' time in milliseconds, as `Plan.time` gives it."""
+        return run_blocking(self._plan.time(*operands, repeats=repeats, **named))
+
 
 def plan(problem: Problem | Graph, **options: Unpack[planning.PlanOptions]) -> BlockingPlan:
     """Choose a solver for `problem` and compile it, or do so for every operation of a graph."""

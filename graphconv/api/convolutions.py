@@ -1,13 +1,11 @@
 """The convolution functions."""
 
-import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Unpack
+from collections.abc import Coroutine, Hashable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
-from graphconv.api.oversize import can_slice, check_results_fit, convolve_in_slices
+from graphconv.api.oversize import check_results_fit, convolve_in_slices, needs_slices
 from graphconv.api.planning import (
     PlanOptions,
     bias_gradient_plan,
@@ -18,9 +16,9 @@ from graphconv.api.planning import (
     selection_of,
     small_recipe,
 )
-from graphconv.api.plans import Arrays, Recipe, Signature, check_arrays
+from graphconv.api.plans import Arrays, Plan, Recipe, check_arrays
 from graphconv.api.runtime import Runtime
-from graphconv.api.spelling import spelling
+from graphconv.api.shortcuts import look_up, shortcuts_for
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.graph.small_graphs import backward_flow
@@ -29,10 +27,7 @@ from graphconv.problem import options as checks
 from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import Layout, Padding, PerAxis
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.threads.waiting import checkpoint
-
-MAX_PROBLEMS = 4096
 
 
 class Options(PlanOptions, total=False):
@@ -50,69 +45,62 @@ class Options(PlanOptions, total=False):
     """An array to fill and return; for `backward`, a tuple of three."""
 
 
+class BiasOptions(TypedDict, total=False):
+    layout: Layout
+    out: Any
+    runtime: Runtime | None
+
+
 _NOT_GEOMETRY = PlanOptions.__optional_keys__ | {"out"}
-
-
-@dataclass(frozen=True, eq=False)
-class _Checked:
-    """Hashed by identity, which is quicker than hashing its problem."""
-
-    problem: Problem
-    operands: Signature
-    results: Signature
-
-
-_problems: dict[Hashable, _Checked] = {}
+_OPERANDS = {
+    "forward": ("x", "w", "bias"),
+    "backward_data": ("dy", "w"),
+    "backward_weights": ("x", "dy"),
+}
 
 
 async def forward(
     x: Any, w: Any, bias: Any = None, *, activation: str | None = None, **options: Unpack[Options]
 ) -> Any:
     """y: the cross-correlation of x with w, plus `bias`, through `activation`, such as "relu"."""
-    inputs = {"x": as_array("x", x), "w": as_array("w", w)}
-    if bias is not None:
-        inputs["bias"] = as_array("bias", bias)
-    check_keywords("forward", options, Options.__optional_keys__)
-    fused = {**options, "bias": bias is not None, "activation": activation}
-    x, w = inputs["x"], inputs["w"]
-    return await _convolve(_checked("forward", x.shape, w.shape, x.dtype, fused), inputs, options)
+    operands = [x, w] if bias is None else [x, w, bias]
+    return await _convolve("forward", operands, activation, options)
 
 
 async def backward_data(
     dy: Any, w: Any, input_shape: Sequence[int], **options: Unpack[Options]
 ) -> Any:
     """dx: the gradient for an input of `input_shape`. dy is the one before any activation."""
-    dy, w = as_array("dy", dy), as_array("w", w)
-    check_keywords("backward_data", options, Options.__optional_keys__)
-    checked = _checked("backward_data", input_shape, w.shape, dy.dtype, options)
-    return await _convolve(checked, {"dy": dy, "w": w}, options)
+    return await _convolve("backward_data", [dy, w], input_shape, options)
 
 
 async def backward_weights(
     x: Any, dy: Any, weight_shape: Sequence[int], **options: Unpack[Options]
 ) -> Any:
     """dw: the gradient for weights of `weight_shape`."""
-    x, dy = as_array("x", x), as_array("dy", dy)
-    check_keywords("backward_weights", options, Options.__optional_keys__)
-    checked = _checked("backward_weights", x.shape, weight_shape, x.dtype, options)
-    return await _convolve(checked, {"x": x, "dy": dy}, options)
+    return await _convolve("backward_weights", [x, dy], weight_shape, options)
 
 
-async def backward_bias(
-    dy: Any, *, layout: Layout = "NCHW", out: Any = None, runtime: Runtime | None = None
-) -> Any:
+async def backward_bias(dy: Any, **options: Unpack[BiasOptions]) -> Any:
     """db: the sum of dy over all but its channels."""
-    dy = as_array("dy", dy)
-    shape = checks.tensor_shape("dy's shape", dy.shape, batched=True)
-    dtype, order = checks.element_type(dy.dtype), checks.layout_triple(layout)[2]
-    inputs, operands = {"dy": dy}, {"dy": (shape, dtype)}
-    results = {"db": (checks.channels_first(shape, order)[1:2], dtype)}
-    outs = check_arrays(inputs, operands, {} if out is None else {"db": out}, results)
-    state = await _enter(runtime, inputs, outs)
-    check_results_fit(state, results, outs)
-    plan = await bias_gradient_plan(state, shape, dtype, order)
-    db = (await plan._run(inputs, outs))["db"]
-    return db if out is None else out
+    out, runtime = options.pop("out", None), options.pop("runtime", None)
+    operands, given = [dy], {} if out is None else {"db": out}
+    plan, key = look_up("backward_bias", ("dy",), operands, (options,), runtime, given.values())
+    if plan is None:
+        check_keywords("backward_bias", options, BiasOptions.__optional_keys__)
+        inputs = {"dy": (dy := as_array("dy", operands[0]))}
+        shape = checks.tensor_shape("dy's shape", dy.shape, batched=True)
+        dtype = checks.element_type(dy.dtype)
+        order = checks.layout_triple(options.get("layout", "NCHW"))[2]
+        results = {"db": (checks.channels_first(shape, order)[1:2], dtype)}
+        outs = check_arrays(inputs, {"dy": (shape, dtype)}, given, results)
+        state = await _enter(runtime, inputs, outs)
+        check_results_fit(state, results, outs)
+        shortcuts = shortcuts_for(state, (options,))
+        plan = await bias_gradient_plan(state, shape, dtype, order)
+        shortcuts[key] = plan, ()
+    results = await plan._run(operands, plan._checked_outs(operands, given) if given else None)
+    return results["db"] if out is None else out
 
 
 async def backward(
@@ -124,33 +112,51 @@ async def backward(
     **options: Unpack[Options],
 ) -> tuple[Any, Any, Any]:
     """(dx, dw, db), from one graph with one workspace. Those that `needs` leaves out are None."""
-    inputs = {"x": as_array("x", x), "w": as_array("w", w), "dy": as_array("dy", dy)}
+    out, runtime = options.pop("out", None), options.pop("runtime", None)
+    operands, names = [x, w, dy], ("x", "w", "dy")
+    wanted, given = _wanted_gradients(needs, out)
+    plan, key = look_up("backward", names, operands, (wanted, options), runtime, given.values())
+    if plan is None:
+        inputs = {name: as_array(name, array) for name, array in zip(names, operands, strict=True)}
+        plan = await _backward_plan(inputs, wanted, given, options, runtime, key)
+    outs = plan._checked_outs(operands, given) if given else None
+    gradients = await plan._run(operands, outs) | given
+    return gradients.get("dx"), gradients.get("dw"), gradients.get("db")
+
+
+async def _backward_plan(
+    inputs: Arrays,
+    wanted: tuple[str, ...],
+    given: Mapping[str, Any],
+    options: Options,
+    runtime: Runtime | None,
+    key: Hashable,
+) -> Plan:
     check_keywords("backward", options, Options.__optional_keys__)
     x, w = inputs["x"], inputs["w"]
     data, weights = (
-        _checked(direction, x.shape, w.shape, x.dtype, options)
+        Problem(direction, x.shape, w.shape, native(x.dtype), **_geometry(options))
         for direction in ("backward_data", "backward_weights")
     )
     operands = {"x": weights.operands["x"], "w": data.operands["w"], "dy": data.operands["dy"]}
-    (shape, dtype), order = operands["dy"], data.problem.layout[2]
-    bias = {"db": (checks.channels_first(shape, order)[1:2], dtype)}
-    results = {**data.results, **weights.results, **bias}
-    wanted, given = _wanted_gradients(needs, options.get("out"))
+    (shape, dtype), order = operands["dy"], data.layout[2]
+    bias = (checks.channels_first(shape, order)[1:2], dtype)
+    results = {"dx": data.result[1:], "dw": weights.result[1:], "db": bias}
     outs = check_arrays(inputs, operands, given, results)
-    problems = [c.problem for c in (data, weights) if c.problem.result[0] in wanted]
+    problems = [problem for problem in (data, weights) if problem.result[0] in wanted]
     for problem in problems:
         log_problem(problem)
-    state = await _enter(options.get("runtime"), inputs, outs)
+    state = await _enter(runtime, inputs, outs)
     check_results_fit(state, {name: results[name] for name in wanted}, outs)
-    selection = selection_of(options)
+    selection, shortcuts = selection_of(options), shortcuts_for(state, (options,))
 
     def lower(target: Target) -> Recipe:
         title = f"backward ({', '.join(wanted)}) {operands['x'][0]} * {operands['w'][0]} {dtype}"
-        return small_recipe(title, backward_flow(data.problem, wanted), target, selection)
+        return small_recipe(title, backward_flow(data, wanted), target, selection)
 
-    plan = await cached_plan(state, (data.problem, wanted, selection_key(selection)), lower)
-    gradients = await plan._run(inputs, outs) | given
-    return gradients.get("dx"), gradients.get("dw"), gradients.get("db")
+    plan = await cached_plan(state, (data, wanted, selection_key(selection)), lower)
+    shortcuts[key] = plan, problems
+    return plan
 
 
 def _wanted_gradients(needs: Any, out: Any) -> tuple[tuple[str, ...], dict[str, Any]]:
@@ -176,53 +182,59 @@ def _wanted_gradients(needs: Any, out: Any) -> tuple[tuple[str, ...], dict[str, 
     return wanted, given
 
 
-def _checked(
-    direction: str, input_shape: Any, weight_shape: Any, dtype: DType, options: Mapping[str, Any]
-) -> _Checked:
-    """The problem that a call describes. Checking takes longer than a small convolution."""
-    geometry = {k: v for k, v in options.items() if k not in _NOT_GEOMETRY}
-    # Only a shape that the caller wrote out can hold anything but integers.
-    key = (
-        direction,
-        spelling(input_shape) if direction == "backward_data" else input_shape,
-        spelling(weight_shape) if direction == "backward_weights" else weight_shape,
-        dtype,
-        *geometry,
-        *map(spelling, geometry.values()),
-    )
-    checked = _problems.get(key)
-    if checked is None:
-        problem = Problem(direction, input_shape, weight_shape, native(dtype), **geometry)
-        name = problem.result[0]
-        if len(_problems) >= MAX_PROBLEMS:
-            _problems.clear()
-        checked = _problems[key] = _Checked(problem, problem.operands, {name: problem.result[1:]})
-    return checked
+def _convolve(
+    direction: str, operands: list[Any], argument: Any, options: Options
+) -> Coroutine[Any, Any, Any]:
+    """`argument` is the activation, or the result's shape.
+
+    It is no coroutine itself, since each of those is resumed at every turn of the loop.
+    """
+    out, runtime = options.pop("out", None), options.pop("runtime", None)
+    names = _OPERANDS[direction]
+    plan, key = look_up(direction, names, operands, (argument, options), runtime, (out,))
+    if plan is None:
+        inputs = {name: as_array(name, array) for name, array in zip(names, operands, strict=False)}
+        problem = _problem(direction, inputs, argument, options)
+        return _plan_and_convolve(problem, inputs, out, runtime, (argument, options), key)
+    if out is None:
+        return plan._run(operands, sole_result=plan._recipe.result)
+    return plan(*operands, out=out)
 
 
-async def _convolve(checked: _Checked, inputs: Arrays, options: Options) -> Any:
-    operands, results = checked.operands, checked.results
-    (name,) = results
-    out = options.get("out")
-    outs = check_arrays(inputs, operands, {} if out is None else {name: out}, results)
-    log_problem(checked.problem)
-    state = await _enter(options.get("runtime"), inputs, outs)
-    selection, shortcuts = selection_of(options), state.plans.shortcuts
-    key = (checked, selection_key(selection))
-    if (plan := shortcuts.get(key)) is None:
-        sizes = (math.prod(s) * t.itemsize for s, t in (*operands.values(), *results.values()))
-        too_large = max(sizes) > state.engine.info.max_allocation_bytes
-        if too_large and can_slice(state, checked.problem, {**inputs, **outs}):
-            whole = await convolve_in_slices(
-                state, checked.problem, inputs, outs.get(name), selection
-            )
-            return whole if out is None else out
-        check_results_fit(state, results, outs)
-        if len(shortcuts) >= MAX_PROBLEMS:
-            shortcuts.clear()
-        plan = shortcuts[key] = await problem_plan(state, checked.problem, selection)
-    result = (await plan._run(inputs, outs))[name]
-    return result if out is None else out
+async def _plan_and_convolve(
+    problem: Problem,
+    inputs: Arrays,
+    out: Any,
+    runtime: Runtime | None,
+    arguments: tuple[Any, Options],
+    key: Hashable,
+) -> Any:
+    name = problem.result[0]
+    results = {name: problem.result[1:]}
+    outs = check_arrays(inputs, problem.operands, {} if out is None else {name: out}, results)
+    log_problem(problem)
+    state, selection = await _enter(runtime, inputs, outs), selection_of(arguments[1])
+    if needs_slices(state, problem, {**inputs, **outs}):
+        whole = await convolve_in_slices(state, problem, inputs, outs.get(name), selection)
+        return whole if out is None else out
+    check_results_fit(state, results, outs)
+    shortcuts = shortcuts_for(state, arguments)
+    plan = await problem_plan(state, problem, selection)
+    shortcuts[key] = plan, (problem,)
+    return await plan(**inputs, out=out)
+
+
+def _problem(direction: str, inputs: Arrays, argument: Any, options: Options) -> Problem:
+    check_keywords(direction, options, Options.__optional_keys__)
+    geometry, dtype = _geometry(options), native(next(iter(inputs.values())).dtype)
+    if direction == "forward":
+        geometry |= {"bias": "bias" in inputs, "activation": argument}
+    input_shape, weight_shape = (inputs[n].shape if n in inputs else argument for n in ("x", "w"))
+    return Problem(direction, input_shape, weight_shape, dtype, **geometry)
+
+
+def _geometry(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _NOT_GEOMETRY}
 
 
 async def _enter(runtime: Runtime | None, inputs: Arrays, outs: Arrays) -> RuntimeState:

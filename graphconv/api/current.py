@@ -11,7 +11,7 @@ from graphconv.api.arrays import common_context
 from graphconv.api.runtime import Runtime, entered
 from graphconv.errors import ProblemError
 from graphconv.problem.options import shown
-from graphconv.scheduler.device.process import refuse_if_forked
+from graphconv.scheduler.device.forks import refuse_if_forked
 from graphconv.scheduler.run.host_copy import HostArray
 
 MAX_KEPT = 8
@@ -31,7 +31,7 @@ def set_default_runtime(runtime: Runtime | None) -> None:
 def current_runtime(given: object = None, context: cl.Context | None = None) -> Runtime:
     """The runtime for a call with the option `runtime=given`, and device arrays in `context`."""
     if given is not None:
-        return _checked(given)
+        return given if isinstance(given, Runtime) else _checked(given)
     if stack := entered.get():
         return stack[-1]
     if context is None and _chosen_default is not None:

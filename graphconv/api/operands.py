@@ -1,4 +1,4 @@
-"""Chooses the port through which each of the caller's arrays meets the device."""
+"""Chooses how each array that kernels cannot use as it is meets the device."""
 
 from dataclasses import replace
 
@@ -6,72 +6,110 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.api.arrays import byte_range
+from graphconv.api.arrays import as_array, byte_range, common_context
+from graphconv.api.overlap import address_of
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.kernels.common.strided import MAX_DIMENSIONS, Strided, dense_strides
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
-from graphconv.scheduler.run.executable import Executable
-from graphconv.scheduler.run.host_copy import is_revocable
+from graphconv.scheduler.run.allocations import PinnedMemory
+from graphconv.scheduler.run.binding import Binding
+from graphconv.scheduler.run.host_copy import HostArray, is_revocable, owner_of
+from graphconv.scheduler.run.results import Operand, memory_of
+from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.transfers import (
-    AnyArray,
+    SMALL_COPY_BYTES,
     BorrowedInput,
-    DeviceOperand,
-    DeviceResult,
+    DeviceView,
     HostOutput,
-    Port,
-    RevocableInput,
+    PinnedInput,
+    PinnedOutput,
     StagedInput,
-    StridedOperand,
 )
 from graphconv.scheduler.threads.waiting import is_blocking, wait
 
 _RAW_TYPES = {4: np.int32, 2: np.float16, 1: np.int8}
 """By size. A copy between equal types moves the bits without looking at them."""
+_WIDEST_VECTOR_BYTES = 128
 
 
-async def input_port(state: RuntimeState, tensor: Tensor, array: AnyArray, borrow: bool) -> Port:
-    """With `borrow`, a device that shares the host's memory may read `array` in place."""
-    if not array.size:
-        return Port(tensor)
-    if isinstance(array, Array):
-        return await _device_port(state, tensor, array, is_output=False)
-    if borrow and state.engine.driver.shares_host_memory:
-        flags = array.flags
-        if flags.c_contiguous and array.dtype.isnative and flags.aligned:
-            if not is_revocable(array):
-                return BorrowedInput(tensor, array)
-            # An awaited call copies instead, since cancelling it must not wait for kernels.
-            if is_blocking():
-                return RevocableInput(tensor, array)
-    return StagedInput(state.engine, tensor, array)
+async def bind_operands(state: RuntimeState, run: Run, needs_alignment: bool) -> bool:
+    """Deal with `run.unbound`. Returns whether any of them is on the host.
+
+    With `needs_alignment`, kernels may count on more than their elements' alignment.
+    """
+    is_shared, uses_host = state.engine.driver.shares_host_memory, False
+    for operand, array in run.unbound:
+        if isinstance(array, Array):
+            await _bind_device_array(state, run, operand, array, needs_alignment)
+        elif array is None and run.is_on_device:
+            run.results[operand.name] = run.engine.array_type(
+                run.home, operand.shape, operand.dtype
+            )
+        else:
+            uses_host = True
+            if not operand.nbytes:
+                if array is None:
+                    run.results[operand.name] = np.empty(operand.shape, operand.dtype)
+            elif not is_shared and array is not None and _is_pinned(array, state.engine.context):
+                run.add((PinnedOutput if operand.is_output else PinnedInput)(operand, array))
+            elif operand.is_output:
+                run.add(HostOutput(operand, array, is_shared))
+            else:
+                _bind_host_input(run, operand, array, is_shared, needs_alignment)
+    return uses_host
 
 
-async def output_port(
-    state: RuntimeState, tensor: Tensor, out: AnyArray | None, queue: cl.CommandQueue | None
-) -> Port:
-    """Without `out`, the result is a device array on `queue`, or else a host array."""
-    if 0 in tensor.shape:
-        if out is None and queue is not None:
-            out = Array(queue, tensor.shape, tensor.dtype)
-        return Port(tensor, np.empty(tensor.shape, tensor.dtype) if out is None else out)
-    if isinstance(out, Array):
-        return await _device_port(state, tensor, out, is_output=True)
-    if out is None and queue is not None:
-        return DeviceResult(tensor, queue)
-    return HostOutput(state.engine, tensor, out)
+def _bind_host_input(
+    run: Run, operand: Operand, array: HostArray, is_shared: bool, needs_alignment: bool
+) -> None:
+    flags, revocable = array.flags, is_revocable(array)
+    if (
+        is_shared
+        and flags.c_contiguous
+        and flags.aligned
+        and array.dtype.isnative
+        and not (needs_alignment and address_of(array)[1] % _WIDEST_VECTOR_BYTES)
+        # Cancelling an awaited call must not wait for kernels, nor any call for a caller's queue.
+        and (not revocable or (is_blocking() and not run.arrays))
+    ):
+        run.add(BorrowedInput(operand, array))
+        run.borrows_revocable |= revocable
+    else:
+        run.add(StagedInput(operand, array, is_shared))
+        run.reads_revocable |= revocable
 
 
-async def _device_port(state: RuntimeState, tensor: Tensor, array: Array, is_output: bool) -> Port:
+def _is_pinned(array: HostArray, context: cl.Context) -> bool:
+    if array.nbytes <= SMALL_COPY_BYTES or not (array.flags.c_contiguous and array.dtype.isnative):
+        return False
+    owner = owner_of(array)
+    return isinstance(owner, PinnedMemory) and owner.context == context
+
+
+async def _bind_device_array(
+    state: RuntimeState, run: Run, operand: Operand, array: Array, needs_alignment: bool
+) -> None:
+    as_array(operand.name, array)
+    if array.context != state.engine.context:
+        state.check_context(common_context(run.named_arrays()))
+    if not operand.nbytes:
+        return
+    memory = memory_of(array)
     # Kernels count on the alignment of a buffer's start, which a shared pointer need not have.
-    is_buffer = isinstance(array.base_data, cl.MemoryObjectHolder)
-    if is_buffer and not array.offset and array.flags.c_contiguous:
-        return DeviceOperand(tensor, array)
+    if isinstance(memory, cl.MemoryObjectHolder) and array.flags.c_contiguous:
+        if array.offset or (needs_alignment and address_of(array)[1] % _WIDEST_VECTOR_BYTES):
+            run.add(DeviceView(operand, array, None))
+        else:
+            run.buffers[operand.name] = memory
+        return
+    is_output = operand.is_output
     key = ("mover", array.shape, array.strides, array.offset, array.dtype.itemsize, is_output)
-    view = _cell_view(tensor.name, array)
+    view = _cell_view(operand.name, array)
     mover = await wait(state.plans.get(key, lambda: _mover(state, *view, is_output)))
-    return StridedOperand(tensor, array, mover, is_output)
+    run.add(DeviceView(operand, array, mover))
 
 
 def _cell_view(name: str, array: Array) -> tuple[tuple[int, ...], Strided]:
@@ -93,11 +131,10 @@ def _cell_view(name: str, array: Array) -> tuple[tuple[int, ...], Strided]:
     return shape, Strided(whole, tuple(stride // cell for stride in strides), offset // cell)
 
 
-def _mover(
-    state: RuntimeState, shape: tuple[int, ...], view: Strided, is_output: bool
-) -> Executable:
+def _mover(state: RuntimeState, shape: tuple[int, ...], view: Strided, is_output: bool) -> Binding:
     """A copy between `view` and a dense tensor of `shape`."""
     tasks, dtype = TaskGraph(), view.tensor.dtype
+    own_kernels = Target(state.engine.info)  # a forced back end's may count on alignment
     ends = [("source", Role.INPUT), ("target", Role.OUTPUT)]
     (view_name, view_role), (dense_name, dense_role) = ends[::-1] if is_output else ends
     view = replace(view, tensor=tasks.tensor(view_name, view.tensor.shape, dtype, view_role))
@@ -105,10 +142,10 @@ def _mover(
     if is_output:
         backwards = [stride < 0 for stride in view.strides]
         source, target = _reversed(dense, shape, backwards), _reversed(view, shape, backwards)
-        emit_copy(tasks, "scatter", shape, source, target, state.target)
+        emit_copy(tasks, "scatter", shape, source, target, own_kernels)
     else:
-        emit_copy(tasks, "gather", shape, view, dense, state.target)
-    return state.engine.compile(tasks)
+        emit_copy(tasks, "gather", shape, view, dense, own_kernels)
+    return Binding(state.engine.compile(tasks), "download" if is_output else "upload")
 
 
 def _reversed(view: Strided, shape: tuple[int, ...], backwards: list[bool]) -> Strided:

@@ -2,62 +2,85 @@
 
 from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
+from graphconv.api.arrays import byte_range
 from graphconv.errors import ProblemError
 from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.results import memory_of
 from graphconv.scheduler.run.transfers import AnyArray
 
 _MOST_WORK: Any = 100_000
 _NOMINAL_ADDRESS = 1 << 16
 
 
+class _Place(NamedTuple):
+    space: int
+    """0 for the host's addresses, or else the handle of a buffer."""
+    low: int
+    high: int
+    rank: int
+    """Inputs come before outs."""
+    name: str
+    address: int
+    array: AnyArray
+
+
 def check_no_overlap(outs: Mapping[str, AnyArray], inputs: Mapping[str, AnyArray]) -> None:
-    others = [(name, *_place(array)) for name, array in inputs.items() if array.size]
-    for name, array in outs.items():
-        if not array.size:
-            continue
-        space, cells = _place(array)
-        for other_name, other_space, other_cells in others:
-            if space == other_space and _share(cells, other_cells):
+    named = [*inputs.items(), *outs.items()]
+    places = [_place(rank, name, array) for rank, (name, array) in enumerate(named) if array.size]
+    reaching: list[_Place] = []
+    for place in sorted(places):
+        reaching = [p for p in reaching if p.space == place.space and p.high > place.low]
+        for other in reaching:
+            first, second = (other, place) if other.rank < place.rank else (place, other)
+            if second.rank >= len(inputs) and _share(first, second):
+                culprit = first.name if first.rank < len(inputs) else f"out for {first.name}"
                 raise ProblemError(
-                    f"out for {name} overlaps {other_name} in memory; pass a separate array"
+                    f"out for {second.name} overlaps {culprit} in memory; pass a separate array"
                 )
-        others.append((f"out for {name}", space, cells))
+        reaching.append(place)
 
 
-def _share(first: HostArray, second: HostArray) -> bool:
+def address_of(array: AnyArray) -> tuple[int, int]:
+    """An address space (0 is the host's), and the first cell's address in it."""
+    if not isinstance(array, Array):
+        return 0, array.__array_interface__["data"][0]
+    memory = memory_of(array)
+    if not isinstance(memory, cl.MemoryObjectHolder):
+        return 0, int(memory.svm_ptr + array.offset)
+    buffer: Any = memory
+    root = buffer.associated_memobject or buffer
+    offset = int(array.offset) + buffer.offset
+    if root.flags & cl.mem_flags.USE_HOST_PTR:
+        return 0, root.get_host_array((1,), np.uint8).ctypes.data + offset
+    return root.int_ptr, _NOMINAL_ADDRESS + offset
+
+
+def _place(rank: int, name: str, array: AnyArray) -> _Place:
+    space, address = address_of(array)
+    low, high = (0, array.nbytes) if array.flags.c_contiguous else byte_range(array)
+    return _Place(space, address + low, address + high, rank, name, address, array)
+
+
+def _share(first: _Place, second: _Place) -> bool:
     try:
-        return np.shares_memory(first, second, _MOST_WORK)
+        return np.shares_memory(_cells(first), _cells(second), _MOST_WORK)
     except np.exceptions.TooHardError:
         return True
 
 
-def _place(array: AnyArray) -> tuple[int, HostArray]:
-    """An address space (0 is the host's), and an array with the same addresses, never read."""
-    if not isinstance(array, Array):
-        return 0, array
-    memory: Any = array.base_data
-    if isinstance(memory, cl.MemoryObjectHolder):
-        space, start = _start_of(memory)
-    else:
-        space, start = 0, memory.svm_ptr
+def _cells(place: _Place) -> HostArray:
+    """An array with the same addresses, which is never read."""
     interface = {
         "version": 3,
-        "shape": array.shape,
-        "strides": array.strides,
-        "typestr": f"|V{array.dtype.itemsize}",
-        "data": (int(start + array.offset), True),
+        "shape": place.array.shape,
+        "strides": place.array.strides,
+        "typestr": f"|V{place.array.dtype.itemsize}",
+        "data": (place.address, True),
     }
-    return space, np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
-def _start_of(memory: Any) -> tuple[int, int]:
-    root = memory.associated_memobject or memory
-    if root.flags & cl.mem_flags.USE_HOST_PTR:
-        return 0, root.get_host_array((1,), np.uint8).ctypes.data + memory.offset
-    return root.int_ptr, _NOMINAL_ADDRESS + memory.offset
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

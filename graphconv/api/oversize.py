@@ -1,6 +1,8 @@
 """Convolves host arrays above the device's largest allocation, in slices of the batch."""
 
 import math
+import mmap
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,7 +19,7 @@ from graphconv.kernels.common.dtypes import accumulator
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.run.host_copy import HostArray, is_revocable
+from graphconv.scheduler.run.host_copy import HostArray, owner_of
 from graphconv.scheduler.threads.waiting import wait, wait_uninterrupted
 
 _BATCHED = ("x", "y", "dx", "dy")
@@ -25,11 +27,14 @@ _SLICES_IN_LIMIT = 8
 """A slice is staged more than once, in and out, and has a workspace."""
 
 
-def can_slice(state: RuntimeState, problem: Problem, arrays: Arrays) -> bool:
-    """Whether every array is on the host, and a batch of one would fit the device."""
+def needs_slices(state: RuntimeState, problem: Problem, arrays: Arrays) -> bool:
+    """Whether a tensor is too large, every array is on the host, and a batch of one would fit."""
+    largest = state.engine.info.max_allocation_bytes
+    tensors = (*problem.operands.values(), problem.result[1:])
+    if all(math.prod(shape) * dtype.itemsize <= largest for shape, dtype in tensors):
+        return False
     if problem.input_shape[0] < 2 or not all(isinstance(a, np.ndarray) for a in arrays.values()):
         return False
-    largest = state.engine.info.max_allocation_bytes
     # A broadcast view can have a size that no machine would get through.
     if any(a.nbytes > max(largest, _span(a)) for a in arrays.values()):
         return False
@@ -67,40 +72,38 @@ async def convolve_in_slices(
     sums = name not in _BATCHED
     # The slices of a weight gradient stay in the accumulator's type, so that it is rounded once.
     working = accumulator(dtype) if sums else problem.dtype
-    if sums:
-        parts = _empty((len(starts), *shape), working)
-    else:
-        parts = _empty(shape, dtype) if out is None else out
+    # `out` is written last and whole, since the call may be cancelled between two slices.
+    parts = _empty((len(starts), *shape), working) if sums else _empty(shape, dtype, like=out)
 
     for index, start in enumerate(starts):
         rows = slice(start, min(start + step, batch))
         sliced = {key: array[rows] if key in _BATCHED else array for key, array in inputs.items()}
         if working != problem.dtype:
             for key, array in sliced.items():
-                sliced[key] = await _widened(state, array, working)
+                sliced[key] = _empty(array.shape, working)
+                await _copy(state, sliced[key], array)
         input_shape = (rows.stop - start, *problem.input_shape[1:])
         part = replace(problem, input_shape=input_shape, dtype=working)
         check_results_fit(state, {name: part.result[1:]}, {})
         plan = await problem_plan(state, part, selection)
-        await plan._run(sliced, {name: parts[index if sums else rows]})
-    if not sums:
-        return parts
+        await plan._run(list(sliced.values()), {name: parts[index if sums else rows]})
+    if sums:
+        stacked = parts.reshape(len(starts), -1, 1)
+        plan = await bias_gradient_plan(state, stacked.shape, working, "NCHW")
+        with np.errstate(over="ignore"):
+            parts = (await plan._run([stacked]))["db"].reshape(shape).astype(dtype)
+    if out is not None:
+        await _copy(state, out, parts)
+    return parts
 
-    stacked = parts.reshape(len(starts), -1, 1)
-    plan = await bias_gradient_plan(state, stacked.shape, working, "NCHW")
-    result: HostArray = _empty(shape, dtype) if out is None else out
-    with np.errstate(over="ignore"):
-        result[...] = (await plan._run({"dy": stacked}, {}))["db"].reshape(shape)
-    return result
 
-
-async def _widened(state: RuntimeState, array: HostArray, dtype: DType) -> HostArray:
-    copied = state.planner.submit(np.astype, array, dtype)
+async def _copy(state: RuntimeState, target: HostArray, source: HostArray) -> None:
+    """It ends before a cancelled call raises."""
+    copied = state.planner.submit(np.copyto, target, source)
     try:
-        return await wait(copied)
+        await wait(copied)
     finally:
-        if is_revocable(array):
-            await wait_uninterrupted(copied)
+        await wait_uninterrupted(copied)
 
 
 def _span(array: Any) -> int:
@@ -113,8 +116,12 @@ def _image_bytes(problem: Problem) -> int:
     return cells * accumulator(problem.dtype).itemsize
 
 
-def _empty(shape: Shape, dtype: DType) -> HostArray:
+def _empty(shape: Shape, dtype: DType, like: HostArray | None = None) -> HostArray:
+    """In a temporary file if `like` is mapped, since that may be larger than the memory."""
     try:
-        return np.empty(shape, dtype)
-    except MemoryError as error:
+        if like is None or not isinstance(owner_of(like), mmap.mmap):
+            return np.empty(shape, dtype)
+        with tempfile.TemporaryFile() as file:
+            return np.memmap(file, dtype, shape=shape)
+    except (MemoryError, OSError) as error:
         raise DeviceError(f"no memory for the result ({error}): pass a smaller batch") from error

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from graphconv.api.current import current_runtime
-from graphconv.api.environment import selection_overrides
 from graphconv.api.graph import Graph
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.runtime import Runtime
@@ -25,6 +24,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import Shape, shown
 from graphconv.problem.problem import Problem
+from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.threads.waiting import checkpoint, wait
 from graphconv.selection.records import generation
@@ -37,6 +37,8 @@ Lowering: TypeAlias = Callable[[Target], Recipe]
 SELECTION_OPTIONS = ("solver", "allow", "workspace_limit")
 
 _dump_numbers = itertools.count()
+read_disabled = environment_reader("GRAPHCONV_DISABLE")
+read_config = environment_reader("GRAPHCONV_CONFIG")
 
 
 class RankingOptions(TypedDict, total=False):
@@ -101,7 +103,7 @@ def selection_of(options: Any) -> dict[str, Any]:
 
 def selection_key(selection: dict[str, Any]) -> Hashable:
     spelled = spelling(tuple(selection.items())) if selection else None
-    return spelled, selection_overrides(), generation()
+    return spelled, read_disabled(), read_config(), generation()
 
 
 async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:

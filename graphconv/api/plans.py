@@ -1,30 +1,33 @@
 """A compiled task graph, called with arrays."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from pyopencl.array import Array
 
-from graphconv.api.arrays import as_array, as_out, check_tensor, common_context
-from graphconv.api.environment import is_checking
-from graphconv.api.operands import input_port, output_port
+from graphconv.api.arrays import as_array, as_out, check_tensor
 from graphconv.api.overlap import check_no_overlap
-from graphconv.api.profiling import Record, active_profiles, add_record
-from graphconv.api.runtime import check_context
+from graphconv.api.running import complete
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.graph.planned import PlannedOperation
+from graphconv.kernels.common.source import program
 from graphconv.problem.options import Shape, shown
+from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.schedule import Buffer
-from graphconv.scheduler.plan.tasks import DType, Role, TaskGraph
+from graphconv.scheduler.plan.tasks import DType, Node, Role, TaskGraph
+from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.executable import Executable
 from graphconv.scheduler.run.inspection import CheckedWork, DebugReport, DebugWork
+from graphconv.scheduler.run.results import Operand, WatchedArray
 from graphconv.scheduler.run.run import Run
-from graphconv.scheduler.run.transfers import AnyArray, Port
-from graphconv.scheduler.run.work import GraphWork, Work
-from graphconv.scheduler.threads.waiting import checkpoint
+from graphconv.scheduler.run.timing import TimedWork
+from graphconv.scheduler.run.transfers import AnyArray
+from graphconv.scheduler.run.work import Work
+from graphconv.scheduler.threads.waiting import wait
 from graphconv.selection.solution import Solution
 
 if TYPE_CHECKING:
@@ -32,6 +35,9 @@ if TYPE_CHECKING:
 
 Arrays: TypeAlias = Mapping[str, AnyArray]
 Signature: TypeAlias = Mapping[str, tuple[Shape, DType]]
+
+_PLAIN_ARRAYS = (WatchedArray, Array, np.ndarray)
+_read_check = environment_reader("GRAPHCONV_CHECK")
 
 
 @dataclass(frozen=True)
@@ -108,43 +114,104 @@ class Plan(PlanDescription):
     def __init__(self, state: RuntimeState, recipe: Recipe, executable: Executable) -> None:
         super().__init__(recipe, executable)
         self._state = state
-        tensors = recipe.tasks.tensors
-        self._inputs = [tensor for tensor in tensors.values() if tensor.role is Role.INPUT]
-        self._outputs = [tensor for tensor in tensors.values() if tensor.role is Role.OUTPUT]
-        self._results: Signature = {t.name: (t.shape, t.dtype) for t in self._outputs}
+        self._binding = Binding(executable)
+        is_shared = state.engine.driver.shares_host_memory
+        # A GPU's kernels load whole vectors, also where they are forced on a CPU.
+        is_forced = state.target.backend not in (None, "cpu")
+        self._needs_alignment = is_shared and (recipe.needs_alignment or is_forced)
+        tensors, any_buffer = recipe.tasks.tensors, not self._needs_alignment
+        self._inputs = [
+            Operand(name, *typed, is_used=name in tensors, takes_any_buffer=any_buffer)
+            for name, typed in recipe.operands.items()
+        ]
+        self._results: Signature = {
+            name: (t.shape, t.dtype) for name, t in tensors.items() if t.role is Role.OUTPUT
+        }
+        self._operands = self._inputs + [
+            Operand(name, *typed, is_output=True, takes_any_buffer=any_buffer)
+            for name, typed in self._results.items()
+        ]
 
     async def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """Run on the operands, given in order or by name. `out` is filled and returned."""
-        inputs, given, outs = await self._accept(operands, named, out)
-        results = await self._run(inputs, outs) | given
-        return results if self._recipe.result is None else results[self._recipe.result]
+        inputs = self._accept(operands, named)
+        if out is None and self._recipe.result is not None:
+            return await self._run(inputs, sole_result=self._recipe.result)
+        given = {} if out is None else self._given_outs(out)
+        results = await self._run(inputs, self._checked_outs(inputs, given) if given else None)
+        if self._recipe.result is not None:
+            return out
+        return {name: given[name] if name in given else results[name] for name in self._results}
 
     async def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
         """Run one node at a time, keeping every tensor, and find where a NaN or infinity arose."""
-        inputs, _, _ = await self._accept(operands, named, None)
         work = DebugWork(self._executable)
-        ports = await self._input_ports(inputs)
-        await Run(self._state.engine, work, ports, [], profiled=False).result()
+        await self._run_as(work, self._inputs, self._accept(operands, named))
         return work.report
 
-    async def _accept(
-        self, operands: Sequence[Any], named: Mapping[str, Any], out: Any
-    ) -> tuple[Arrays, dict[str, Any], Arrays]:
-        """Check a call. Returns the inputs, and each `out` both as given and as an array."""
+    async def time(self, /, *operands: Any, repeats: int = 10, **named: Any) -> float:
+        """The kernels' time in milliseconds: the mean of `repeats` runs, back to back on one queue.
+
+        Neither copies nor the host's cost of a launch are counted.
+        """
+        if isinstance(repeats, bool) or not isinstance(repeats, int | np.integer) or repeats < 1:
+            raise ProblemError(f"repeats is {shown(repeats)}; use an integer from 1")
+        inputs, state = self._accept(operands, named), self._state
+        delay = None
+        if state.engine.driver.costly_events:
+            delay = await wait(state.plans.get("delay", lambda: state.engine.compile(_delay())))
+        work = TimedWork(self._executable, int(repeats), delay)
+        await self._run_as(work, self._operands, inputs + [None] * len(self._results))
+        return work.elapsed_ms
+
+    def _run(
+        self,
+        inputs: list[Any],
+        outs: Arrays | None = None,
+        on_device: bool | None = None,
+        sole_result: str | None = None,
+    ) -> Coroutine[Any, Any, Any]:
+        """Run on arrays that have been checked. Gives the new results, as `Run` places them."""
+        state = self._state
+        work: Work = self._binding
+        arrays = [*inputs, *(map(outs.get, self._results) if outs else [None] * len(self._results))]
+        if (check := _read_check()) and os.fsdecode(check) != "0":
+            work = CheckedWork(state.engine, self._executable)
+        run = Run(state.engine, work, self._operands, arrays, on_device)
+        run.sole_result = sole_result
+        return complete(state, run, self._recipe.title, self, needs_alignment=self._needs_alignment)
+
+    def _run_as(
+        self, work: Work, operands: Sequence[Operand], arrays: list[Any]
+    ) -> Coroutine[Any, Any, dict[str, Any]]:
+        """With other work in place of the binding, outside any stream or profile."""
+        run, aligned = Run(self._state.engine, work, operands, arrays, True), self._needs_alignment
+        return complete(self._state, run, "", needs_alignment=aligned, is_observed=False)
+
+    def _accept(self, operands: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """Check a call's inputs, and put them in order."""
         self._state.check_usable()
-        signature = self._recipe.operands
-        values = dict(zip(signature, operands, strict=False)) | dict(named)
-        if len(operands) + len(named) != len(signature) or values.keys() != signature.keys():
-            faults = [f"{name} is missing" for name in signature if name not in values]
-            faults += [f"{name} is not one of them" for name in named if name not in signature]
+        inputs, expected = list(operands), self._inputs
+        if named:
+            inputs += [named[o.name] for o in expected[len(operands) :] if o.name in named]
+        if len(inputs) != len(expected) or len(inputs) != len(operands) + len(named):
+            names = self._recipe.operands
+            faults = [f"{n} is missing" for n in list(names)[len(operands) :] if n not in named]
+            faults += [f"{name} is not one of them" for name in named if name not in names]
             got = "; ".join(faults) or "got " + ", ".join([f"{len(operands)} in order", *named])
-            raise ProblemError(f"this plan takes the operands ({', '.join(signature)}); {got}")
-        inputs = {name: as_array(name, values[name]) for name in signature}
-        given = self._given_outs(out)
-        outs = check_arrays(inputs, signature, given, self._results)
-        check_context(self._state, common_context([*inputs.items(), *outs.items()]))
-        await checkpoint()
-        return inputs, given, outs
+            raise ProblemError(f"this plan takes the operands ({', '.join(names)}); {got}")
+        for index, operand in enumerate(expected):
+            array = inputs[index]
+            is_plain = type(array) in _PLAIN_ARRAYS
+            if not (is_plain and array.shape == operand.shape and array.dtype == operand.dtype):
+                inputs[index] = array = as_array(operand.name, array)
+                check_tensor(operand.name, array, operand.shape, operand.dtype)
+        return inputs
+
+    def _checked_outs(self, inputs: Sequence[Any], given: Mapping[str, Any]) -> Arrays:
+        names = self._recipe.operands
+        arrays = {name: as_array(name, array) for name, array in zip(names, inputs, strict=True)}
+        return check_arrays(arrays, {}, given, self._results)
 
     def _given_outs(self, out: Any) -> dict[str, Any]:
         if out is None:
@@ -158,32 +225,11 @@ class Plan(PlanDescription):
             )
         return {name: array for name, array in out.items() if array is not None}
 
-    async def _run(self, inputs: Arrays, outs: Arrays) -> dict[str, Any]:
-        """Run on arrays that have been checked."""
-        engine = self._state.engine
-        executable = self._executable
-        work = CheckedWork(engine, executable) if is_checking() else GraphWork(executable)
-        profiles = active_profiles()
-        run = await self._prepare_run(work, inputs, outs, profiled=bool(profiles))
-        results, timings = await run.result()
-        if profiles:
-            add_record(profiles, Record(self._recipe.title, self, engine.device, timings))
-        return dict(zip(self._results, results, strict=True))
 
-    async def _prepare_run(self, work: Work, inputs: Arrays, outs: Arrays, profiled: bool) -> Run:
-        state, queue = self._state, None
-        for array in inputs.values():
-            if isinstance(array, Array):
-                queue = array.queue or state.engine.array_queue
-                if array.queue is not None:
-                    break
-        sources = await self._input_ports(inputs)
-        targets = [await output_port(state, t, outs.get(t.name), queue) for t in self._outputs]
-        return Run(state.engine, work, sources, targets, profiled=profiled)
-
-    async def _input_ports(self, inputs: Arrays) -> list[Port]:
-        borrow = not self._recipe.needs_alignment
-        return [await input_port(self._state, t, inputs[t.name], borrow) for t in self._inputs]
+def _delay() -> TaskGraph:
+    tasks, arguments = TaskGraph(), (None, np.uint32(1), np.uint32(0))
+    tasks.add(Node("delay", "delay", program("check/delay.cl"), "delay", arguments, (1,), (1,)))
+    return tasks
 
 
 def check_arrays(

@@ -1,37 +1,24 @@
-"""Collects the device's times for the runs of one task and of the tasks that it starts."""
+"""The measured times of a block's calls."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
 
 import pyopencl as cl
 
+from graphconv.api.plans import Plan
+from graphconv.api.recording import Record, Recorder, open_recorders, recorders
 from graphconv.scheduler.plan.schedule import Schedule, make_schedule
 from graphconv.scheduler.plan.tasks import TaskGraph
 from graphconv.scheduler.plan.timeline import NodeTime, RunTimes
-from graphconv.scheduler.stream import Timing
-
-if TYPE_CHECKING:
-    from graphconv.api.plans import Plan
-
-
-class Record(NamedTuple):
-    title: str
-    plan: "Plan | None"
-    """None for `to_device` and `to_host`."""
-    device: cl.Device
-    timings: Sequence[Timing]
 
 
 class Profile:
     """The runs that ended inside a `with graphconv.profile()` block."""
 
-    def __init__(self) -> None:
-        self._records: list[Record] = []
-        self._collecting = True
+    def __init__(self, records: list[Record]) -> None:
+        self._records = records
 
     @property
     def nodes(self) -> list[NodeTime]:
@@ -50,9 +37,9 @@ class Profile:
         return max(n.end_ms for n in nodes) - min(n.start_ms for n in nodes) if nodes else 0.0
 
     @property
-    def plans(self) -> "list[Plan]":
+    def plans(self) -> list[Plan]:
         """The plans that ran, each once, in the order of their first runs."""
-        return list(dict.fromkeys(r.plan for r in list(self._records) if r.plan is not None))
+        return list(dict.fromkeys(r.plan for r in list(self._records) if isinstance(r.plan, Plan)))
 
     def dump(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace (.json), or a page with the timeline (.html)."""
@@ -74,7 +61,7 @@ class Profile:
         return timeline_html(self._runs())
 
     def _runs(self) -> list[RunTimes]:
-        records = list(self._records)
+        records = [record for record in list(self._records) if record.timings]
         origins: dict[cl.Device, int] = {}  # each device has a clock of its own
         for record in records:
             for timing in record.timings:
@@ -83,34 +70,21 @@ class Profile:
         return [_run_times(record, origins.get(record.device, 0)) for record in records]
 
 
-_active: ContextVar[tuple[Profile, ...]] = ContextVar("graphconv_profiles", default=())
-
-
 @contextmanager
 def profile() -> Iterator[Profile]:
     """Time the calls of this task, and of the tasks that it starts, until the block ends."""
-    collected = Profile()
-    _active.set((*active_profiles(), collected))
+    recorder = Recorder()
+    recorders.set((*open_recorders(), recorder))
     try:
-        yield collected
+        yield Profile(recorder.records)
     finally:
-        collected._collecting = False
-        _active.set(active_profiles())
-
-
-def active_profiles() -> tuple[Profile, ...]:
-    profiles = _active.get()
-    return profiles and tuple(profile for profile in profiles if profile._collecting)
-
-
-def add_record(profiles: Sequence[Profile], record: Record) -> None:
-    for profile in profiles:
-        if profile._collecting:
-            profile._records.append(record)
+        recorder.is_open = False
+        recorders.set(open_recorders())
 
 
 def _run_times(record: Record, origin_ns: int) -> RunTimes:
-    schedule = _empty_schedule() if record.plan is None else record.plan._executable.schedule
+    plan = record.plan
+    schedule = plan._executable.schedule if isinstance(plan, Plan) else _empty_schedule()
     nodes: list[NodeTime] = []
     copies: list[NodeTime] = []
     for role, name, queue, start_ns, end_ns in record.timings:

@@ -2,30 +2,33 @@
 
 import os
 import threading
-from concurrent.futures import Future
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.api.arrays import as_array, common_context
+from graphconv.api.arrays import as_array, check_numeric, common_context
+from graphconv.api.running import copy
 from graphconv.api.state import RuntimeState, closed_error
-from graphconv.api.transfer import transfer
 from graphconv.errors import DeviceError, ProblemError
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import BACKENDS
 from graphconv.problem.options import one_of, shown
 from graphconv.scheduler.device.choice import DeviceSpec, candidates, open_device
-from graphconv.scheduler.device.process import is_forked, refuse_if_forked
-from graphconv.scheduler.interrupts import uninterrupted
+from graphconv.scheduler.device.forks import is_forked, refuse_if_forked
+from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.host_copy import HostArray
-from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
-from graphconv.scheduler.threads.workers import Workers
+from graphconv.scheduler.threads.promise import Promise
+from graphconv.scheduler.threads.waiting import run_blocking, wait
+from graphconv.scheduler.threads.workers import Workers, is_posting
 
 MAX_QUEUES = 64
 
@@ -43,6 +46,8 @@ class RuntimeStats:
     runs_waiting: int
     """In line for memory."""
     programs_built: int
+    staging_bytes: int = 0
+    """Host memory for the copies of a device that has its own. The limit does not count it."""
 
 
 class Runtime:
@@ -75,9 +80,9 @@ class Runtime:
         self._candidates = None if device is None else candidates(device)
         self._lock = threading.RLock()
         self._opener = Workers("open")
-        self._opening: Future[RuntimeState] | None = None
+        self._opening: Promise[RuntimeState] | None = None
         self._state: RuntimeState | None = None
-        self._closing: Future[list[threading.Thread]] | None = None
+        self._closing: Promise[list[threading.Thread]] | None = None
         self._blocks = 0
         """The `with` blocks that are open, in any task or thread."""
 
@@ -94,7 +99,28 @@ class Runtime:
         if self._state is None:
             return RuntimeStats(0, 0, 0, 0, 0)
         engine = self._state.engine
-        return RuntimeStats(*uninterrupted(engine.pool.counts), engine.programs.built)
+        live, pooled, staging = engine.memory_counts()
+        return RuntimeStats(
+            live, pooled, *engine.dispatcher.counts(), engine.programs.built, staging
+        )
+
+    def empty_pinned(
+        self, shape: int | Sequence[int], dtype: npt.DTypeLike = "float32"
+    ) -> HostArray:
+        """An array that the device reads or fills with no staging copy, as an operand or `out`."""
+        try:
+            cells = np.broadcast_to(np.empty((), dtype), shape)
+        except (TypeError, ValueError) as error:
+            raise ProblemError(
+                f"shape {shown(shape)} and dtype {shown(dtype)} describe no array: {error}"
+            ) from error
+        check_numeric(cells.dtype)
+        state = self._opened()
+        state.check_usable()
+        state.engine.check_allocation(f"an array of shape {cells.shape}", cells.nbytes)
+        return np.ndarray(
+            cells.shape, cells.dtype, state.engine.allocator.empty_pinned(cells.nbytes)
+        )
 
     async def to_device(self, array: Any) -> Array:
         """A C-contiguous copy of `array` on the device."""
@@ -114,7 +140,10 @@ class Runtime:
         """As `close`. If it is cancelled, the runtime still closes, in the background."""
         if is_forked():
             return
-        for thread in await wait(uninterrupted(self._start_closing)):
+        closing, state = self._start_closing(), self._state
+        if is_posting() or (state is not None and is_held_here(state.engine.monitor.lock)):
+            return  # this is a signal handler, and closing waits for the step that it interrupted
+        for thread in await wait(closing):
             thread.join()
 
     def __enter__(self) -> Self:
@@ -125,11 +154,11 @@ class Runtime:
 
     async def __aenter__(self) -> Self:
         await self._ready()
-        uninterrupted(self._enter_block)
+        self._enter_block()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if uninterrupted(self._leave_block):
+        if self._leave_block():
             await self.aclose()
 
     def __repr__(self) -> str:
@@ -142,7 +171,7 @@ class Runtime:
 
     @property
     def _is_spent(self) -> bool:
-        broken = self._state is not None and self._state.engine.fault is not None
+        broken = self._state is not None and self._state.engine.monitor.fault is not None
         return broken or self._closing is not None
 
     def _enter_block(self) -> None:
@@ -170,17 +199,17 @@ class Runtime:
         state = self._state
         if state is None:
             refuse_if_forked()
-            state = await wait(uninterrupted(self._start_opening))
+            state = await wait(self._start_opening())
         else:
             state.check_usable()
-        check_context(state, context)
+        state.check_context(context)
         return state
 
-    def _start_opening(self) -> Future[RuntimeState]:
+    def _start_opening(self) -> Promise[RuntimeState]:
         with self._lock:
             if self._closing is not None:
                 raise closed_error()
-            if self._opening is None or (self._opening.done() and self._opening.exception()):
+            if self._opening is None or self._opening.error is not None:
                 self._opening = self._opener.submit(self._open)
             return self._opening
 
@@ -199,37 +228,28 @@ class Runtime:
             self._state = state
         return state
 
-    def _start_closing(self) -> Future[list[threading.Thread]]:
+    def _start_closing(self) -> Promise[list[threading.Thread]]:
         with self._lock:
             if self._closing is None:
-                self._closing = Future()
                 if self._state is not None:
                     self._state.close()
-                self._opener.post(self._shut_down)
+                closing: Promise[list[threading.Thread]] = Promise()
+                self._opener.post(partial(self._shut_down, closing))
+                self._closing = closing
             return self._closing
 
-    def _shut_down(self) -> None:
+    def _shut_down(self, closing: Promise[list[threading.Thread]]) -> None:
         """Runs on the opener's thread, and so after any opening."""
-        assert self._closing is not None
         if self._state is not None:
-            self._state.engine.close().result()
             for thread in self._state.shut_down():
                 thread.join()
-        self._closing.set_result(self._opener.stop())
+        closing.value = self._opener.stop()
+        closing.settle()
 
     async def _transfer(self, value: Any, *, to_device: bool) -> Any:
         array = as_array("array", value)
         state = await self._ready(common_context([("array", array)]))
-        await checkpoint()
-        return await transfer(state, array, to_device=to_device)
-
-
-def check_context(state: RuntimeState, context: cl.Context | None) -> None:
-    if context is not None and context != state.engine.context:
-        raise ProblemError(
-            "the device arrays are in another OpenCL context than the runtime's; "
-            "use Runtime(array.context), or copy them through the host with runtime.to_device"
-        )
+        return await copy(state, array, to_device=to_device)
 
 
 def _count(name: str, value: object, least: int, most: int) -> int | None:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from graphconv.errors import DeviceError
+import pyopencl as cl
+
+from graphconv.errors import DeviceError, ProblemError
 from graphconv.kernels.common.target import Target
-from graphconv.scheduler.device.process import refuse_if_forked
+from graphconv.scheduler.device.forks import refuse_if_forked
 from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.run.engine import Engine
-from graphconv.scheduler.run.results import unlock_loans
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.workers import Workers
 
@@ -28,7 +29,7 @@ class RuntimeState:
     def __init__(self, engine: Engine, backend: str | None) -> None:
         self.engine = engine
         self.target = Target(engine.info, backend=backend)
-        self.planner = Workers("plan", _PLANNERS)
+        self.planner = Workers("plan", _PLANNERS, elastic=True)
         """For work that selects, schedules and waits for builds."""
         self.plans: SharedCache[Any] = SharedCache(self.planner, MAX_PLANS)
         self.closed = False
@@ -37,7 +38,15 @@ class RuntimeState:
         refuse_if_forked()
         if self.closed:
             raise closed_error()
-        self.engine.check_health()
+        if self.engine.monitor.fault is not None:
+            self.engine.monitor.check_health()
+
+    def check_context(self, context: cl.Context | None) -> None:
+        if context is not None and context != self.engine.context:
+            raise ProblemError(
+                "the device arrays are in another OpenCL context than the runtime's; "
+                "use Runtime(array.context), or copy them through the host with runtime.to_device"
+            )
 
     def close(self) -> None:
         """Refuse new calls, and the plans and builds that have not started."""
@@ -61,11 +70,10 @@ class RuntimeState:
         return build(self.target)
 
     def shut_down(self) -> list[threading.Thread]:
-        """Once no run is left. Returns the threads to join."""
-        unlock_loans(self.engine.pool)
+        """Wait for the runs, and free everything. Returns the threads to join."""
+        threads = self.engine.shut_down()
         self.plans.clear()
-        self.engine.programs.clear()
-        return self.planner.stop() + self.engine.stop_threads()
+        return threads + self.planner.stop()
 
 
 def closed_error() -> DeviceError:

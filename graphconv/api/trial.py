@@ -2,28 +2,19 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from concurrent import futures
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
-from graphconv.api.timing import time_plan
 from graphconv.errors import DeviceError
 from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
 from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph
-from graphconv.scheduler.run.allocations import Block
-from graphconv.scheduler.run.engine import Engine
-from graphconv.scheduler.run.inspection import POISON
-from graphconv.scheduler.run.run import Run
-from graphconv.scheduler.run.transfers import DeviceResult
-from graphconv.scheduler.run.work import GraphWork
-from graphconv.scheduler.stream import Stream
+from graphconv.scheduler.run.inspection import PoisonedWork
 from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.scheduler.threads.workers import is_exiting
 from graphconv.selection.candidates import Choice
@@ -41,25 +32,6 @@ _MOST_LAUNCHES = 200
 """In one round, since enqueueing takes longer than the shortest kernels do."""
 
 
-class _PoisonedWork(GraphWork):
-    """Starts from NaN, so that no candidate passes on what the one before it left behind."""
-
-    def prepare(self, engine: Engine, blocks: Sequence[Block], buffers: dict[str, Any]) -> None:
-        super().prepare(engine, blocks, buffers)
-        tensors = self.executable.schedule.tasks.tensors.values()
-        self._written = [(buffers[t.name], t.nbytes) for t in tensors if t.role is Role.OUTPUT]
-        for block, (_, size) in zip(blocks, self.needs, strict=True):
-            self._written.append((block.buffer, size))
-
-    def enqueue(self, engine: Engine, stream: Stream) -> None:
-        pattern: Any = np.uint8(POISON)
-        for buffer, size in self._written:
-            queue = stream.begin("step", "fill", 0)
-            waits = stream.waits(queue)
-            stream.advance(0, cl.enqueue_fill_buffer(queue, buffer, pattern, 0, size, waits))
-        super().enqueue(engine, stream)
-
-
 class Trial:
     """The operands are made on the device, when first needed, and stay there."""
 
@@ -70,8 +42,6 @@ class Trial:
         self._heartbeat = heartbeat
         """Called while compiles are awaited. It may raise to end the wait."""
         self._request = request
-        self._result = request.tensors[request.problem.result[0]]
-        self.out: dict[str, Any] = {}
         self._judges: dict[float, Plan] = {}
         self._entrants: dict[Hashable, tuple[Plan, list[float]] | None] = {}
         """Each graph's plan and times, or None if its result was wrong."""
@@ -81,8 +51,9 @@ class Trial:
     def compile(self, choices: Sequence[Choice]) -> None:
         programs = {node.program for choice in choices for node in choice.tasks.nodes.values()}
         builds = [self._state.engine.programs.get(program) for program in programs]
-        while futures.wait(builds, _HEARTBEAT_S).not_done:
-            self._heartbeat()
+        for build in builds:
+            while not build.wait(_HEARTBEAT_S):
+                self._heartbeat()
 
     def measure(self, choice: Choice, hopeless_ms: float, passes: int = 1) -> float | None:
         """Solvers that emit the same graph share its timings."""
@@ -112,24 +83,25 @@ class Trial:
 
     def _is_right(self, choice: Choice, plan: Plan) -> bool:
         """Run `plan` once, and compare every cell of its result."""
-        work = _PoisonedWork(plan._executable)
-        run = run_blocking(plan._prepare_run(work, self.operands, self.out, profiled=False))
-        (self.out[self._result.name],) = run_blocking(run.result()).results
+        arrays = [self.operands[name] for name in plan._recipe.operands] + [None]
+        results = run_blocking(plan._run_as(PoisonedWork(plan._executable), plan._operands, arrays))
         slack = self._probe.slack(choice.solver.error_bound, "tf32" in self._request.allow)
         if slack not in self._judges:
             self._judges[slack] = self._judge(slack)
         differs = np.ones(1, INT32)
-        run_blocking(self._judges[slack](**self.out, out={"differs": differs}))
+        run_blocking(self._judges[slack](**results, out={"differs": differs}))
         return not differs[0]
 
     def _time_ms(self, plan: Plan, hopeless_ms: float) -> float:
         """The best of a few rounds, for a plan that `_is_right` has run."""
 
+        operands = [self.operands[name] for name in plan._recipe.operands]
+
         def timed(repeats: int) -> float:
-            return run_blocking(time_plan(plan, repeats=repeats, out=self.out, **self.operands))
+            return run_blocking(plan.time(*operands, repeats=repeats))
 
         best_ms = timed(1)
-        most = _MOST_LAUNCHES // max(len(plan._executable.launches), 1)
+        most = _MOST_LAUNCHES // max(len(plan._binding.launches), 1)
         for done in range(ROUNDS):
             # A single short run is mostly overhead, so it cannot show that a candidate is slow.
             if best_ms > hopeless_ms and (done or best_ms > ROUND_MS):
@@ -139,15 +111,11 @@ class Trial:
 
     @cached_property
     def operands(self) -> dict[str, Any]:
-        tasks, engine = TaskGraph(), self._state.engine
-        ports = []
+        tasks = TaskGraph()
         for name, (shape, dtype) in self._request.problem.operands.items():
             tensor = tasks.tensor(name, shape, dtype, Role.OUTPUT)
             emit_low_rank(tasks, tensor, self._probe.operands[name], self._request.target)
-            ports.append(DeviceResult(tensor, engine.array_queue))
-        run = Run(engine, GraphWork(engine.compile(tasks)), [], ports, profiled=False)
-        arrays = run_blocking(run.result()).results
-        return dict(zip(self._request.problem.operands, arrays, strict=True))
+        return dict(run_blocking(self._plan(tasks, "operands", None)._run([], on_device=True)))
 
     @cached_property
     def _probe(self) -> Probe:

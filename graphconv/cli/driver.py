@@ -14,7 +14,7 @@ import numpy as np
 
 import graphconv
 from graphconv.api.plans import Plan
-from graphconv.api.profiling import Profile, add_record
+from graphconv.api.profiling import Profile
 from graphconv.cli import data, driver_output
 from graphconv.cli.jobs import BiasGradientJob, ConvolutionJob, Job
 from graphconv.cli.results import Outcome, Result, Timing
@@ -75,7 +75,7 @@ class Line:
 @asynccontextmanager
 async def open_driver(settings: Settings, say: Callable[[str], None]) -> AsyncIterator["Driver"]:
     """Opens --device, and writes --trace at the end."""
-    trace = Profile() if settings.trace else None
+    trace = Profile([]) if settings.trace else None
     async with graphconv.Runtime(settings.device or None) as runtime:
         yield Driver(runtime, say, trace)
     if trace is not None:
@@ -181,7 +181,7 @@ class Driver:
                 wall_ms = 1e3 * (time.perf_counter() - start)
             times.append((profile.kernel_ms, wall_ms))
             if self.trace is not None:
-                add_record([self.trace], *profile._records)
+                self.trace._records += profile._records
         means = map(statistics.fmean, zip(*(times[1:] or times), strict=True))
         return Timing(*means), await self.runtime.to_host(out)
 

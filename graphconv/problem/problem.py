@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Never
 
 from graphconv.errors import ProblemError
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import INT8, INT32
 from graphconv.kernels.common.expression import ACTIVATIONS
 from graphconv.problem import options
+from graphconv.problem.keywords import check_keywords
 from graphconv.problem.limits import (
     MAX_ELEMENTS,
     MAX_EXTENT,
@@ -64,7 +65,9 @@ class Problem:
         layout: Layout = "NCHW",
         bias: bool = False,
         activation: str | None = None,
+        **unknown: Never,
     ) -> None:
+        check_keywords("Problem", unknown, self.__dataclass_fields__.keys())
         input_shape = options.tensor_shape("input_shape", input_shape, batched=True)
         weight_shape = options.tensor_shape("weight_shape", weight_shape, batched=False)
         if len(input_shape) != len(weight_shape):

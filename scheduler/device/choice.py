@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import TypeAlias
 
@@ -11,7 +11,9 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError, ProblemError
 from graphconv.scheduler.device.compiler import BuildError
-from graphconv.scheduler.device.process import claim_driver, pinning_driver_threads
+from graphconv.scheduler.device.driver import is_pocl
+from graphconv.scheduler.device.forks import claim_driver
+from graphconv.scheduler.device.host import leaving_host_as_found, pinning_pocl_threads
 from graphconv.scheduler.device.programs import compile_program
 from graphconv.scheduler.plan.tasks import Program
 
@@ -33,9 +35,9 @@ def devices() -> list[cl.Device]:
     """Every OpenCL device, in the drivers' order. `Runtime(device=i)` opens the one at index i."""
     claim_driver()
     found: list[cl.Device] = []
-    with pinning_driver_threads(), suppress(cl.Error):  # the loader raises when it has no driver
+    with leaving_host_as_found(), suppress(cl.Error):  # the loader raises when it has no driver
         for platform in cl.get_platforms():
-            with suppress(cl.Error):
+            with pinning_pocl_threads() if is_pocl(platform) else nullcontext(), suppress(cl.Error):
                 found += platform.get_devices()
     return list(dict.fromkeys(found))  # a platform can be listed twice
 
@@ -94,7 +96,8 @@ def unusable_reason(device: cl.Device) -> str | None:
 
 
 def _prove(device: cl.Device, context: cl.Context | None) -> cl.Context:
-    context = context or cl.Context([device])
+    with leaving_host_as_found():
+        context = context or cl.Context([device])
     if device not in _proven:
         compile_program(context, device, _TRIAL)
         _proven.add(device)

@@ -1,11 +1,12 @@
 """Calls the driver's compiler."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
+from graphconv.scheduler.device.host import leaving_host_as_found
+from graphconv.scheduler.device.native import CompileError, build_program
 
 
 class BuildError(DeviceError):
@@ -15,23 +16,17 @@ class BuildError(DeviceError):
 def build(
     context: cl.Context, device: cl.Device, code: str | bytes, options: Sequence[str]
 ) -> cl.Program:
-    """Build source text, or a binary.
-
-    `Program.build` would unpickle from a cache of its own, and warn of every remark in the log.
-    """
-    bare: Any = cl._cl._Program
-    built = None
-    if isinstance(code, str):
-        options = [*options, "-w"]  # compilers print a count of their warnings on standard error
+    """Build source text, or a binary."""
     try:
-        built = bare(context, code) if isinstance(code, str) else bare(context, [device], [code])
-        built._build(options=" ".join(options).encode(), devices=[device])
-    except cl.Error as error:
-        log = built.get_build_info(device, cl.program_build_info.LOG) if built else ""
-        raise BuildError(f"{error}\n{log}".strip()) from error
-    program = cl.Program(built)
-    program._source = code  # `Kernel` looks for this, and would ask the driver for such a kernel
-    return program
+        with leaving_host_as_found():
+            return build_program(context, device, code, option_line(code, options))
+    except CompileError as error:
+        raise BuildError(str(error)) from error.__cause__
+
+
+def option_line(code: str | bytes, options: Sequence[str]) -> str:
+    # Compilers print a count of their warnings on standard error.
+    return " ".join([*options, "-w"] if isinstance(code, str) else options)
 
 
 def binary_of(program: cl.Program, device: cl.Device) -> bytes:

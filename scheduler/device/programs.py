@@ -5,16 +5,18 @@ import json
 import logging
 import threading
 import time
-from concurrent.futures import Future
 
 import pyopencl as cl
 
 from graphconv.scheduler.device.compiler import BuildError, binary_of, build
 from graphconv.scheduler.device.disk_cache import DiskCache
 from graphconv.scheduler.device.driver import Driver
-from graphconv.scheduler.device.process import usable_cores
+from graphconv.scheduler.device.first_launch import generate_code, variant_of
+from graphconv.scheduler.device.host import usable_cores
+from graphconv.scheduler.device.native import disable_pyopencl_cache
 from graphconv.scheduler.device.ptx import build_retargeted
-from graphconv.scheduler.plan.tasks import Program
+from graphconv.scheduler.plan.tasks import Node, Program
+from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.workers import Workers
 
@@ -45,7 +47,7 @@ def make_kernel(program: cl.Program, name: str) -> cl.Kernel:
             raise
         except Exception as error:
             logger.info("going on without pyopencl's cache: %s", error)
-            vars(cl)["_PYOPENCL_NO_CACHE"] = True
+            disable_pyopencl_cache()
             return cl.Kernel(program, name)
 
 
@@ -58,15 +60,21 @@ class Programs:
         self._stores_binaries = driver.stores_binaries
         self.workers = Workers("build", 1 if driver.simulated else min(usable_cores(), 8))
         self._cache: SharedCache[cl.Program] = SharedCache(self.workers, MAX_PROGRAMS)
+        self._launchable: SharedCache[None] = SharedCache(self.workers, 8 * MAX_PROGRAMS)
         self._count_lock = threading.Lock()
         self.built = 0
         """Programs handed to the compiler as source."""
 
-    def get(self, program: Program) -> Future[cl.Program]:
+    def get(self, program: Program) -> Promise[cl.Program]:
         return self._cache.get(program, lambda: self._load(program) or self._build(program))
+
+    def ready_to_launch(self, node: Node) -> Promise[None]:
+        """For a driver that `compiles_at_launch`, once the node's program is built."""
+        return self._launchable.get(variant_of(node), lambda: generate_code(self._device, node))
 
     def clear(self) -> None:
         self._cache.clear()
+        self._launchable.clear()
 
     def _load(self, program: Program) -> cl.Program | None:
         if not self._is_stored(program):

@@ -30,6 +30,10 @@ class Role(StrEnum):
     CONSTANT = "constant"
 
 
+class DeviceData:
+    """A constant's content that a runtime holds on its device."""
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A C-contiguous array on the device. Only a constant has `data`."""
@@ -38,7 +42,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: DType
     role: Role
-    data: bytes | None = field(default=None, repr=False)
+    data: bytes | DeviceData | None = field(default=None, repr=False)
 
     @property
     def size(self) -> int:
@@ -117,7 +121,12 @@ class TaskGraph:
         self.nodes: dict[str, Node] = {}
 
     def tensor(
-        self, name: str, shape: tuple[int, ...], dtype: DType, role: Role, data: bytes | None = None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DType,
+        role: Role,
+        data: bytes | DeviceData | None = None,
     ) -> Tensor:
         if name in self.tensors:
             raise ValueError(f"the graph already has a tensor named {name!r}")

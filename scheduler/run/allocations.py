@@ -1,20 +1,21 @@
-"""The allocations that the pool hands out."""
+"""The memory that the pool hands out, and how each kind is obtained from the driver."""
 
+import weakref
 from enum import Enum, auto
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import pyopencl as cl
 
+from graphconv.errors import DeviceError
 from graphconv.scheduler.device.driver import Driver
-from graphconv.scheduler.device.process import keep_in_children
-from graphconv.scheduler.page_lock import PageLock
-from graphconv.scheduler.sub_buffers import SubBuffers
+from graphconv.scheduler.device.forks import keep_in_children
+from graphconv.scheduler.run.host_copy import HostArray, LastingMemory
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
+REFERENCE_COUNT = cl.mem_info.REFERENCE_COUNT
 _HOST_ALIGNMENT = 4096
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -22,15 +23,11 @@ _HUGE_PAGE_BYTES = 2 << 20
 class Kind(Enum):
     DEVICE = auto()
     WORKSPACE = auto()
-    """Used only through its sub-buffers: PoCL's launches on a parent slow down with their count."""
+    """Used through its sub-buffers. Runs on one in-order queue share it without waiting."""
     HOST = auto()
     """Ordinary host memory. It has a buffer too where the device shares it."""
     PINNED = auto()
     """Host memory that a discrete device copies to and from at full speed."""
-    LOCKED = auto()
-    """As fast, but ordinary memory that the driver keeps in place: a forked child can read it."""
-    CONSTANTS = auto()
-    """Belongs to one executable, and is shared by its runs."""
 
     __hash__ = object.__hash__  # Enum's own is slow, and every run looks kinds up
 
@@ -38,92 +35,151 @@ class Kind(Enum):
 Need: TypeAlias = tuple[Kind, int]
 
 
-def size_class(size: int) -> int:
+def size_class(size: int, largest: int) -> int:
     """Round up by at most an eighth, so that changing shapes reuse few sizes."""
     step = max(256, 1 << max(size.bit_length() - 4, 0))
-    return -(-size // step) * step
+    return min(-(-size // step) * step, max(size, largest))
 
 
-@lru_cache(maxsize=1024)
-def rounded_up(needs: tuple[Need, ...], largest: int) -> tuple[tuple[Need, ...], int]:
-    """`needs` in size classes that stay within the `largest` allocation, and their sum."""
-    rounded = tuple((kind, min(size_class(size), max(size, largest))) for kind, size in needs)
-    return rounded, sum(size for _, size in rounded)
+class Lease:
+    """A run's hold on its memory. Setting `is_over` returns all of it, in one step."""
+
+    __slots__ = ("began", "is_over", "queue")
+
+    def __init__(self, queue: object, began: float) -> None:
+        self.queue = queue
+        self.began = began
+        self.is_over = True
+        """Also before its run is on a queue."""
 
 
-class Block:
-    """Memory that is counted from the moment it is granted, and allocated when first used."""
+class Allocation:
+    """Memory that counts from the moment it is leased, and is obtained when first used."""
 
-    buffer: cl.Buffer
+    lease: Lease
+    buffer: Any = None
     host: Bytes
     address: int
+    views: "SubBuffers"
+    host_loan: "weakref.ref[LastingMemory] | None" = None
+    """Dies when the caller has dropped the host result that it got, and every view of that."""
+    has_device_loan = False
+    """Whether a caller got a handle of `buffer`, which its reference count then shows."""
+    is_reusable = False
+    """False until it is obtained, and once it must go back to the driver."""
 
     def __init__(self, kind: Kind, size: int) -> None:
         self.kind = kind
         self.size = size
-        self.allocated = False
-        self.users = 0
-        self.lock: PageLock | None = None
-        self.parts: dict[object, dict[str, cl.Buffer | None]] = {}
-        """The tensors' buffers, for each executable that was bound to this block lately."""
-        self.sub_buffers: SubBuffers | None = None
-        self.was_lent = False
-        """A caller held its buffer as a result, and may have left commands or views of it."""
-        self.fence: cl.Event | None = None
-        """Follows what a caller enqueued while it held this block as a result."""
-        self.fence_queue: cl.CommandQueue | None = None
-        """Kept so that the fence never outlives its queue."""
-
-    def region(self, offset: int, size: int) -> cl.Buffer:
-        if self.sub_buffers is None:
-            self.sub_buffers = SubBuffers(self.buffer)
-        return self.sub_buffers.region(offset, size)
-
-    def forget_bindings(self) -> None:
-        """No run may be using the block."""
-        self.parts.clear()
-        if self.sub_buffers is not None:
-            self.sub_buffers.release()
-            self.sub_buffers = None
 
     def is_idle(self) -> bool:
-        """Whether the caller who last held the block has no command left that may use it."""
-        if self.was_lent:
-            fenced_off = self.fence is not None and self.fence.command_execution_status > 0
-            if fenced_off or self.buffer.reference_count > 1:
-                return False
-            self.was_lent = False
-            self.fence = self.fence_queue = None
-        return True
+        if not (self.lease.is_over and self.is_reusable):
+            return False
+        if self.has_device_loan:
+            return bool(self.buffer.get_info(REFERENCE_COUNT) == 1)
+        return self.host_loan is None or self.host_loan() is None
+
+
+class SubBuffers:
+    """NVIDIA's driver crashes unless overlapping sub-buffers are released newest first.
+
+    So they are owned here and released together, never one by one as references happen to drop.
+    """
+
+    def __init__(self, parent: cl.Buffer) -> None:
+        self._parent = parent
+        self.token = object()
+        """Stands for these buffers without keeping them alive."""
+        self._by_region: dict[tuple[int, int], cl.Buffer] = {}
+
+    def __len__(self) -> int:
+        return len(self._by_region)
+
+    def region(self, offset: int, size: int) -> cl.Buffer:
+        if (offset, size) not in self._by_region:
+            self._by_region[offset, size] = self._parent.get_sub_region(offset, size)
+        return self._by_region[offset, size]
+
+    def __del__(self) -> None:
+        while self._by_region:
+            self._by_region.popitem()[1].release()
+
+
+class PinnedMemory(LastingMemory):
+    """The base of an array from `Allocator.empty_pinned`."""
+
+    context: cl.Context
 
 
 class Allocator:
     def __init__(self, context: cl.Context, device: cl.Device, driver: Driver) -> None:
         self._context = context
         self._driver = driver
-        self._map_queue = cl.CommandQueue(context, device)
+        self._queue = cl.CommandQueue(context, device)
 
-    def allocate(self, block: Block) -> None:
-        keep_in_children(block)
-        kind, flags = block.kind, cl.mem_flags
+    def allocate(self, allocation: Allocation) -> None:
+        keep_in_children(allocation)
+        kind, size, flags = allocation.kind, allocation.size, cl.mem_flags
         shared = self._driver.shares_host_memory
         if kind is Kind.PINNED and not self._driver.simulated:
-            block.buffer = cl.Buffer(self._context, flags.ALLOC_HOST_PTR, block.size)
-            access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-            block.host = cl.enqueue_map_buffer(
-                self._map_queue, block.buffer, access, 0, (block.size,), np.dtype(np.uint8)
-            )[0]
+            allocation.host = self._pinned_bytes(size)
         elif kind is Kind.DEVICE or (kind is Kind.WORKSPACE and not shared):
-            block.buffer = cl.Buffer(self._context, flags.READ_WRITE, block.size)
+            allocation.buffer = self.buffer(size)
         else:
-            # NumPy asks for huge pages, and raises where PoCL would abort.
-            block.host = _aligned_bytes(block.size)
-            block.address = block.host.ctypes.data
-            if kind is Kind.LOCKED:
-                block.lock = PageLock(self._context, block.host)
-            elif shared:
-                block.buffer = cl.Buffer(self._context, flags.USE_HOST_PTR, hostbuf=block.host)
-        block.allocated = True
+            # NumPy asks for huge pages.
+            allocation.host = _aligned_bytes(size)
+            allocation.address = allocation.host.ctypes.data
+            if shared:
+                buffer = cl.Buffer(self._context, flags.USE_HOST_PTR, hostbuf=allocation.host)
+                allocation.buffer = buffer
+        if kind is Kind.WORKSPACE:
+            allocation.views = self.views(allocation.buffer)
+        allocation.is_reusable = True
+
+    def buffer(self, size: int) -> cl.Buffer:
+        # Without the flag, PoCL allocates at the first launch, and aborts if it cannot.
+        eager = cl.mem_flags.ALLOC_HOST_PTR if self._driver.shares_host_memory else 0
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE | eager, size)
+
+    def views(self, parent: cl.Buffer) -> SubBuffers:
+        """NVIDIA gives a sub-buffer memory of its own unless its parent is resident."""
+        if not (self._driver.shares_host_memory or self._driver.simulated):
+            undefined: Any = cl.mem_migration_flags.CONTENT_UNDEFINED
+            cl.enqueue_migrate_mem_objects(self._queue, [parent], undefined).wait()
+        return SubBuffers(parent)
+
+    def upload(self, data: bytes | Bytes) -> cl.Buffer:
+        return cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
+
+    def download(self, buffer: cl.Buffer) -> Bytes:
+        content = np.empty(buffer.size, np.uint8)
+        cl.enqueue_copy(self._queue, content, buffer)
+        return content
+
+    def empty_pinned(self, size: int) -> HostArray:
+        """`size` bytes that belong to the caller, and count towards no limit."""
+        try:
+            if self._driver.shares_host_memory or self._driver.simulated or not size:
+                return _aligned_bytes(size)
+            mapped = self._pinned_bytes(size)
+        except (cl.Error, MemoryError) as error:
+            raise DeviceError(f"allocating {size:,} pinned bytes failed: {error}") from error
+        memory = PinnedMemory(mapped, mapped.ctypes.data, size)
+        memory.context = self._context
+        keep_in_children(memory)
+        return np.asarray(memory)
+
+    def flush(self) -> None:
+        """Pinned memory is freed only once its unmapping has been submitted."""
+        self._queue.flush()
+
+    def _pinned_bytes(self, size: int) -> Bytes:
+        buffer = cl.Buffer(self._context, cl.mem_flags.ALLOC_HOST_PTR, size)
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped: Bytes = cl.enqueue_map_buffer(
+            self._queue, buffer, access, 0, (size,), np.dtype(np.uint8)
+        )[0]
+        return mapped
 
 
 def _aligned_bytes(size: int) -> Bytes:

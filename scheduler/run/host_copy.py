@@ -1,12 +1,11 @@
 """Copies between host arrays, on several threads when one could not keep up with the link."""
 
-from concurrent.futures import wait
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from graphconv.scheduler.device.process import usable_cores
+from graphconv.scheduler.device.host import usable_cores
 from graphconv.scheduler.threads.workers import Workers
 
 HostArray: TypeAlias = npt.NDArray[Any]
@@ -16,7 +15,24 @@ _MOST_THREADS = 8
 
 
 class LastingMemory:
-    """An array's base whose memory stays in place for as long as it is referenced."""
+    """The base of an array and of all its views, which keeps `memory` for as long as they last."""
+
+    def __init__(self, memory: object, address: int, size: int) -> None:
+        self.memory = memory
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+        }
+
+
+def owner_of(array: HostArray) -> object:
+    """The end of `array`'s chain of bases."""
+    owner: object = array
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    return owner
 
 
 def is_revocable(array: HostArray) -> bool:
@@ -25,11 +41,10 @@ def is_revocable(array: HostArray) -> bool:
     A mapping can be closed, and a tensor moved to shared memory, so any unknown owner counts.
     Nothing may read such an array once a cancelled call has raised.
     """
-    while (base := array.base) is not None:
-        if not isinstance(base, np.ndarray):
-            return not isinstance(base, (LastingMemory, bytes))
-        array = base
-    return not array.flags.owndata
+    owner = array if array.base is None else owner_of(array)
+    if isinstance(owner, np.ndarray):
+        return not owner.flags.owndata
+    return not isinstance(owner, (LastingMemory, bytes))
 
 
 class HostCopier:
@@ -55,10 +70,11 @@ class HostCopier:
         first, *rest = zip(
             np.array_split(target, pieces, axis), np.array_split(source, pieces, axis), strict=True
         )
-        futures = [self.workers.submit(np.copyto, *piece) for piece in rest]
+        copies = [self.workers.submit(np.copyto, *piece) for piece in rest]
         try:
             np.copyto(*first)
         finally:
-            wait(futures)
-        for future in futures:
-            future.result()
+            for copy in copies:
+                copy.wait()
+        for copy in copies:
+            copy.result()

@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
+from graphconv.scheduler.device.native import queue_pointer
 from graphconv.scheduler.plan.tasks import Node, Role, Tensor
-from graphconv.scheduler.run.allocations import Block, Kind
+from graphconv.scheduler.run.allocations import Kind
+from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.executable import Executable
 from graphconv.scheduler.run.host_copy import HostArray
-from graphconv.scheduler.run.work import Work, copy_buffer
-from graphconv.scheduler.stream import Stream
+from graphconv.scheduler.run.run import Run
+from graphconv.scheduler.run.work import Work
 
 POISON = 0xFF
 """NaN in every float type."""
@@ -36,11 +37,12 @@ class DebugReport:
 
 class _IsolatedWork(Work):
     is_slow_to_enqueue = True
-    exact_sizes = True
+    has_review = True
+    has_exact_sizes = True
 
     def __init__(self, executable: Executable, guard_bytes: int) -> None:
         self._executable = executable
-        self.constants = executable.constants
+        self.constants = set(executable.constants.values())
         self.description = executable.description
         self._guard_bytes = guard_bytes
         self._written = [
@@ -48,18 +50,17 @@ class _IsolatedWork(Work):
             for tensor in executable.schedule.tasks.tensors.values()
             if tensor.role in (Role.TEMPORARY, Role.OUTPUT) and tensor.nbytes
         ]
-        self.needs = [(Kind.WORKSPACE, t.nbytes + 2 * guard_bytes) for t in self._written]
+        self.needs = [(Kind.DEVICE, t.nbytes + 2 * guard_bytes) for t in self._written]
 
-    def prepare(self, engine: Engine, blocks: Sequence[Block], buffers: dict[str, Any]) -> None:
-        self.buffers = buffers
-        self._whole = [block.buffer for block in blocks]
-        self._own: dict[str, Any] = dict.fromkeys(self._executable.schedule.tasks.tensors)
-        self._own.update(buffers)
-        self._own.update(self._executable.constant_buffers(engine.context))
+    def _bind(self, run: Run) -> Binding:
+        self._whole = [allocation.buffer for allocation in run.allocations[: len(self.needs)]]
+        self._own = self._executable.constant_buffers() | run.buffers
         guard = self._guard_bytes
-        for tensor, block in zip(self._written, blocks, strict=True):
-            block.forget_bindings()  # here the parent buffer is used too
-            self._own[tensor.name] = block.region(guard, tensor.nbytes) if guard else block.buffer
+        for tensor, whole in zip(self._written, self._whole, strict=True):
+            self._own[tensor.name] = whole.get_sub_region(guard, tensor.nbytes) if guard else whole
+        binding = Binding(self._executable)
+        binding.bind(self._own)
+        return binding
 
 
 class CheckedWork(_IsolatedWork):
@@ -69,20 +70,20 @@ class CheckedWork(_IsolatedWork):
         # A simulator reports any access outside a buffer, but not one that hits a guard.
         super().__init__(executable, 0 if engine.driver.simulated else engine.info.alignment)
 
-    def enqueue(self, engine: Engine, stream: Stream) -> None:
+    def enqueue(self, run: Run) -> None:
+        binding = self._bind(run)
         for tensor, whole in zip(self._written, self._whole, strict=True):
-            _fill(stream, whole, GUARD, 0, whole.size)
-            _fill(stream, whole, POISON, self._guard_bytes, tensor.nbytes)
-        self._executable.enqueue(stream, self._own)
+            run.fill(whole, GUARD, 0, whole.size)
+            run.fill(whole, POISON, self._guard_bytes, tensor.nbytes)
+        binding.launch_across_queues(run)
         for tensor in self._written:
             if tensor.role is Role.OUTPUT:
-                name = tensor.name
-                copy_buffer(stream, self.buffers[name], self._own[name], tensor.nbytes)
+                run.copy(run.buffers[tensor.name], self._own[tensor.name], tensor.nbytes)
 
-    def review(self, engine: Engine, stream: Stream) -> None:
+    def review(self, run: Run) -> None:
         if not self._guard_bytes:
             return
-        queue = stream.queue(engine.download_queue + 1)  # which no other run can hold up
+        queue = run.queue.companion(run.engine.download_queue)  # which no kernel can hold up
         guard = np.empty(self._guard_bytes, np.uint8)
         for tensor, whole in zip(self._written, self._whole, strict=True):
             ends = {"before the start": 0, "past the end": whole.size - self._guard_bytes}
@@ -100,51 +101,65 @@ class CheckedWork(_IsolatedWork):
         ]
 
 
-class DebugWork(_IsolatedWork):
-    """Runs one node at a time, and reads back what each wrote. It needs no output ports."""
+class PoisonedWork(Work):
+    """Runs a binding from NaN, so that it cannot pass on what an earlier run left behind."""
 
-    holds_its_queue = True
+    is_slow_to_enqueue = True
+
+    def __init__(self, executable: Executable) -> None:
+        self._binding = binding = Binding(executable)
+        self.description, self.needs = binding.description, binding.needs
+        self.constants = binding.constants
+
+    def enqueue(self, run: Run) -> None:
+        for tensor in self._binding.executable.schedule.tasks.tensors.values():
+            if tensor.role is Role.OUTPUT and tensor.nbytes:
+                run.fill(run.buffers[tensor.name], POISON, 0, tensor.nbytes)
+        for allocation, (_, size) in zip(run.allocations, self.needs, strict=False):
+            run.fill(allocation.buffer, POISON, 0, size)
+        self._binding.enqueue(run)
+
+
+class DebugWork(_IsolatedWork):
+    """Runs one node at a time, and reads back what each wrote. It needs no outputs."""
+
     report: DebugReport
 
     def __init__(self, executable: Executable) -> None:
         super().__init__(executable, 0)
 
-    def enqueue(self, engine: Engine, stream: Stream) -> None:
-        for whole in self._whole:
-            _fill(stream, whole, 0, 0, whole.size)
+    def enqueue(self, run: Run) -> None:
+        super().enqueue(run)
+        for allocation in run.allocations[: len(self.needs)]:
+            run.fill(allocation.buffer, 0, 0, allocation.size)
 
-    def review(self, engine: Engine, stream: Stream) -> None:
-        executable = self._executable
+    def review(self, run: Run) -> None:
+        binding, schedule = self._bind(run), self._executable.schedule
+        queue = cl.CommandQueue(run.engine.context, run.engine.device)
         tensors = {
-            name: self._read(stream, tensor)
-            for name, tensor in executable.schedule.tasks.tensors.items()
+            name: self._read(queue, tensor) for name, tensor in schedule.tasks.tensors.items()
         }
         culprit = None
-        for launch in executable.launches:
-            node = launch.step.node
+        for step, launch in zip(schedule.steps, binding.launches, strict=True):
+            node = step.node
             operands = [tensors[use.tensor.name] for use in node.accesses if use.reads]
-            queue = stream.begin("node", node.name, 0)
-            executable.launch(launch, queue, self._own, None, needs_event=False)
-            queue.finish()
+            binding.launch([launch], queue, queue_pointer(queue), [])
+            try:
+                queue.finish()
+            except cl.Error as error:
+                raise DeviceError(f"node {node.name!r} failed: {error}") from error
             for tensor in {use.tensor for use in node.accesses if use.writes}:
-                before, after = tensors[tensor.name], self._read(stream, tensor)
+                before, after = tensors[tensor.name], self._read(queue, tensor)
                 tensors[tensor.name] = after
                 if culprit is None and _is_at_fault(node, operands, before, after):
                     culprit = node.name
         self.report = DebugReport(tensors, culprit)
 
-    def _read(self, stream: Stream, tensor: Tensor) -> HostArray:
+    def _read(self, queue: cl.CommandQueue, tensor: Tensor) -> HostArray:
         content = np.empty(tensor.nbytes, np.uint8)
         if tensor.nbytes:
-            cl.enqueue_copy(stream.queue(0), content, self._own[tensor.name])
+            cl.enqueue_copy(queue, content, self._own[tensor.name])
         return content.view(tensor.dtype).reshape(tensor.shape)
-
-
-def _fill(stream: Stream, buffer: cl.Buffer, byte: int, offset: int, size: int) -> None:
-    queue = stream.begin("step", "fill", 0)
-    pattern: Any = np.uint8(byte)
-    event = cl.enqueue_fill_buffer(queue, buffer, pattern, offset, size, stream.waits(queue))
-    stream.advance(0, event)
 
 
 def _is_at_fault(

@@ -1,215 +1,172 @@
-"""The memory budget: a pool of blocks, and the line of runs that wait for them."""
+"""The memory budget: every allocation of a runtime, leased or idle.
 
-import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+Nothing is ever handed back, and nothing is counted as it goes. An allocation is idle when its
+lease is over and no caller holds it, so an exception at any point leaves the pool consistent.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache, partial
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.interrupts import uninterrupted
-from graphconv.scheduler.run.allocations import Block, Kind, Need
+from graphconv.scheduler.device.driver import Driver
+from graphconv.scheduler.plan.device_info import DeviceInfo
+from graphconv.scheduler.run.allocations import (
+    REFERENCE_COUNT,
+    Allocation,
+    Kind,
+    Lease,
+    Need,
+    size_class,
+)
+from graphconv.scheduler.run.constants import Constant, Constants
 
-ALWAYS_ADMITTED = 6
-"""Runs in flight that keep every stage busy: two host copies, upload, compute and download."""
-MOST_ADMITTED = 64
-CROWDED_BYTES = 256 << 20
-"""Past the first few, runs are admitted only below this: more would gain nothing."""
-POOL_FLOOR_BYTES = 1 << 30
-"""The pool keeps this much, or twice the most that was ever live."""
-
-
-@dataclass(eq=False, slots=True)
-class Claim:
-    """All that one run needs. It is granted whole, so no run holds memory while it waits."""
-
-    needs: Sequence[Need]
-    size: int
-    """The sum of the needs."""
-    constants: Block | None
-    on_grant: Callable[[], None] | None = None
-    blocks: list[Block] = field(default_factory=list)
+INLINE_BYTES = 256 << 10
+"""The caller's thread allocates or copies no more than this."""
+MOST_STAGING_BYTES = 2 << 30
+"""Host memory for the copies of a discrete device. A run that is alone may take more."""
+_MOST_OF_ONE_SIZE = 128
+"""Past this, results that the caller still holds are left to it, so that searches stay short."""
+_IDLE_SHARE = 8
+_WORKSPACE = Kind.WORKSPACE
 
 
 class Pool:
-    """Keeps `live_bytes + pooled_bytes` within `limit`, and grants claims in order of arrival."""
+    """Only `counts` may be called without the dispatcher's lock."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, info: DeviceInfo, driver: Driver, constants: Constants) -> None:
         self.limit = limit
-        self._lock = threading.Lock()
-        self._live_bytes = self._pooled_bytes = self._peak_bytes = 0
-        self._granted = 0
-        self._line: OrderedDict[Claim, None] = OrderedDict()
-        self._by_age: OrderedDict[Block, None] = OrderedDict()
-        self._by_need: dict[Need, dict[Block, None]] = {}
-        self._returned: deque[Block] = deque()
-        self._closed = False
-        self._drained: list[Future[None]] = []
+        self._constants = constants
+        self._staging_kinds = () if driver.shares_host_memory else (Kind.HOST, Kind.PINNED)
+        self._device_memory = info.global_bytes
+        self._by_need: dict[Need, list[Allocation]] = {}
+        self._size_class = lru_cache(4096)(partial(size_class, largest=info.max_allocation_bytes))
 
-    def counts(self) -> tuple[int, int, int, int]:
-        """Live bytes, pooled bytes, granted claims and waiting claims."""
-        with self._lock:
-            self._absorb_returns()
-            return self._live_bytes, self._pooled_bytes, self._granted, len(self._line)
+    def reuse(self, needs: Sequence[Need], queue: object, exact: bool) -> list[Allocation]:
+        """An allocation for each need: one that is free for a run on `queue`, or else a new one."""
+        found = []
+        cursors: dict[Need, Iterator[Allocation]] = {}
+        for kind, size in needs:
+            need = kind, size if exact else self._size_class(size)
+            for allocation in cursors.setdefault(need, iter(self._by_need.get(need, ()))):
+                lease = allocation.lease
+                if not allocation.is_reusable:
+                    continue
+                if not lease.is_over:
+                    if kind is _WORKSPACE and lease.queue is queue:
+                        break
+                elif allocation.has_device_loan:  # as `is_idle`, without the cost of a call
+                    if allocation.buffer.get_info(REFERENCE_COUNT) == 1:
+                        break
+                elif allocation.host_loan is None or allocation.host_loan() is None:
+                    break
+            else:
+                allocation = Allocation(*need)
+            found.append(allocation)
+        return found
 
-    def request(self, claim: Claim, on_grant: Callable[[], None] | None = None) -> bool:
-        """Grant `claim` now and return True. Otherwise it joins the line, if it has `on_grant`."""
-        total = claim.size + (claim.constants.size if claim.constants else 0)
-        if total > self.limit:
+    def needs_exact_sizes(self, needs: Sequence[Need], constants: Collection[Constant]) -> bool:
+        """Whether a run fits only without rounding. Raises if it can never fit."""
+        sizes = [size for kind, size in needs if kind not in self._staging_kinds]
+        fixed = sum(constant.size for constant in constants)
+        if (total := fixed + sum(sizes)) > self.limit:
             raise DeviceError(
                 f"this call needs {total:,} bytes for its workspace, operands and result, but "
                 f"memory_limit is {self.limit:,}: raise memory_limit, lower workspace_limit, "
                 "or pass a smaller batch"
             )
-        with self._lock:
-            self._absorb_returns()
-            if not self._line and self._admit(claim):
-                return True
-            if on_grant is not None:
-                claim.on_grant = on_grant
-                self._line[claim] = None
-            return False
+        return fixed + sum(map(self._size_class, sizes)) > self.limit
 
-    def withdraw(self, claim: Claim) -> bool:
-        """Leave the line. False if `claim` is not in it."""
-        with self._lock:
-            if claim not in self._line:
-                return False
-            del self._line[claim]
-            claim.on_grant = None
-            calls = self._advance()
-        _call_all(calls)
+    def grow(
+        self,
+        wanted: Sequence[Allocation],
+        lease: Lease,
+        constants: Collection[Constant],
+        constants_in_use: set[Constant],
+        *,
+        may_block: bool,
+    ) -> bool:
+        """Make room for `constants` and for the new ones among `wanted`, and add those.
+
+        False if running work leaves no room, or if it would take a wait that is not allowed.
+        """
+        new = [allocation for allocation in wanted if not allocation.is_reusable]
+        if not may_block and (
+            sum(a.size for a in new) > INLINE_BYTES
+            or any(a.kind in (Kind.PINNED, _WORKSPACE) for a in new)
+        ):
+            return False
+        needed = set(wanted)
+        held = [a for a in self._all() if a not in needed]
+        spare = sorted((a for a in held if a.lease.is_over), key=lambda a: a.lease.began)
+        busy = [a for a in held if not a.lease.is_over]
+        pinned_down = constants_in_use.union(constants)
+        spare_constants = [c for c in self._constants.counted() if c not in pinned_down]
+
+        live, staged = self._sizes([*busy, *wanted])
+        live += sum(constant.size for constant in pinned_down)
+        if live > self.limit or (staged > MOST_STAGING_BYTES and self._sizes(busy)[1]):
+            return False
+        room = self.limit - live - sum(constant.size for constant in spare_constants)
+        idle_room = min(room, max(self._device_memory // _IDLE_SHARE, 2 * live))
+        dropped = self._beyond(spare, idle_room, MOST_STAGING_BYTES - staged)
+        freed = sum(a.size for a in dropped if a.is_idle())
+        if not may_block and (room < 0 or freed > INLINE_BYTES):
+            return False
+        self._drop(dropped.__contains__)
+        while room < 0:
+            self._constants.evict(constant := spare_constants.pop(0))
+            room += constant.size
+        for constant in constants:
+            constant.is_counted = True
+        for allocation in new:
+            allocation.lease = lease
+            self._by_need.setdefault((allocation.kind, allocation.size), []).append(allocation)
         return True
 
-    def release(self, claim: Claim, reusable: Iterable[Block]) -> None:
-        """End a granted claim. Its blocks that are not `reusable` are no longer counted."""
-        with self._lock:
-            self._granted -= 1
-            self._live_bytes -= claim.size
-            for block in reusable:
-                self._keep(block)
-            claim.blocks = []
-            if (constants := claim.constants) is not None:
-                constants.users -= 1
-                if not constants.users:
-                    self._live_bytes -= constants.size
-                    self._keep(constants)
-            self._absorb_returns()
-            calls = self._advance()
-        _call_all(calls)
+    def trim(self, before: float) -> bool:
+        """Free what no run has leased since `before`. False if nothing is left."""
+        self._drop(lambda a: a.lease.is_over and (a.lease.began < before or not a.is_reusable))
+        return bool(self._by_need)
 
-    def give_back(self, block: Block) -> None:
-        """Take a result's block, or a dead executable's constants. Safe in a finalizer."""
-        self._returned.append(block)
-        uninterrupted(self._absorb_if_free)
+    def counts(self, constants_in_use: set[Constant]) -> tuple[int, int, int]:
+        """The live bytes, the pooled bytes, and the host's bytes for a discrete device."""
+        allocations = self._all()
+        live, live_staging = self._sizes([a for a in allocations if not a.lease.is_over])
+        idle, idle_staging = self._sizes([a for a in allocations if a.is_idle()])
+        for constant in self._constants.counted():
+            if constant in constants_in_use:
+                live += constant.size
+            else:
+                idle += constant.size
+        return live, idle, live_staging + idle_staging
 
-    def _absorb_if_free(self) -> None:
-        # A finalizer can run on a thread that already holds the lock.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._absorb_returns()
-            finally:
-                self._lock.release()
+    def _all(self) -> list[Allocation]:
+        return [allocation for sized in list(self._by_need.values()) for allocation in sized.copy()]
 
-    def clear(self) -> None:
-        """Free what is pooled."""
-        with self._lock:
-            self._trim(0)
+    def _sizes(self, allocations: Sequence[Allocation]) -> tuple[int, int]:
+        """The bytes that count towards the limit, and those that only stage copies."""
+        staged = sum(a.size for a in allocations if a.kind in self._staging_kinds)
+        return sum(a.size for a in allocations) - staged, staged
 
-    def close(self) -> Future[None]:
-        """Pool nothing more. The future is done once no claim is granted or waiting."""
-        drained: Future[None] = Future()
-        with self._lock:
-            self._closed = True
-            self._drained.append(drained)
-            calls = self._advance()
-        _call_all(calls)
-        return drained
+    def _beyond(self, spare: list[Allocation], room: int, staging_room: int) -> set[Allocation]:
+        """Those that must go for the rest to fit, the longest unused first.
 
-    def _admit(self, claim: Claim) -> bool:
-        constants = claim.constants
-        size = claim.size
-        if constants is not None and not constants.users:
-            size += constants.size
-        live = self._live_bytes + size
-        crowded = self._granted >= (ALWAYS_ADMITTED if live > CROWDED_BYTES else MOST_ADMITTED)
-        if live > self.limit or crowded:
-            return False
-        self._granted += 1
-        self._live_bytes = live
-        self._peak_bytes = max(self._peak_bytes, live)
-        claim.blocks = [self._take(need) for need in claim.needs]
-        if constants is not None:
-            constants.users += 1
-            if constants in self._by_age:
-                self._unpool(constants)
-        if live + self._pooled_bytes > self.limit:
-            self._trim(self._room())
-        return True
+        A loan takes room too, since it may come back at any moment.
+        """
+        rooms, kept, dropped = [room, staging_room], dict.fromkeys(self._by_need, 0), set()
+        for allocation in reversed(spare):
+            need, side = (allocation.kind, allocation.size), allocation.kind in self._staging_kinds
+            is_welcome = kept[need] < _MOST_OF_ONE_SIZE or allocation.is_idle()
+            if allocation.is_reusable and is_welcome and allocation.size <= rooms[side]:
+                rooms[side] -= allocation.size
+                kept[need] += 1
+            else:
+                dropped.add(allocation)
+        return dropped
 
-    def _advance(self) -> list[Callable[[], None]]:
-        """Grant what now fits. Returns what to call once the lock is released."""
-        calls: list[Callable[[], None]] = []
-        while self._line and self._admit(claim := next(iter(self._line))):
-            del self._line[claim]
-            assert claim.on_grant is not None
-            calls.append(claim.on_grant)
-            claim.on_grant = None
-        self._trim(self._room())
-        if self._drained and not self._granted:
-            drained, self._drained = self._drained, []
-            calls.append(lambda: _set_all(drained))
-        return calls
-
-    def _room(self) -> int:
-        if self._closed:
-            return 0
-        return min(self.limit - self._live_bytes, max(POOL_FLOOR_BYTES, 2 * self._peak_bytes))
-
-    def _take(self, need: Need) -> Block:
-        for block in reversed(self._by_need.get(need, {})):  # the latest is warm in the cache
-            if block.is_idle():
-                self._unpool(block)
-                return block
-        return Block(*need)
-
-    def _keep(self, block: Block) -> None:
-        if block.allocated:
-            self._by_age[block] = None
-            self._by_need.setdefault((block.kind, block.size), {})[block] = None
-            self._pooled_bytes += block.size
-
-    def _unpool(self, block: Block) -> None:
-        need = (block.kind, block.size)
-        del self._by_age[block]
-        del self._by_need[need][block]
-        if not self._by_need[need]:
-            del self._by_need[need]
-        self._pooled_bytes -= block.size
-
-    def _absorb_returns(self) -> None:
-        while self._returned:
-            block = self._returned.popleft()
-            if block.kind is not Kind.CONSTANTS:
-                self._keep(block)
-            elif block in self._by_age:
-                self._unpool(block)
-            self._trim(self._room())
-
-    def _trim(self, room: int) -> None:
-        while self._pooled_bytes > room:
-            oldest = next(iter(self._by_age))
-            self._unpool(oldest)
-            # Constants outlive the pool's reference, and are uploaded again when next needed.
-            oldest.forget_bindings()
-            oldest.allocated = False
-
-
-def _call_all(calls: list[Callable[[], None]]) -> None:
-    for call in calls:
-        call()
-
-
-def _set_all(futures: list[Future[None]]) -> None:
-    for future in futures:
-        future.set_result(None)
+    def _drop(self, is_unwanted: Callable[[Allocation], bool]) -> None:
+        for need, allocations in list(self._by_need.items()):
+            if kept := [allocation for allocation in allocations if not is_unwanted(allocation)]:
+                self._by_need[need] = kept
+            else:
+                del self._by_need[need]

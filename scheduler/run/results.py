@@ -1,123 +1,121 @@
-"""Hands pooled memory to the caller as a result, and takes it back once nothing refers to it."""
+"""Lends pooled memory to the caller as a result."""
 
 import math
-import sys
+import weakref
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.scheduler.device.process import is_forked
-from graphconv.scheduler.plan.tasks import Tensor
-from graphconv.scheduler.run.allocations import Block, Kind
-from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.plan.tasks import DType
+from graphconv.scheduler.run.allocations import Allocation, Kind
 from graphconv.scheduler.run.host_copy import HostArray, LastingMemory
-from graphconv.scheduler.run.pool import Pool
-
-LEAST_LOCKED_BYTES = 1 << 20
-MOST_LOCKED_BYTES = 1 << 30
-"""That callers may hold as results. The system can neither swap nor move locked memory."""
-
-_locked_loans: dict[Block, Pool] = {}
-"""A finalizer can change a dict without a lock."""
+from graphconv.scheduler.run.work import load_of_bytes
 
 
-class _HostLoan(LastingMemory):
-    """The base of a result and of all its views."""
-
-    def __init__(self, pool: Pool, block: Block, size: int) -> None:
-        self._pool = pool
-        self._block = block
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (block.address, False),
-        }
-        if block.kind is Kind.LOCKED:
-            _locked_loans[block] = pool
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and not is_forked():
-            _locked_loans.pop(self._block, None)
-            self._pool.give_back(self._block)
-
-
-class _DeviceLoan:
-    """Lives as long as the result's buffer object, which all its views share.
-
-    The caller may drop the array with kernels of its own still to run. Unless the driver shows
-    those in the buffer's reference count, a fence follows them.
-    """
+class Operand:
+    """An input or an output of a plan, with what every call would otherwise work out."""
 
     def __init__(
-        self, engine: Engine, block: Block, queue: cl.CommandQueue, events: list[cl.Event]
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DType,
+        *,
+        is_output: bool = False,
+        is_used: bool = True,
+        takes_any_buffer: bool = True,
     ) -> None:
-        self._pool = engine.pool
-        self._block = block
-        self._events = events
-        self._queue = None
-        if not engine.driver.counts_buffer_uses:
-            # The caller's own handle is void once its `with` block has ended.
-            self._queue = cl.CommandQueue.from_int_ptr(queue.int_ptr)
-        block.was_lent = True
-
-    def __del__(self) -> None:
-        if sys.is_finalizing() or is_forked():
-            return
-        try:
-            if self._queue is not None:
-                self._fence(self._queue)
-        except cl.Error:
-            return  # so the driver frees the block instead, when that is safe
-        self._pool.give_back(self._block)
-
-    def _fence(self, queue: cl.CommandQueue) -> None:
-        pending = [event for event in self._events if event.command_execution_status > 0]
-        self._block.fence = cl.enqueue_marker(queue, pending or None)
-        self._block.fence_queue = queue
-        queue.flush()
+        self.name, self.shape, self.dtype = name, shape, dtype
+        self.is_output = is_output
+        self.takes_any_buffer = takes_any_buffer
+        """False if one that wraps host memory must first be checked for alignment."""
+        self.nbytes = math.prod(shape) * dtype.itemsize if is_used else 0
+        """0 if no kernel has anything to read or write."""
+        self.strides = tuple(dtype.itemsize * math.prod(shape[n + 1 :]) for n in range(len(shape)))
+        self.need = (Kind.DEVICE, self.nbytes)
+        self.load = load_of_bytes(self.nbytes)
+        self.attributes: dict[str, Any] | None = None
+        """Those of a device array like this. Copying them is ten times as fast as making one."""
 
 
-def is_worth_locking(size: int) -> bool:
-    return LEAST_LOCKED_BYTES <= size <= MOST_LOCKED_BYTES
+def _unseen(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method of `Array` that leaves no command behind, and so need not count as a use."""
+
+    @wraps(method)
+    def on_plain_twin(self: "WatchedArray", *args: Any, **kwargs: Any) -> Any:
+        twin = object.__new__(Array)
+        twin.__dict__ = vars(self).copy()
+        made = method(twin, *args, **kwargs)
+        if isinstance(made, Array):
+            made.__class__ = WatchedArray
+            vars(made)["_allocation"] = self._allocation
+        return made
+
+    return on_plain_twin
 
 
-def locked_room() -> int:
-    """The bytes of locked memory that may still be lent."""
-    return MOST_LOCKED_BYTES - sum(block.size for block in _locked_loans.copy())
+class WatchedArray(Array):
+    """A result on a driver that cannot say whether a command still has to use a buffer.
+
+    Once other code has seen the buffer, any queue may hold such a command. So the buffer leaves
+    the pool, and the driver frees it when that is safe.
+    """
+
+    _allocation: Allocation | None = None
+
+    @property
+    def base_data(self) -> Any:
+        return take_over(self)
+
+    @base_data.setter
+    def base_data(self, buffer: Any) -> None:
+        vars(self)["base_data"] = buffer
+
+    get = _unseen(Array.get)
+    reshape = _unseen(Array.reshape)
+    transpose = _unseen(Array.transpose)
+    with_queue = _unseen(Array.with_queue)
 
 
-def unlock_loans(closed: Pool) -> None:
-    """Results need only the memory, and their locks would keep the context alive."""
-    for block, pool in _locked_loans.copy().items():
-        if pool is closed:
-            _locked_loans.pop(block, None)
-            block.lock = None
+def take_over(array: Array) -> Any:
+    """The buffer of `array`. If that is a result, it never returns to the pool."""
+    if (allocation := vars(array).get("_allocation")) is not None:
+        allocation.is_reusable = False
+    return vars(array)["base_data"]
 
 
-def lend_to_host(pool: Pool, block: Block, tensor: Tensor) -> HostArray:
-    loan = np.asarray(_HostLoan(pool, block, tensor.nbytes))
-    return np.ndarray(tensor.shape, tensor.dtype, loan)
+def memory_of(array: Array) -> Any:
+    """`array.base_data`, for a use that a run accounts for."""
+    return vars(array)["base_data"] if type(array) is WatchedArray else array.base_data
 
 
-def lend_to_device(engine: Engine, block: Block, tensor: Tensor, queue: cl.CommandQueue) -> Array:
-    events: list[cl.Event] = []
-    handle: Any = cl.Buffer.from_int_ptr(block.buffer.int_ptr)
-    handle.graphconv_loan = _DeviceLoan(engine, block, queue, events)
-    shape, itemsize = tensor.shape, tensor.dtype.itemsize
-    strides = tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    # The checks of the ordinary constructor would cost a fifth of a small call.
-    return Array(
-        None,
-        shape,
-        tensor.dtype,
-        data=handle,
-        strides=strides,
-        events=events,
-        _fast=True,
-        _size=tensor.size,
-        _context=queue.context,
-        _queue=queue,
-    )
+def lend_to_device(
+    operand: Operand,
+    allocation: Allocation,
+    queue: cl.CommandQueue,
+    events: list[cl.Event],
+    kind: type[Array],
+) -> Array:
+    if operand.attributes is None:
+        operand.attributes = vars(Array(queue.context, operand.shape, operand.dtype, data=()))
+    handle = cl.Buffer.from_int_ptr(allocation.buffer.int_ptr)
+    allocation.has_device_loan = True
+    array = object.__new__(kind)
+    array.__dict__ = {
+        **operand.attributes,
+        "base_data": handle,
+        "queue": queue,
+        "events": events,
+        "_allocation": allocation,
+    }
+    return array
+
+
+def lend_to_host(operand: Operand, allocation: Allocation) -> HostArray:
+    memory = LastingMemory(allocation.host, allocation.address, operand.nbytes)
+    allocation.host_loan = weakref.ref(memory)
+    return np.ndarray(operand.shape, operand.dtype, np.asarray(memory))

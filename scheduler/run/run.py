@@ -1,276 +1,355 @@
-"""One run, from its claim on memory to its results.
-
-Once submitted, a run needs nothing from the event loop. The runtime's threads carry it through and
-hold its memory until the device is done. A cancelled caller therefore releases nothing early.
-"""
+"""One call on its way through the device: its operands, its commands and its results."""
 
 import threading
-import time
-from collections.abc import Hashable, Sequence
-from concurrent.futures import Future
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.dependencies import follow_callers
-from graphconv.scheduler.device.process import keep_for_ever
-from graphconv.scheduler.interrupts import uninterrupted
-from graphconv.scheduler.run.allocations import Kind, rounded_up
-from graphconv.scheduler.run.engine import Engine
-from graphconv.scheduler.run.pool import Claim
-from graphconv.scheduler.run.transfers import AnyArray, Port
+from graphconv.scheduler.run.allocations import Allocation, Lease
+from graphconv.scheduler.run.pool import INLINE_BYTES
+from graphconv.scheduler.run.queues import Queue
+from graphconv.scheduler.run.results import Operand, WatchedArray, lend_to_device
+from graphconv.scheduler.run.transfers import Transfer
 from graphconv.scheduler.run.work import Work
-from graphconv.scheduler.stream import Stream, Timing
-from graphconv.scheduler.threads.waiting import block_until_done, wait, wait_uninterrupted
-from graphconv.scheduler.threads.workers import is_exiting
+from graphconv.scheduler.threads.promise import Promise
 
-INLINE_BYTES = 256 << 10
-"""A run that allocates and copies no more than this starts on the caller's thread."""
-POLL_S = 200e-6
-"""The caller's thread polls this long for a short run: waking a thread and a loop costs more."""
+if TYPE_CHECKING:
+    from graphconv.scheduler.run.engine import Engine
+    from graphconv.scheduler.run.streams import Stream
 
-
-class Outcome(NamedTuple):
-    results: list[AnyArray]
-    """One for each output port."""
-    timings: list[Timing]
-    """Empty unless the run was profiled."""
+STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
+"""pyopencl's properties wrap `get_info` in Python, which triples its cost."""
+_OWNER = cl.event_info.COMMAND_QUEUE
+_SIZE = cl.mem_info.SIZE
+_BUFFER: Any = cl.Buffer
+_PLAIN_ARRAYS = (Array, WatchedArray)
 
 
-_NO_OUTCOME = Outcome([], [])
+class Timing(NamedTuple):
+    """When a command ran, by the device's clock."""
+
+    role: str
+    """"node", "upload" or "download"."""
+    name: str
+    queue: int
+    start_ns: int
+    end_ns: int
 
 
-class Run:
+class Run(Promise[None]):
+    """Done once the device has no more use for its memory, and its results are complete.
+
+    The class holds the defaults, so that a call on plain device arrays sets little.
+    """
+
+    transfers: Sequence[Transfer] = ()
+    is_slow_to_start = False
+    is_slow_to_finish = False
+    reads_revocable = False
+    """Whether staging reads host memory that the caller may free once its call has raised."""
+    borrows_revocable = False
+    """Whether the kernels do."""
+    direct_uploads: list[cl.Event]
+    guard: "threading.Lock | None" = None
+    """Held around each use of the caller's arrays that a cancelled call must outlast."""
+
+    dependencies: Sequence[cl.Event] = ()
+    """The caller's commands that the order of `queue` does not put first."""
+    other_queues: Sequence[Queue] = ()
+    streams: "Sequence[Stream]" = ()
+    timings: list[Timing] | None = None
+    is_profiled = False
+
+    sole_result: str | None = None
+    """The result that the call returns. With None, it returns them all by name."""
+
+    ticket = 0
+    has_exact_sizes = False
+    has_new_memory = False
+    lease: Lease
+    allocations: Sequence[Allocation] = ()
+    backlog = 0.0
+    """The loads of its queue's runs since that was last empty, its own included."""
+    backlog_s = 0.0
+    """Likewise for their estimates."""
+    due = 0.0
+    """When it should have ended, by `time.perf_counter` and the estimates."""
+    last: cl.Event | None = None
+    """Follows all its commands. Set only once enqueueing has ended."""
+    has_begun = False
+    is_cancelled = False
+    is_awaited = False
+    """Whether a thread must see it through, since no caller polls it."""
+    enqueued: Promise[None] | None = None
+    failure: BaseException | None = None
+    """Why it could not be enqueued whole."""
+
     def __init__(
         self,
-        engine: Engine,
+        engine: "Engine",
         work: Work,
-        inputs: Sequence[Port],
-        outputs: Sequence[Port],
-        *,
-        profiled: bool,
+        operands: Sequence[Operand],
+        arrays: Sequence[Any],
+        on_device: bool | None = None,
     ) -> None:
-        self._engine = engine
-        self._work = work
-        self._ports = [*inputs, *outputs]
-        self._outputs = outputs
-        self._profiled = profiled
-        self._arrays = [port.array for port in self._ports if isinstance(port.array, Array)]
-        self._claim = self._make_claim()
-        self._foreign: Sequence[cl.Event] = ()
-        self._lane_key: Hashable = None
-        self._stream: Stream | None = None
-        self._error: BaseException | None = None
-        self._outcome = _NO_OUTCOME
-        self._future: Future[Outcome] | None = None
-        """None for a run that succeeds on the caller's thread, where a future only costs time."""
-        self._lock = threading.Lock()
-        """Orders cancellation against the steps that touch the caller's arrays."""
-        self._cancelled = False
-        self._must_wait = False
-        """Whether a use of the caller's host memory must end before a cancelled call raises."""
+        """`arrays` has the inputs first, and None for a new result, which goes `on_device`. By
+        default it does if any input is there.
 
-    async def result(self) -> Outcome:
-        # No call may come before `discard`: a signal handler could raise there.
-        listeners, key = self._engine.listeners, id(self)
-        try:
-            listeners.add(key)
-            uninterrupted(self._submit)
-            if self._future is None:
-                return self._outcome
-            return await wait(self._future, in_turn=len(listeners) > 1)
-        except BaseException as error:
-            if self._future is not None and uninterrupted(self._cancel):
-                if isinstance(error, GeneratorExit):
-                    block_until_done(self._future)
-                else:
-                    await wait_uninterrupted(self._future)
-            raise
-        finally:
-            listeners.discard(key)
+        What is not a dense device array is left in `unbound`, for `add` or `buffers`.
+        """
+        self.is_done, self.error, self._callbacks = False, None, []
+        self.engine, self.work, self.load = engine, work, work.load
+        self.commands: list[tuple[tuple[str, str, int], cl.Event]] = []
+        self.unbound: list[tuple[Operand, Any]] = []
+        self.results: dict[str, Any] = {}
+        self.needs = [*work.needs]
+        self.buffers: dict[str, Any] = {}
+        self.arrays: list[Array] = []
+        self.new_arrays: list[Operand] = []
+        self._written: list[list[cl.Event]] = []
+        """The `events` of the device arrays that it writes."""
+        self._implied: list[tuple[list[cl.Event], cl.Event]] = []
+        """Events that need not stay in their lists once this run's is there."""
+        self._named = operands, arrays
+        home = None
+        for operand, array in zip(operands, arrays, strict=True):
+            if array is None:
+                if on_device and operand.nbytes:
+                    self.new_arrays.append(operand)
+                    self.needs.append(operand.need)
+                    self.load += operand.load
+                    continue
+            elif isinstance(array, Array):
+                self.arrays.append(array)
+                if operand.is_output:
+                    self._written.append(array.events)
+                elif on_device is None:
+                    on_device = True
+                if home is None:
+                    home = array.queue
+                if type(array) in _PLAIN_ARRAYS:
+                    buffer: Any = array.__dict__["base_data"]
+                    try:
+                        if (
+                            buffer.__class__ is _BUFFER
+                            and array.strides == operand.strides
+                            and not array.offset
+                            and operand.takes_any_buffer
+                            and buffer.get_info(_SIZE) >= operand.nbytes
+                            and array.context == engine.context
+                        ):
+                            self.buffers[operand.name] = buffer
+                            continue
+                    except cl.Error:
+                        pass  # it has been released, which the full check explains
+            self.unbound.append((operand, array))
+        self.is_on_device = bool(on_device)
+        self.home = engine.queues.for_arrays if home is None else home
+        """The queue of its new device arrays."""
+        self.queue = engine.queues.private
+        if work.has_review:
+            self.is_slow_to_finish = True
 
-    def _make_claim(self) -> Claim:
-        work, engine = self._work, self._engine
-        needs = (*[need for port in self._ports for need in port.needs], *work.needs)
-        if not work.exact_sizes:
-            claim = Claim(*rounded_up(needs, engine.info.max_allocation_bytes), work.constants)
-            if claim.size + (work.constants.size if work.constants else 0) <= engine.pool.limit:
-                return claim
-        return Claim(needs, sum(size for _, size in needs), work.constants)
+    def profile(self) -> list[Timing]:
+        """Time every command. The list is filled when the run ends."""
+        self.is_profiled, self.queue, self.timings = True, self.engine.queues.profiled, []
+        return self.timings
 
-    def _submit(self) -> None:
-        pool = self._engine.pool
-        if self._arrays:
-            self._foreign, self._lane_key = follow_callers(self._arrays)
-        granted = pool.request(self._claim)
-        if granted and self._is_light():
-            self._start(inline=True)
-            return
-        self._future = Future()
-        if granted or pool.request(self._claim, self._hand_over):
-            self._hand_over()
+    def named_arrays(self) -> list[tuple[str, Any]]:
+        return [(operand.name, array) for operand, array in zip(*self._named, strict=True)]
 
-    def _hand_over(self) -> None:
-        self._engine.stager.post(self._start)
+    def add(self, transfer: Transfer) -> None:
+        if not self.transfers:
+            self.transfers, self.direct_uploads, self.guard = [], [], threading.Lock()
+            self._copied_in = 0
+        self.transfers.append(transfer)  # type: ignore[attr-defined]
+        self.needs += transfer.needs
+        self.load += transfer.operand.load * bool(transfer.needs)
+        self._copied_in += transfer.copied_in
+        self.is_slow_to_start = self._copied_in > INLINE_BYTES
+        self.is_slow_to_finish |= transfer.is_slow_to_deliver
 
-    def _is_light(self) -> bool:
-        engine, claim = self._engine, self._claim
-        if engine.stager.pending or engine.driver.simulated or self._work.is_slow_to_enqueue:
-            return False
-        if claim.constants is not None and not claim.constants.allocated:
-            return False
-        size = sum(port.host_bytes for port in self._ports)
-        for block in claim.blocks:
-            if not block.allocated:
-                size += INLINE_BYTES + 1 if block.kind is Kind.PINNED else block.size
-        return size <= INLINE_BYTES
-
-    def _cancel(self) -> bool:
-        """Stop what has not begun. True if the caller must wait for the run to end."""
-        if self._future is None or self._future.done():
-            return False
-        self._engine.pool.withdraw(self._claim)
-        with self._lock:
-            self._cancelled = True
-            return self._must_wait
-
-    def _start(self, inline: bool = False) -> None:
-        ended = False
-        try:
-            if is_exiting():
-                raise DeviceError("the process is exiting")
-            self._engine.check_health()
-            with self._lock:
-                self._must_wait = not self._cancelled and any(p.revocable for p in self._ports)
-            if not self._cancelled:
-                self._prepare()
-            with self._lock:
-                if self._must_wait:
-                    self._must_wait = any(p.revocable and p.is_read_in_place for p in self._ports)
-                last = None if self._cancelled else self._enqueue()
-            ended = inline and last is not None and self._poll(last)
-        except BaseException as error:
-            self._fail(error)
-        if self._stream is None or ended:
-            self._finish()
+    def follow_callers(self) -> None:
+        """Choose the queue, and find what must come before the run that is not on it."""
+        queues, home = self.engine.queues, self.home
+        own = queues[home.int_ptr]
+        if own.is_usable and not self.is_profiled:
+            self.queue = own
         else:
-            self._future = self._future or Future()
-            self._stream.lane.waiter.post(self._finish)
+            self.other_queues = [own]
+        for array in self.arrays:
+            if array.queue is not home and array.queue is not None:
+                other = queues[array.queue.int_ptr]
+                if other is not self.queue and other not in self.other_queues:
+                    self.other_queues = [*self.other_queues, other]
+            events = array.events
+            for event in events[:]:
+                if not event.get_info(STATUS) or self._follow(event, events):
+                    self._implied.append((events, event))
+        for other in self.other_queues:  # a caller's own kernel adds no event to an array
+            self.dependencies = [*self.dependencies, cl.enqueue_marker(other.handle)]
+            other.handle.flush()
 
-    def _prepare(self) -> None:
-        engine, blocks = self._engine, self._claim.blocks
-        for block in blocks:
-            if not block.allocated:
-                engine.allocator.allocate(block)
-        taken = 0
-        for port in self._ports:
-            port.prepare(engine, blocks[taken : taken + len(port.needs)])
-            taken += len(port.needs)
-        buffers = {port.tensor.name: port.buffer for port in self._ports}
-        self._work.prepare(engine, blocks[taken:], buffers)
+    def writes(self, events: list[cl.Event]) -> bool:
+        """Whether it writes the array that has this list."""
+        return id(events) in map(id, self._written)
 
-    def _enqueue(self) -> cl.Event:
-        engine = self._engine
-        lanes = engine.lanes
-        lane = lanes.enter_alone() if self._work.holds_its_queue else lanes.enter(self._lane_key)
-        stream = self._stream = Stream(lane, self._profiled, self._foreign)
-        try:
-            for port in self._ports:
-                port.before(engine, stream)
-            self._work.enqueue(engine, stream)
-            for port in self._outputs:
-                port.after(engine, stream)
-            # Before the downloads, or runs that share weights could not overlap them.
-            if self._arrays:
-                used = stream.seal()
-                for array in self._arrays:
-                    array.events.append(used)  # `add_event` would block on the older ones
-            for port in self._outputs:
-                port.download(engine, stream)
-            return stream.seal()
-        except BaseException:
-            events = stream.cut_short()
-            for array in self._arrays:
-                array.events.extend(events)
-            raise
+    def _follow(self, event: cl.Event, events: list[cl.Event]) -> bool:
+        """Order the run after an unfinished event of an array. True if its own can replace that.
 
-    def _poll(self, event: cl.Event) -> bool:
-        if self._work.estimate_s > POLL_S or len(self._engine.listeners) > 1:
-            return False
-        deadline = time.perf_counter() + POLL_S
-        while event.command_execution_status > 0:
-            if time.perf_counter() > deadline:
-                return False
-        return True
+        Runs that only read an array do not wait for each other, so that one whose queue is held
+        up does not stop all that share its weights.
+        """
+        if (status := status_of(event)) < 0:
+            raise DeviceError(
+                f"a command in a device array's .events failed (status {status}), "
+                "so its content cannot be trusted: make the array again"
+            )
+        owner: Any = event.get_info(_OWNER)
+        queue = None if owner is None else self.engine.queues.get(owner.int_ptr)
+        earlier = None if queue is None else queue.run_of(event)
+        writes = self.writes(events)
+        both_read = not writes and earlier is not None and not earlier.writes(events)
+        if queue is self.queue:
+            return writes or both_read
+        if not both_read:
+            self.dependencies = [*self.dependencies, event]
+            if owner is not None:
+                owner.flush()
+        return writes
 
-    def _finish(self) -> None:
-        settled = self._stream is None
-        try:
-            if self._stream is not None:
-                settled = self._settle(self._stream)
-                if self._error is None:
-                    self._outcome = self._deliver(self._stream)
-        except BaseException as error:
-            self._fail(error)
-        self._release(settled)
-        if self._error is not None:
-            self._future = self._future or Future()
-            self._future.set_exception(self._error)
-        elif self._future is not None:
-            self._future.set_result(self._outcome)
+    def stage(self) -> None:
+        """Copy host arrays in, and give each operand that has a transfer its buffer."""
+        taken = len(self.work.needs) + len(self.new_arrays)
+        for transfer in self.transfers:
+            mine = self.allocations[taken : taken + len(transfer.needs)]
+            self.buffers[transfer.operand.name] = transfer.stage(self, mine)
+            taken += len(mine)
 
-    def _settle(self, stream: Stream) -> bool:
-        """Wait for the device. False if it may still use the memory, or has spoilt it."""
-        engine, failure = self._engine, None
-        try:
-            stream.wait_for_callers(lambda: engine.fault)
-        except DeviceError as error:
-            # Some drivers never end a command that waits for a failed one, so do not wait.
-            stream.lane.is_stuck = True
-            keep_for_ever((stream, self._ports, self._claim.blocks, self._work))
-            failure = str(error)
-        else:
-            try:
-                self._work.attend(engine, stream)
-            except cl.Error as error:
-                failure = str(error)
-            failure = stream.settle() or failure
-        if failure is not None:
-            engine.fault = engine.fault or f"Earlier, {failure}"
-            self._fail(DeviceError(f"{failure}. The runtime must be reopened."))
-        return failure is None
+    def enqueue(self) -> None:
+        queue, first = self.queue, len(self.work.needs)
+        for index, operand in enumerate(self.new_arrays, first):
+            self.buffers[operand.name] = self.allocations[index].buffer
+        self.has_begun = True
+        if self.streams and self.dependencies:
+            cl.enqueue_barrier(queue.handle, self.dependencies)
+        for transfer in self.transfers:
+            transfer.before(self)
+        self.work.enqueue(self)
+        for transfer in self.transfers:
+            transfer.after(self)
+        queue.handle.flush()
 
-    def _deliver(self, stream: Stream) -> Outcome:
-        self._engine.check_health()
-        if not self._cancelled:
-            self._work.review(self._engine, stream)
-        with self._lock:
-            if self._cancelled:
-                return _NO_OUTCOME
-            self._must_wait = True
-        results = [port.deliver(self._engine) for port in self._outputs]
-        return Outcome(results, stream.timings() if self._profiled else [])
+        # The device is under way, so the rest costs the caller no time.
+        last = self.commands[-1][1]
+        if self.arrays:
+            self._publish(last)
+        kind = self.engine.array_type
+        for index, operand in enumerate(self.new_arrays, first):
+            allocation = self.allocations[index]
+            events = [last] if self.streams else []
+            self._written.append(events)
+            self.results[operand.name] = lend_to_device(
+                operand, allocation, self.home, events, kind
+            )
+        self.last = last
 
-    def _release(self, settled: bool) -> None:
-        engine, stream = self._engine, self._stream
-        lent = [port.lent for port in self._outputs]
-        reusable = [block for block in self._claim.blocks if settled and block not in lent]
-        if stream is not None:
-            engine.lanes.leave(stream.lane)
-        self._ports, self._outputs, self._arrays, self._stream = [], [], [], None
-        self._work.buffers = {}
-        engine.pool.release(self._claim, reusable)
+    def cut_short(self) -> None:
+        """End a run that was not enqueued whole, with a marker after whatever was."""
+        queue = self.queue
+        tails = [cl.enqueue_marker(other) for other in queue.companions()] if self.has_begun else []
+        for marker in tails:
+            marker.command_queue.flush()
+        last = cl.enqueue_marker(queue.handle, tails or None)
+        queue.handle.flush()
+        if self.has_begun and self.arrays:
+            self._implied = []
+            self._publish(last)
+        self.is_cancelled, self.last = True, last
 
-    def _fail(self, error: BaseException) -> None:
-        if isinstance(error, cl.Error | MemoryError):
-            cause, error = error, DeviceError(f"{self._activity()} failed: {error}")
-            error.__cause__ = cause
-            self._engine.pool.clear()  # the cause may be a lack of memory
-        self._error = self._error or error
+    def note(self, role: str, name: str, event: cl.Event, queue: int = 0) -> None:
+        self.commands.append(((role, name, queue), event))
 
-    def _activity(self) -> str:
-        if self._stream is not None:
-            return "{} {!r}".format(*self._stream.doing)
-        return f"allocating {self._claim.size:,} bytes for {self._work.description}"
+    def copy(self, target: Any, source: Any, size: int, **offsets: int) -> None:
+        event = cl.enqueue_copy(self.queue.handle, target, source, byte_count=size, **offsets)  # type: ignore[call-overload]
+        self.note("step", "copy", event)
+
+    def fill(self, buffer: cl.Buffer, byte: int, offset: int, size: int) -> None:
+        pattern: Any = bytes([byte])
+        event = cl.enqueue_fill_buffer(self.queue.handle, buffer, pattern, offset, size)
+        self.note("step", "fill", event)
+
+    def deliver(self) -> None:
+        """Complete the results, unless the call was cancelled. Repeating it does no harm."""
+        if self.work.has_review and not self.is_cancelled:
+            self.work.review(self)
+        if self.guard is not None:
+            with self.guard:
+                if not self.is_cancelled:
+                    for transfer in self.transfers:
+                        if transfer.operand.is_output:
+                            self.results[transfer.operand.name] = transfer.deliver(self)
+        if self.timings is not None and not self.is_cancelled:
+            self.timings[:] = [
+                Timing(*label, event.profile.start, event.profile.end)
+                for label, event in self.commands
+                if label[0] != "step"
+            ]
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Return the memory, and wake whoever waits. Repeating it does no harm."""
+        if self.allocations:
+            self.lease.is_over = True
+        if not self.is_done:
+            self.error = self.failure or error
+        for stream in self.streams:
+            if error is not None and self.failure is None:
+                stream.errors.append(error)
+            stream.runs.pop(self, None)
+        self.is_done = True
+        if self._callbacks:
+            self.settle()
+        if self.enqueued is not None:
+            self.enqueued.settle()
+
+    def wait_for_arrays(self) -> None:
+        """After cancelling: block until nothing that has begun uses the caller's host arrays."""
+        if self.guard is not None:
+            with self.guard:
+                uploads = self.direct_uploads if self.transfers else ()
+            for upload in uploads:
+                upload.wait()
+
+    def culprit(self, symptom: object) -> str:
+        """Which command failed, as far as the events tell."""
+        named = [(role, name, event) for (role, name, _), event in self.commands]
+        suspects = [(role, name) for role, name, event in named if status_of(event) < 0]
+        suspects = suspects or [(role, name) for role, name, _ in named if role == "node"][-1:]
+        what = "{} {!r}".format(*suspects[0]) if suspects else self.work.description
+        if self.engine.driver.costly_events and not self.is_profiled and suspects:
+            what += f" (or another of {self.work.description}; a profiled run tells which)"
+        return f"{what} failed: {symptom}"
+
+    def _publish(self, event: cl.Event) -> None:
+        for array in self.arrays:
+            array.events.append(event)  # `add_event` would block on the older ones
+        for events, older in self._implied:
+            try:  # noqa: SIM105 (`suppress` would be three more calls)
+                events.remove(older)
+            except ValueError:
+                pass
+        if self.streams:
+            for other in self.other_queues:
+                cl.enqueue_barrier(other.handle, [event])
+
+
+def status_of(event: Any) -> int:
+    """After some faults, a driver refuses even to tell."""
+    try:
+        status: int = event.get_info(STATUS)
+    except cl.Error as error:
+        return error.code
+    return status

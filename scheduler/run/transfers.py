@@ -1,200 +1,180 @@
-"""How each input gets from the caller to a buffer, and each output back."""
+"""How an operand that kernels cannot use as it is gets to a buffer, or back from one."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.scheduler.plan.tasks import Tensor
-from graphconv.scheduler.run.allocations import Block, Kind, Need
-from graphconv.scheduler.run.engine import Engine
-from graphconv.scheduler.run.executable import Executable
-from graphconv.scheduler.run.host_copy import HostArray, is_revocable
-from graphconv.scheduler.run.results import (
-    is_worth_locking,
-    lend_to_device,
-    lend_to_host,
-    locked_room,
-)
-from graphconv.scheduler.stream import Stream
+from graphconv.scheduler.run.allocations import Allocation, Kind, Need
+from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.results import Operand, lend_to_host, memory_of
+
+if TYPE_CHECKING:
+    from graphconv.scheduler.run.binding import Binding
+    from graphconv.scheduler.run.run import Run
 
 AnyArray: TypeAlias = HostArray | Array
 
 SMALL_COPY_BYTES = 64 << 10
-"""A copy this small takes less time than waiting for another queue, or than lending a block."""
+"""A copy this small takes less time than waiting for another queue, or than lending memory."""
 _BORROWED = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 
 
-class Port:
-    """One tensor of one run. The base class serves where there is nothing to move."""
-
+class Transfer:
     needs: Sequence[Need] = ()
-    host_bytes = 0
-    """What the host must copy."""
-    revocable = False
-    """Whether the caller can free the array's memory although the run still refers to it."""
-    is_read_in_place = False
-    buffer: Any = None
-    lent: Block | None = None
-    """The block that went to the caller as a result."""
+    copied_in = 0
+    """The bytes that the host copies before the kernels."""
+    is_slow_to_deliver = False
 
-    def __init__(self, tensor: Tensor, array: AnyArray | None = None) -> None:
-        self.tensor = tensor
-        self.array: Any = array
+    def __init__(self, operand: Operand, array: Any) -> None:
+        self.operand = operand
+        self.array = array
 
-    def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
-        """Take a block for each need, and set `buffer`."""
+    def stage(self, run: "Run", allocations: Sequence[Allocation]) -> Any:
+        """Take an allocation for each need. Returns the kernels' buffer."""
+        return allocations[-1].buffer
 
-    def before(self, engine: Engine, stream: Stream) -> None:
-        """Enqueue what must precede the graph."""
+    def before(self, run: "Run") -> None:
+        """Enqueue what must precede the kernels."""
 
-    def after(self, engine: Engine, stream: Stream) -> None:
-        """Enqueue what must follow the graph on the device."""
+    def after(self, run: "Run") -> None:
+        """Enqueue what must follow them."""
 
-    def download(self, engine: Engine, stream: Stream) -> None:
-        """Enqueue the copy to the host, which touches none of the caller's device arrays."""
+    def deliver(self, run: "Run") -> Any:
+        """An output's result, once the kernels have ended."""
+        return self.array
 
-    def deliver(self, engine: Engine) -> AnyArray:
-        """An output's result, once the device is done."""
-        array: AnyArray = self.array
-        return array
+    def _view(self, allocation: Allocation) -> HostArray:
+        return np.ndarray(self.operand.shape, self.operand.dtype, allocation.host)
 
-    def _view(self, block: Block) -> HostArray:
-        return np.ndarray(self.tensor.shape, self.tensor.dtype, block.host)
+    def _upload(self, run: "Run", source: HostArray, index: int) -> cl.Event:
+        queue, name = run.queue.companion(index), self.operand.name
+        event = cl.enqueue_copy(queue, run.buffers[name], source, is_blocking=False)
+        run.note("upload", name, event, index)
+        if index:
+            queue.flush()
+            cl.enqueue_barrier(run.queue.handle, [event])
+        return event
 
-    def _copy_queue(self, dedicated: int) -> int:
-        return dedicated if self.tensor.nbytes > SMALL_COPY_BYTES else 0
+    def _download(self, run: "Run", target: HostArray, *, is_blocking: bool) -> None:
+        index, name = run.engine.download_queue if is_blocking else 0, self.operand.name
+        queue = run.queue.companion(index)
+        event = cl.enqueue_copy(queue, target, run.buffers[name], is_blocking=is_blocking)
+        run.note("download", name, event, index)
 
 
-class BorrowedInput(Port):
+class BorrowedInput(Transfer):
     """The kernels read the caller's host array in place."""
 
-    is_read_in_place = True
-
-    def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
-        array = self.array
-        if array.dtype.kind not in "fiu":  # bfloat16 has no buffer protocol
-            array = array.reshape(-1).view(np.uint8)
-        self.buffer = cl.Buffer(engine.context, _BORROWED, 0, array)
+    def stage(self, run: "Run", allocations: Sequence[Allocation]) -> Any:
+        # bfloat16 has no buffer protocol.
+        array = self.array if self.array.dtype.kind in "fiu" else _as_bytes(self.array)
+        return cl.Buffer(run.engine.context, _BORROWED, 0, array)
 
 
-class RevocableInput(BorrowedInput):
-    """Borrowed from an owner that may free it, so a call that is given up waits for the kernels."""
-
-    revocable = True
-
-
-class StagedInput(Port):
+class StagedInput(Transfer):
     """Copied to host memory that the device shares, or through pinned memory to its own."""
 
-    def __init__(self, engine: Engine, tensor: Tensor, array: HostArray) -> None:
-        super().__init__(tensor, array)
-        self.host_bytes = tensor.nbytes
-        self.revocable = is_revocable(array)
-        self.needs = [(kind, tensor.nbytes) for kind in _staging_kinds(engine)]
+    def __init__(self, operand: Operand, array: HostArray, is_shared: bool) -> None:
+        self.operand, self.array, self.copied_in = operand, array, operand.nbytes
+        size = operand.nbytes
+        self.needs = [(Kind.HOST, size)] if is_shared else [(Kind.PINNED, size), operand.need]
 
-    def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
-        self._staging, self.buffer = blocks[0], blocks[-1].buffer
-        engine.copier.copy(self._view(self._staging), self.array)
+    def stage(self, run: "Run", allocations: Sequence[Allocation]) -> Any:
+        self._staging = allocations[0]
+        run.engine.copier.copy(self._view(self._staging), self.array)
+        return allocations[-1].buffer
 
-    def before(self, engine: Engine, stream: Stream) -> None:
+    def before(self, run: "Run") -> None:
         if self._staging.kind is Kind.PINNED:
-            index = self._copy_queue(engine.upload_queue)
-            queue = stream.begin("upload", self.tensor.name, index)
-            source = self._staging.host[: self.tensor.nbytes]
-            stream.add(index, cl.enqueue_copy(queue, self.buffer, source, is_blocking=False))
+            size = self.operand.nbytes
+            index = run.engine.upload_queue if size > SMALL_COPY_BYTES else 0
+            self._upload(run, self._staging.host[:size], index)
 
 
-class HostOutput(Port):
+class PinnedInput(Transfer):
+    """Uploaded from the caller's own memory, on a queue that no kernel can hold up."""
+
+    def __init__(self, operand: Operand, array: HostArray) -> None:
+        self.operand, self.array, self.needs = operand, array, [operand.need]
+
+    def before(self, run: "Run") -> None:
+        run.direct_uploads.append(self._upload(run, _as_bytes(self.array), run.engine.upload_queue))
+
+
+class HostOutput(Transfer):
     """The device writes to memory of ours, which becomes the result or is copied to it."""
 
-    def __init__(self, engine: Engine, tensor: Tensor, out: HostArray | None) -> None:
-        super().__init__(tensor, out)
-        kinds, size = _staging_kinds(engine), tensor.nbytes
-        self._lends = out is None and size > SMALL_COPY_BYTES
-        if not self._lends:
-            self.host_bytes = size
-        elif engine.driver.locks_host_memory and is_worth_locking(size):
-            kinds = (Kind.LOCKED, Kind.DEVICE)
-            self.host_bytes = size if size > locked_room() else 0
-        elif Kind.PINNED in kinds:
-            # Pinned memory is scarce, and a forked child cannot read it.
-            self.host_bytes, kinds = size, (Kind.PINNED, Kind.HOST, Kind.DEVICE)
-        self.needs = [(kind, size) for kind in kinds]
+    def __init__(self, operand: Operand, out: HostArray | None, is_shared: bool) -> None:
+        self.operand, self.array = operand, out
+        size = operand.nbytes
+        is_large = size > SMALL_COPY_BYTES
+        self._lends = is_large and out is None
+        self.is_slow_to_deliver = is_large and not (is_shared and self._lends)
+        self.needs = [(Kind.HOST, size)] * (is_shared or self._lends)
+        if not is_shared:
+            self.needs += [(Kind.PINNED, size), operand.need]
 
-    def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
-        self._staging, self.buffer = blocks[0], blocks[-1].buffer
-        self._result = blocks[(len(blocks) - 1) // 2]
+    def stage(self, run: "Run", allocations: Sequence[Allocation]) -> Any:
+        self._result, self._staging = allocations[0], allocations[max(len(allocations) - 2, 0)]
+        return allocations[-1].buffer
 
-    def download(self, engine: Engine, stream: Stream) -> None:
-        if self._staging.kind is not Kind.HOST:
-            index = self._copy_queue(engine.download_queue)
-            queue = stream.begin("download", self.tensor.name, index)
-            target, waits = self._staging.host[: self.tensor.nbytes], stream.waits(queue)
-            event = cl.enqueue_copy(queue, target, self.buffer, wait_for=waits, is_blocking=False)
-            stream.advance(index, event)
+    def after(self, run: "Run") -> None:
+        if self._staging.kind is Kind.PINNED and not self.is_slow_to_deliver:
+            self._download(run, self._staging.host[: self.operand.nbytes], is_blocking=False)
 
-    def deliver(self, engine: Engine) -> AnyArray:
-        result: HostArray | None = self.array
-        if self._result.kind is Kind.LOCKED and self.tensor.nbytes > locked_room():
-            result = np.empty(self.tensor.shape, self.tensor.dtype)
-        elif self._lends:
-            self.lent = self._result
-            result = lend_to_host(engine.pool, self._result, self.tensor)
+    def deliver(self, run: "Run") -> Any:
+        staging = self._staging
+        if staging.kind is Kind.PINNED and self.is_slow_to_deliver:
+            self._download(run, staging.host[: self.operand.nbytes], is_blocking=True)
+        result = lend_to_host(self.operand, self._result) if self._lends else self.array
         if result is None:
-            return self._view(self._staging).copy()
-        if self.lent is not self._staging:
-            engine.copier.copy(result, self._view(self._staging))
+            return self._view(staging).copy()
+        if not self._lends or staging is not self._result:
+            run.engine.copier.copy(result, self._view(staging))
         return result
 
 
-class DeviceOperand(Port):
-    """A C-contiguous device array at the start of its buffer, used in place."""
+class PinnedOutput(Transfer):
+    """Downloaded once the kernels have ended, so that a call cancelled earlier leaves it alone."""
 
-    def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
-        self.buffer = self.array.base_data
+    is_slow_to_deliver = True
+
+    def __init__(self, operand: Operand, out: HostArray) -> None:
+        self.operand, self.array, self.needs = operand, out, [operand.need]
+
+    def deliver(self, run: "Run") -> Any:
+        self._download(run, _as_bytes(self.array), is_blocking=True)
+        return self.array
 
 
-class StridedOperand(Port):
-    """A device array that `mover` copies, from its tensor "source" to its tensor "target"."""
+class DeviceView(Transfer):
+    """A device array that starts inside its buffer, or is strided and has a `mover`.
 
-    def __init__(self, tensor: Tensor, array: Array, mover: Executable, is_output: bool) -> None:
-        super().__init__(tensor, array)
-        self.needs = [(Kind.DEVICE, tensor.nbytes)]
+    That copies from its tensor "source" to its tensor "target".
+    """
+
+    def __init__(self, operand: Operand, array: Array, mover: "Binding | None") -> None:
+        self.operand, self.array, self.needs = operand, array, [operand.need]
         self._mover = mover
-        self._is_output = is_output
 
-    def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
-        self.buffer = blocks[0].buffer
+    def before(self, run: "Run") -> None:
+        if not self.operand.is_output:
+            self._move(run, run.buffers[self.operand.name], memory_of(self.array), "src_offset")
 
-    def before(self, engine: Engine, stream: Stream) -> None:
-        if not self._is_output:
-            ends = {"source": self.array.base_data, "target": self.buffer}
-            self._mover.enqueue_in_order(stream, ends, "upload")
+    def after(self, run: "Run") -> None:
+        if self.operand.is_output:
+            self._move(run, memory_of(self.array), run.buffers[self.operand.name], "dst_offset")
 
-    def after(self, engine: Engine, stream: Stream) -> None:
-        if self._is_output:
-            ends = {"source": self.buffer, "target": self.array.base_data}
-            self._mover.enqueue_in_order(stream, ends, "download")
-
-
-class DeviceResult(Port):
-    """A new device array, with `queue` as its own."""
-
-    def __init__(self, tensor: Tensor, queue: cl.CommandQueue) -> None:
-        super().__init__(tensor)
-        self.needs = [(Kind.DEVICE, tensor.nbytes)]
-        self._queue = queue
-
-    def prepare(self, engine: Engine, blocks: Sequence[Block]) -> None:
-        self._block, self.buffer = blocks[0], blocks[0].buffer
-
-    def deliver(self, engine: Engine) -> AnyArray:
-        self.lent = self._block
-        return lend_to_device(engine, self._block, self.tensor, self._queue)
+    def _move(self, run: "Run", target: Any, source: Any, offset_name: str) -> None:
+        if (mover := self._mover) is None:
+            run.copy(target, source, self.operand.nbytes, **{offset_name: int(self.array.offset)})
+        else:
+            mover.bind({"source": source, "target": target})
+            mover.launch(mover.launches, run.queue.handle, run.queue.pointer, run.commands)
 
 
-def _staging_kinds(engine: Engine) -> tuple[Kind, ...]:
-    return (Kind.HOST,) if engine.driver.shares_host_memory else (Kind.PINNED, Kind.DEVICE)
+def _as_bytes(array: HostArray) -> HostArray:
+    return array.reshape(-1).view(np.uint8)

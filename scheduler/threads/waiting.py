@@ -4,21 +4,24 @@ A coroutine that awaits only the functions of this module can be driven by `run_
 """
 
 import asyncio
-import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+import types
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 
-from graphconv.scheduler.interrupts import in_asyncio, uninterrupted
+from graphconv.scheduler.threads.promise import Promise
 
 T = TypeVar("T")
 
 _blocking: ContextVar[bool] = ContextVar("graphconv_blocking", default=False)
+
+is_blocking = _blocking.get
+"""Whether the current call is driven by `run_blocking`."""
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -36,68 +39,65 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a blocking call tried to wait through an event loop")
 
 
-def is_blocking() -> bool:
-    """Whether the current call is driven by `run_blocking`."""
-    return _blocking.get()
-
-
-async def checkpoint() -> None:
+@types.coroutine
+def checkpoint() -> Generator[Any, Any, None]:
     """Let other tasks run, and raise if this one is cancelled."""
     if _blocking.get():
         return
-    if in_asyncio():
-        await asyncio.sleep(0)
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        task = None
+    if task is not None:
+        yield
     else:
-        await anyio.lowlevel.checkpoint()
+        yield from anyio.lowlevel.checkpoint().__await__()
 
 
-async def wait(future: Future[T], *, in_turn: bool = False) -> T:
-    """The future's result. Cancelling the task leaves the future alone.
-
-    `in_turn` resumes after the tasks that are already due, even if the future is done.
-    """
-    if in_turn or not uninterrupted(future.done):
-        await _until_done(future)
-    return uninterrupted(future.result)
+async def wait(promise: Promise[T]) -> T:
+    """The promise's result. Cancelling the task leaves the work alone."""
+    if not promise.is_done:
+        await until_done(promise)
+    return promise.result()
 
 
-async def wait_uninterrupted(future: Future[Any]) -> None:
-    """Return only once `future` is done. For a caller that is already raising."""
-    while not uninterrupted(future.done):
+async def wait_uninterrupted(promise: Promise[Any]) -> None:
+    """Return only once `promise` is done. For a caller that is already raising."""
+    while not promise.is_done:
         try:
             if _blocking.get():
-                block_until_done(future)
+                promise.wait()
             else:
                 with anyio.CancelScope(shield=True):
-                    await _until_done(future)
+                    await until_done(promise)
         except (asyncio.CancelledError, KeyboardInterrupt):
             pass  # `asyncio.timeout` and `Task.cancel` pass through a shield
         except BaseException:  # a signal handler's, or the coroutine is being closed
-            block_until_done(future)
+            promise.wait()
             raise
 
 
-def block_until_done(future: Future[Any]) -> None:
-    """Ctrl-C may end this at any moment, which the future's own waits do not survive."""
-    latch = threading.Lock()
-    latch.acquire()
-    uninterrupted(lambda: future.add_done_callback(lambda _: latch.release()))
-    latch.acquire()
-
-
-async def _until_done(future: Future[Any]) -> None:
+async def until_done(promise: Promise[Any]) -> None:
+    """Resumes after the tasks that are already due, even if `promise` is done."""
     if _blocking.get():
-        block_until_done(future)
-    elif in_asyncio():
+        promise.wait()
+    elif _in_asyncio():
         loop = asyncio.get_running_loop()
         woken = loop.create_future()
-        _wake_when_done(future, loop.call_soon_threadsafe, lambda: _resolve(woken))
+        promise.when_done(partial(_wake, loop.call_soon_threadsafe, partial(_resolve, woken)))
         await woken
     else:
         event = anyio.Event()
         token: Any = anyio.lowlevel.current_token().native_token
-        _wake_when_done(future, token.run_sync_soon, event.set)
+        promise.when_done(partial(_wake, token.run_sync_soon, event.set))
         await event.wait()
+
+
+def _in_asyncio() -> bool:
+    try:
+        return asyncio.current_task() is not None
+    except RuntimeError:
+        return False
 
 
 def _resolve(woken: "asyncio.Future[None]") -> None:
@@ -105,11 +105,6 @@ def _resolve(woken: "asyncio.Future[None]") -> None:
         woken.set_result(None)
 
 
-def _wake_when_done(
-    future: Future[Any], schedule: Callable[[Callable[[], None]], object], wake: Callable[[], None]
-) -> None:
-    def notify(_: Future[Any]) -> None:
-        with suppress(RuntimeError):  # the loop has ended, so nobody listens
-            schedule(wake)
-
-    uninterrupted(lambda: future.add_done_callback(notify))
+def _wake(schedule: Callable[[Callable[[], None]], object], wake: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # the loop has ended, so nobody listens
+        schedule(wake)

@@ -9,56 +9,91 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.device.process import is_forked
-from graphconv.scheduler.interrupts import uninterrupted
+from graphconv.scheduler.device.forks import is_forked
+from graphconv.scheduler.device.native import is_held_here
+from graphconv.scheduler.threads.promise import Promise, this_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 IDLE_S = 10.0
+_MOST_THREADS = 256
 
 _all: "weakref.WeakSet[Workers]" = weakref.WeakSet()
-_all_lock = threading.Lock()
-_joining = False
-_joining_since = 0.0
+_lock = threading.RLock()
+_joining_since: float | None = None
 _joined = False
 
 
 def is_exiting(for_s: float = 0.0) -> bool:
     """Whether the process has been waiting only for these threads, for at least `for_s`."""
-    return _joining and time.monotonic() - _joining_since >= for_s
+    since = _joining_since
+    return since is not None and time.monotonic() - since >= for_s
+
+
+def is_posting() -> bool:
+    """Whether a signal handler has interrupted this thread while it holds every pool up."""
+    return is_held_here(_lock)
 
 
 class Workers:
-    """Up to `limit` threads, which take jobs in order."""
+    """Up to `limit` threads, which take jobs in order.
 
-    def __init__(self, name: str, limit: int = 1) -> None:
+    If `elastic`, one that waits for a promise does not count, so that it holds up no other job.
+    """
+
+    def __init__(self, name: str, limit: int = 1, *, elastic: bool = False) -> None:
         self._name = f"graphconv-{name}"
         self._limit = limit
+        self._elastic = elastic
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
+        self._alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopping = False
         self._refusal: Callable[[], Exception] | None = None
         self.pending = 0
-        with _all_lock:
+        """The jobs that have not ended."""
+        with _lock:
             _all.add(self)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a job waits for a thread."""
+        return self.pending > self._limit
 
     def post(self, job: Callable[[], None]) -> None:
         """Run `job`, which must not raise. It runs here if no thread can be had."""
-        if not uninterrupted(lambda: self._hand_over(job)):
+        if not self.offer(job):
             job()
 
-    def submit(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future: Future[T] = Future()
-        self.post(partial(self._fulfil, future, partial(function, *args, **kwargs)))
-        return future
+    def offer(self, job: Callable[[], None]) -> bool:
+        """As `post`, but False if no thread can be had."""
+        with _lock:
+            self._hire(self.pending + 1)
+            if not self._threads:
+                return False
+            self.pending += 1
+            self._jobs.put(job)
+            return True
+
+    def submit(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Promise[T]:
+        promise: Promise[T] = Promise()
+        self.post(partial(self._fulfil, promise, partial(function, *args, **kwargs)))
+        return promise
+
+    def pause(self, seconds: float) -> bool:
+        """Sleep inside a job. False if the job should end instead."""
+        try:
+            self._alarm.get(timeout=seconds)
+        except queue.Empty:
+            return not self._stopping
+        return False
 
     def refuse(self, error: Callable[[], Exception]) -> None:
         """From now on, submitted functions that have not started fail with `error()`."""
@@ -66,30 +101,30 @@ class Workers:
 
     def stop(self) -> list[threading.Thread]:
         """From now on, let threads end as soon as they have no job. Returns those to join."""
-        with self._lock:
+        with _lock:
             self._stopping = True
+            for _ in range(self.pending):
+                self._alarm.put(None)
             for _ in self._threads:
                 self._jobs.put(None)
             return list(self._threads)
 
-    def _hand_over(self, job: Callable[[], None]) -> bool:
-        with self._lock:
-            if len(self._threads) < min(self.pending + 1, self._limit) and not _joined:
-                self._start_thread()
-            if self._threads:
-                self.pending += 1
-                self._jobs.put(job)
-            return bool(self._threads)
-
-    def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # the system has no thread to spare
-            return
-        self._threads.append(thread)
+    def _hire(self, jobs: int) -> None:
+        if len(self._threads) < min(jobs, self._limit, _MOST_THREADS) and not _joined:
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # the system has no thread to spare
+                return
+            self._threads.append(thread)
 
     def _serve(self) -> None:
+        me = threading.current_thread()
+        with _lock:
+            if me not in self._threads:  # a signal handler raised while it was being started
+                return
+        if self._elastic:
+            this_thread.while_waiting = self._standing_aside
         while True:
             try:
                 job = self._jobs.get(timeout=IDLE_S)
@@ -99,38 +134,48 @@ class Workers:
             if job is not None:
                 job()
                 del job
-            with self._lock:
+            with _lock:
                 self.pending -= worked
-                if (self._stopping or not worked) and self.pending < len(self._threads):
-                    self._threads.remove(threading.current_thread())
+                is_idle = (self._stopping or not worked) and self.pending < len(self._threads)
+                if is_idle or len(self._threads) > self._limit:
+                    self._threads.remove(me)
                     return
 
-    def _fulfil(self, future: Future[T], function: Callable[[], T]) -> None:
+    @contextmanager
+    def _standing_aside(self) -> Iterator[None]:
+        with _lock:
+            self._limit += 1
+            self._hire(self.pending)
         try:
-            if _joining:
+            yield
+        finally:
+            with _lock:
+                self._limit -= 1
+
+    def _fulfil(self, promise: Promise[T], function: Callable[[], T]) -> None:
+        try:
+            if is_exiting():
                 raise DeviceError("the process is exiting")
             if self._refusal is not None:
                 raise self._refusal()
-            result = function()
+            promise.value = function()
         except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+            promise.error = error
+        promise.settle()
 
 
 @atexit.register
 def _join_all() -> None:
     """A daemon thread that is inside the driver at exit aborts the process."""
-    global _joining, _joining_since, _joined
+    global _joining_since, _joined
     if is_forked():
         return
-    _joining_since, _joining = time.monotonic(), True
+    _joining_since = time.monotonic()
     while True:
-        with _all_lock:
-            pools = list(_all)
-        threads = [thread for workers in pools for thread in workers.stop()]
+        with _lock:
+            threads = [thread for workers in list(_all) for thread in workers.stop()]
         if not threads:
             break
         for thread in threads:
             thread.join()
-    _joining, _joined = False, True
+    _joining_since, _joined = None, True

@@ -13,7 +13,7 @@ import graphconv
 from graphconv import ProblemError
 from graphconv.problem.reference import reference
 from graphconv.scheduler.run import host_copy
-from tests.support.runtimes import Gate, case, integers, until
+from tests.support.runtimes import Gate, case, integers, run_script, until
 
 
 def shifted(array, offset):
@@ -128,7 +128,8 @@ async def test_a_device_input_gives_a_device_result_on_its_queue():
     c = case()
     queue = cl.CommandQueue(cl.Context([graphconv.Runtime().device]))
     y = await graphconv.forward(c.x, to_device(queue, c.w), padding=1)
-    assert (type(y), y.queue) == (Array, queue)
+    assert isinstance(y, Array)
+    assert y.queue == queue
     assert_array_equal(y.get(), c.y, strict=True)
     on_host = await graphconv.forward(to_device(queue, c.x), c.w, padding=1, out=c.y * 0)
     assert_array_equal(on_host, c.y)
@@ -209,3 +210,36 @@ async def test_any_numbers_go_to_the_device_and_back(runtime, array):
     assert there.context == runtime.context
     copy = await graphconv.to_host(there, runtime=runtime)
     assert_array_equal(copy, array, strict=True)
+
+
+@pytest.mark.parametrize("backend", [None, "portable"])
+def test_arrays_that_are_aligned_only_to_an_element_work_on_every_back_end(backend):
+    finished = run_script(f"""
+        from pyopencl.array import Array
+        from tests.api.test_arrays import shifted
+        x, w = integers((2, 9, 9, 16)), integers((16, 3, 3, 1), 1)
+        options = dict(padding=1, groups=16, layout="NHWC")
+        expected = reference(graphconv.Problem("forward", x.shape, w.shape, **options), x, w)
+        with graphconv.Runtime(backend={backend!r}) as runtime:
+            x, w = shifted(x, 4), shifted(w, 4)
+            wrapped = cl.Buffer(runtime.context, cl.mem_flags.USE_HOST_PTR, hostbuf=x)
+            for x in (x, Array(runtime.context, x.shape, x.dtype, data=wrapped)):
+                y = graphconv.sync.to_host(graphconv.sync.forward(x, w, **options))
+                print((y == expected).all())
+    """)
+    assert (finished.returncode, finished.stdout) == (0, "True\nTrue\n"), finished.stderr
+
+
+async def test_a_warm_call_makes_every_check_of_a_cold_one(runtime):
+    c = case()
+    x, w = await runtime.to_device(c.x), await runtime.to_device(c.w)
+    for good in ((c.x, c.w), (x, w), (c.x.astype(">f4"), w)):
+        await graphconv.forward(*good, padding=1, runtime=runtime)
+    for operand, padding, message in [
+        (x, True, "padding"),
+        (x, 1.0, "padding"),
+        (Array(x.queue, x.shape, ">f4", data=x.data), 1, "byte order"),
+        (Array(x.queue, x.shape, x.dtype, data=w.data), 1, "x reaches from"),
+    ]:
+        with pytest.raises(ProblemError, match=message):
+            await graphconv.forward(operand, w, padding=padding, runtime=runtime)

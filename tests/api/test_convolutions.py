@@ -5,7 +5,6 @@ import inspect
 import pickle
 import typing
 
-import anyio
 import ml_dtypes
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv import Problem
 from graphconv.problem.reference import reference
-from tests.support.runtimes import case, integers
+from tests.support.runtimes import case, integers, run_loop
 
 
 def gradients(c, dy, **options):
@@ -35,7 +34,7 @@ def test_each_direction_is_exact_with_no_set_up(loop_name):
             await graphconv.backward_bias(dy),
         )
 
-    results = anyio.run(main, backend=loop_name)
+    results = run_loop(loop_name, main)
     for result, expected in zip(results, (c.y, *gradients(c, dy, padding=1)), strict=True):
         assert (type(result), result.dtype) == (np.ndarray, np.float32)
         assert result.flags.c_contiguous

@@ -1,6 +1,8 @@
 """Arrays above the device's largest allocation, which is lowered here."""
 
+import asyncio
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -84,3 +86,23 @@ async def test_a_device_out_does_not_count_as_a_result():
         async with graphconv.Runtime(roomy.context, memory_limit=0):
             await graphconv.forward(x, w, padding=1, out=out, workspace_limit=0)
         assert_array_equal(out.get(), c.y)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+async def test_a_cancelled_call_in_slices_leaves_out_untouched(small, mapped, tmp_path):
+    c, options = case(batch=53), {"padding": 1, "runtime": small, "workspace_limit": LARGEST}
+    out = np.memmap(tmp_path / "out", "f4", "w+", shape=c.y.shape) if mapped else c.y * 0
+    run, slices = graphconv.Plan._run, []
+
+    def cancelling(*arguments):
+        slices.append(None)
+        if len(slices) == 3:
+            task.cancel()
+        return run(*arguments)
+
+    with mock.patch.object(graphconv.Plan, "_run", cancelling):
+        task = asyncio.create_task(graphconv.forward(c.x, c.w, out=out, **options))
+        await asyncio.wait([task])
+    assert task.cancelled()
+    assert not out.any()
+    assert_array_equal(await graphconv.forward(c.x, c.w, out=out, **options), c.y)

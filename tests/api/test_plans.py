@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv import Problem
 from graphconv.problem.reference import reference
-from tests.support.runtimes import case, integers, open_runtime
+from tests.support.runtimes import case, integers, open_runtime, run_loop
 
 
 async def test_a_plan_is_shared_and_runs_concurrently(runtime):
@@ -122,7 +122,7 @@ def test_a_profile_covers_its_task_and_its_children_only(loop_name):
                         children.start_soon(convolve, 2)
         return outer, inner, await graphconv.plan(c.problem)
 
-    outer, inner, plan = anyio.run(main, backend=loop_name)
+    outer, inner, plan = run_loop(loop_name, main)
     assert outer.plans == inner.plans == [plan]
     assert len(outer.nodes) == 2 * len(inner.nodes) == 2 * len(plan.graph)
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import graphconv
 from graphconv import ProblemError
-from graphconv.scheduler.run.run import Run
+from graphconv.scheduler.run.dispatcher import Dispatcher
 from tests.support.runtimes import case
 
 C = case()
@@ -19,7 +19,7 @@ X, W, Y = C.x, C.w, C.y
 def out():
     graphconv.sync.forward(X, W, padding=1, stride=1)  # a cached plan must not let anything past
     array = np.full_like(Y, 7)
-    with mock.patch.object(Run, "_submit") as submit:
+    with mock.patch.object(Dispatcher, "execute") as submit:
         submit.side_effect = AssertionError("a run was started")
         yield array
     assert (array == 7).all()
@@ -143,3 +143,10 @@ async def test_a_tensor_too_large_for_the_device_is_refused_without_being_copied
 def test_a_runtime_refuses_bad_options(options):
     with pytest.raises(ProblemError, match=next(iter(options))):
         graphconv.Runtime(**options)
+
+
+def test_a_misspelt_keyword_is_named_wherever_it_is_given():
+    with pytest.raises(ProblemError, match="did you mean 'layout'"):
+        graphconv.sync.backward_bias(Y, layuot="NCHW")
+    with pytest.raises(ProblemError, match="did you mean 'stride'"):
+        graphconv.Problem("forward", X.shape, W.shape, strides=2)

@@ -66,8 +66,8 @@ def test_a_device_that_cannot_build_is_skipped(device, monkeypatch, caplog):
 
 def test_import_opens_no_device_and_a_missing_driver_gets_the_line_to_install_one():
     finished = run_script("""
-        from graphconv.scheduler.device import process
-        print(process._driver_loaded, threading.active_count())
+        from graphconv.scheduler.device import forks
+        print(forks._driver_loaded, threading.active_count())
         cl.get_platforms = list
         print(graphconv.devices())
         graphconv.sync.forward(case().x, case().w)

@@ -19,7 +19,7 @@ def no_stored_binaries(tmp_path, monkeypatch):
     monkeypatch.setenv("GRAPHCONV_CACHE_DIR", str(tmp_path / "binaries"))
 
 
-@pytest.fixture(params=["asyncio", "trio"])
+@pytest.fixture(params=["asyncio", "uvloop", "trio"])
 def loop_name(request):
     return request.param
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.scheduler.run import run
+from graphconv.scheduler.run import dispatcher
 from graphconv.scheduler.run.host_copy import is_revocable
 from graphconv.scheduler.run.transfers import StagedInput
 from graphconv.scheduler.threads import waiting
@@ -18,7 +18,7 @@ from tests.support.runtimes import case, drained, holding_kernels, until
 
 
 def staging():
-    return mock.patch.object(StagedInput, "prepare", autospec=True, side_effect=StagedInput.prepare)
+    return mock.patch.object(StagedInput, "stage", autospec=True, side_effect=StagedInput.stage)
 
 
 def test_only_known_owners_are_trusted(runtime):
@@ -43,7 +43,7 @@ async def test_a_tensor_may_move_once_its_cancelled_call_has_raised(runtime):
         await until(gate.reached.is_set)
         task.cancel()
         await asyncio.wait([task])
-        assert "x" in [call.args[0].tensor.name for call in staged.call_args_list]
+        assert "x" in [call.args[0].operand.name for call in staged.call_args_list]
         x.share_memory_()
     await drained(runtime)
 
@@ -67,7 +67,7 @@ def test_a_blocking_call_borrows_a_tensor_and_outlasts_its_kernels(runtime):
 
     with (
         holding_kernels(runtime) as gate,
-        mock.patch.multiple(run, wait=interrupt, wait_uninterrupted=release_and_wait),
+        mock.patch.multiple(dispatcher, until_done=interrupt, wait_uninterrupted=release_and_wait),
     ):
         with pytest.raises(KeyboardInterrupt):
             graphconv.sync.forward(x, c.w, padding=1, runtime=runtime)

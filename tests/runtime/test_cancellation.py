@@ -11,7 +11,15 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.scheduler.device import programs
 from graphconv.scheduler.run.host_copy import HostCopier
-from tests.support.runtimes import case, drained, holding, holding_kernels, open_runtime, until
+from tests.support.runtimes import (
+    case,
+    drained,
+    holding,
+    holding_kernels,
+    open_runtime,
+    run_loop,
+    until,
+)
 
 
 async def cancel(task):
@@ -120,7 +128,8 @@ async def test_a_cancelled_call_leaves_the_line_and_lets_the_next_one_in():
             first, blocked, behind = start(small), start(large), start(small)
             await until(lambda: runtime.stats().runs_waiting == 2)
             await cancel(blocked)
-            assert (runtime.stats().runs_in_flight, runtime.stats().runs_waiting) == (2, 0)
+            await until(lambda: runtime.stats().runs_in_flight == 2)
+            assert runtime.stats().runs_waiting == 0
         assert_array_equal([await first, await behind], [small.y, small.y])
         await drained(runtime)
 
@@ -154,6 +163,7 @@ async def with_task(delay, call):
         ("asyncio", with_scope),
         ("asyncio", with_timeout),
         ("asyncio", with_task),
+        ("uvloop", with_timeout),
         ("trio", with_scope),
     ],
 )
@@ -194,7 +204,7 @@ def test_cancelling_at_random_moments_hurts_no_neighbour(sized, staged, loop, gi
                         group.start_soon(neighbour, rng.choice(cases))
             await drained(runtime)
 
-    anyio.run(main, backend=loop)
+    run_loop(loop, main)
     assert all((out == -999).all() for out in cancelled)
 
 

@@ -10,7 +10,7 @@ import graphconv
 from graphconv.scheduler.device import programs
 from graphconv.scheduler.run.allocations import Allocator
 from graphconv.scheduler.run.host_copy import HostCopier
-from tests.support.runtimes import case, holding, holding_kernels, open_runtime, until
+from tests.support.runtimes import case, holding, holding_kernels, open_runtime, run_loop, until
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def test_another_task_runs_while_a_stage_is_held(loop_name, stage, tmp_path, mon
                         order.append("tick")
                     hold.release()
 
-    anyio.run(main, backend=loop_name)
+    run_loop(loop_name, main)
     assert order == ["tick"] * 5 + ["convolved"]
 
 
@@ -70,7 +70,7 @@ def test_a_loop_of_tiny_calls_lets_other_tasks_run(runtime, loop_name):
                 await graphconv.forward(c.x, c.w, padding=1, runtime=runtime)
             group.cancel_scope.cancel()
 
-    anyio.run(main, backend=loop_name)
+    run_loop(loop_name, main)
     assert len(ticks) >= 45
 
 
@@ -88,4 +88,4 @@ def test_many_runs_are_in_flight_at_once(runtime, loop_name):
                 await until(lambda: runtime.stats().runs_in_flight == len(cases))
                 gate.release()
 
-    anyio.run(main, backend=loop_name)
+    run_loop(loop_name, main)

@@ -10,9 +10,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.api.timing import time_plan
 from graphconv.scheduler.plan.tasks import Program, Role, TaskGraph
-from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.binding import Binding
 from tests.support.runtimes import (
     FLOAT32,
     case,
@@ -26,7 +25,7 @@ from tests.support.runtimes import (
 
 
 def launches():
-    return mock.patch.object(Executable, "launch", autospec=True, side_effect=Executable.launch)
+    return mock.patch.object(Binding, "launch", autospec=True, side_effect=Binding.launch)
 
 
 def operands(size, y_size=None):
@@ -73,36 +72,25 @@ async def test_queues_that_write_parts_of_one_buffer_lose_nothing(runtime):
         assert_array_equal(await plan(values), np.outer(np.arange(1, parts + 1), values).ravel())
 
 
-async def test_every_temporary_is_a_sub_buffer_of_one_allocation_where_those_are_views(
-    runtime, monkeypatch
-):
+async def test_every_temporary_lies_in_one_allocation_where_the_plan_says(runtime, monkeypatch):
     monkeypatch.delenv("GRAPHCONV_CHECK", raising=False)
-    c = case()
-    plan = await graphconv.plan(c.problem, solver="implicit_gemm_nhwc", runtime=runtime)
-    with launches() as launch:
-        assert_array_equal(await plan(c.x, c.w), c.y)
-    buffers = launch.call_args.args[3]
-    assert len(plan.buffers) >= 3
-    if runtime._state.engine.driver.copies_sub_buffers:
-        whole = {buffers[name].int_ptr: buffers[name] for name in plan.buffers}.values()
-        assert [buffer.associated_memobject for buffer in whole] == [None] * len(whole)
-        return
-    assert len({buffers[name].associated_memobject.int_ptr for name in plan.buffers}) == 1
-    for name, place in plan.buffers.items():
-        assert (buffers[name].offset, buffers[name].size) == (place.offset, place.size)
-
-
-async def test_a_limit_too_tight_for_whole_buffers_gets_one_allocation(runtime):
-    tasks, x, y = operands(1024)
-    halves = [tasks.temporary(name, (1024,), FLOAT32) for name in ("a", "b", "sum")]
-    wide = tasks.temporary("wide", (2048,), FLOAT32)
-    step(tasks, "a", x, None, halves[0])
-    step(tasks, "b", x, None, halves[1])
-    step(tasks, "sum", *halves)
-    step(tasks, "wide", halves[2], None, wide)
-    step(tasks, "last", x, wide, y)
-    engine = runtime._state.engine
-    assert sum(size for _, size in engine.compile(tasks, 12288).needs) <= 12288
+    graph = graphconv.Graph()
+    x = graph.input("x", (1024,), "uint64")
+    source = """kernel void where(global const ulong *before, global ulong *after, int count) {
+        for (int i = 0; i < count; ++i) after[i] = before[i];
+        after[count] = (ulong)after;
+    }"""
+    for count, size in enumerate((4096, 1024, 2048, 512, 1024)):
+        options = {"global_size": (1,), "scalars": [np.int32(count)], "name": f"t{count}"}
+        (x,) = graph.kernel(source, "where", inputs=[x], outputs=[((size,), "uint64")], **options)
+    graph.output("y", x)
+    plan = await graphconv.plan(graph, runtime=runtime)
+    addresses = (await plan(np.zeros(1024, np.uint64)))["y"][:4].tolist()
+    places = [plan.buffers[f"t{count}"] for count in range(4)]
+    assert (
+        len({address - place.offset for address, place in zip(addresses, places, strict=True)}) == 1
+    )
+    assert plan.workspace_bytes < sum(place.size for place in places)
 
 
 @pytest.mark.parametrize(("shift", "side"), [(1, "past the end"), (-1, "before the start")])
@@ -139,16 +127,15 @@ async def test_debug_returns_every_tensor_and_the_first_node_to_overflow(runtime
         assert (await plan.debug(x)).first_nonfinite == culprit
 
 
-@pytest.mark.parametrize("event_clock", [True, False])
-async def test_timing_repeats_the_whole_graph_on_one_queue(runtime, event_clock):
+async def test_timing_repeats_the_whole_graph_on_one_queue(runtime):
     plan, x = plan_of(runtime, diamond()), integers(64)
-    out = await runtime.to_device(np.zeros_like(x))
     with launches() as launch:
-        assert await time_plan(plan, x, repeats=7, out=out, event_clock=event_clock) > 0
-    names = "".join(call.args[1].step.node.name + " " for call in launch.call_args_list)
-    assert names.rpartition("delay ")[2] == "double triple sum " * 7
-    assert len({call.args[2] for call in launch.call_args_list[-7 * 3 :]}) == 1
-    assert_array_equal(out.get(), diamond_result(x))
+        assert await plan.time(x, repeats=7) > 0
+    timed = launch.call_args.args[1]
+    assert [launch.label[1] for launch in timed] == ["double", "triple", "sum"] * 7
+    assert graphconv.sync.plan(case().problem, runtime=runtime).time(case().x, w=case().w) > 0
+    with pytest.raises(graphconv.ProblemError, match="repeats is 0"):
+        await plan.time(x, repeats=0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="pyopencl's loader cannot be reached there")
@@ -160,9 +147,6 @@ async def test_only_launches_that_are_waited_for_get_events_where_events_cost(mo
         plan = plan_of(runtime, diamond())
         assert_array_equal(await plan(x), diamond_result(x))
         assert enqueue.call_count == 1
-        await time_plan(plan, x, repeats=5, event_clock=False)
-        kernels = [call.args[1].function_name for call in enqueue.call_args_list[1:]]
-        assert kernels == ["delay", "step_by"] * (len(kernels) // 2) != []
         with graphconv.profile() as profile:
             await plan(x)
         assert len(profile.nodes) == 3
@@ -205,4 +189,19 @@ async def test_constants_count_towards_the_limit_and_come_back_after_eviction():
         for plan in (first, second, first):
             assert_array_equal(await plan(x), diamond_result(x))
             assert runtime.stats().pooled_bytes <= one_run
-        assert not second._executable.constants.allocated
+        assert second._executable.constants["offsets"].buffer is None
+
+
+async def test_a_constant_that_only_the_device_holds_is_shared_and_survives_eviction():
+    size, x = 4096, integers(4096)
+    async with open_runtime(staged=True, memory_limit=5 * x.nbytes, queues=1) as runtime:
+        data = runtime._state.engine.keep_constant(
+            await runtime.to_device(np.arange(size, dtype="f4"))
+        )
+        plans = [plan_of(runtime, diamond(size, data)) for _ in range(6)]
+        for plan in plans:
+            assert_array_equal(await plan(x), diamond_result(x))
+        assert data.spare is None
+        await plan_of(runtime, diamond(size))(x)
+        assert data.buffer is None
+        assert_array_equal(await plans[0](x), diamond_result(x))

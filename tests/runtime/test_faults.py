@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import re
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -14,11 +16,9 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.api.planning import build_plan
 from graphconv.api.plans import Recipe
-from graphconv.scheduler import stream
 from graphconv.scheduler.device import programs
 from graphconv.scheduler.device.compiler import BuildError
 from graphconv.scheduler.run.allocations import Allocator
-from graphconv.scheduler.run.executable import Executable
 from tests.support.runtimes import (
     FLOAT32,
     PATIENCE_S,
@@ -27,19 +27,16 @@ from tests.support.runtimes import (
     diamond,
     diamond_result,
     drained,
-    holding_kernels,
+    driver_error,
+    faulting_kernels,
     integers,
     open_runtime,
     plan_of,
+    run_script,
     until,
 )
 
 SIZE = 20_000
-
-
-def driver_error():
-    record = cl._cl._ErrorRecord(routine="injected", code=cl.status_code.OUT_OF_RESOURCES, msg="")
-    return cl.RuntimeError(record)
 
 
 @contextmanager
@@ -93,8 +90,8 @@ async def test_a_program_that_cannot_be_retargeted_is_planned_again_without_wgmm
         (Allocator, "allocate", driver_error, r"allocating [\d,]+ bytes for nodes 'double'"),
         (Allocator, "allocate", MemoryError, r"allocating [\d,]+ bytes for nodes 'double'"),
         (cl, "Buffer", driver_error, r"allocating [\d,]+ bytes for nodes 'double'"),
-        (Executable, "launch", driver_error, "node '(double|triple|sum)' failed"),
-        (cl, "enqueue_copy", driver_error, "(upload 'x'|download 'y') failed"),
+        (cl, "enqueue_nd_range_kernel", driver_error, "node '(double|triple|sum)' failed"),
+        (cl, "enqueue_copy", driver_error, "(a copy for|reading the results of) nodes 'double'"),
     ],
 )
 async def test_each_failed_allocation_or_enqueue_hurts_only_its_own_call(
@@ -104,7 +101,7 @@ async def test_each_failed_allocation_or_enqueue_hurts_only_its_own_call(
     async with open_runtime(staged=True, queues=4) as runtime:
         plan = plan_of(runtime, diamond(SIZE))
         for call in itertools.count():
-            runtime._state.engine.pool.clear()
+            runtime._state.engine.pool.trim(before=float("inf"))
             outs = np.full((3, SIZE), 999, FLOAT32)
             with failing(owner, name, call, error) as fired:
                 calls = [plan(x, out=out) for x, out in zip(inputs, outs, strict=True)]
@@ -120,24 +117,22 @@ async def test_each_failed_allocation_or_enqueue_hurts_only_its_own_call(
             await drained(runtime)
             if not fired:
                 break
-    assert call >= 6
+    assert call >= 3
 
 
 @pytest.mark.parametrize("staged", [False, True])
-async def test_a_failed_wait_names_the_node_and_asks_for_a_new_runtime(staged):
+async def test_a_failed_kernel_names_the_node_and_asks_for_a_new_runtime(staged):
     x, out = integers(SIZE), np.full(SIZE, 999, FLOAT32)
-    async with open_runtime(staged) as runtime:
+    async with open_runtime(staged, queues=1) as runtime:
         plan = plan_of(runtime, diamond(SIZE))
-        with failing(stream, "wait_for_event") as fired, holding_kernels(runtime):
-            calls = asyncio.gather(plan(x, out=out), plan(x), return_exceptions=True)
-            await until(lambda: fired)
-        first, second = await calls
+        with faulting_kernels():
+            first, second = await asyncio.gather(plan(x, out=out), plan(x), return_exceptions=True)
         assert isinstance(first, graphconv.DeviceError)
-        assert "node 'sum'" in str(first)
+        assert re.search("node '(double|sum)'", str(first))
         assert isinstance(second, graphconv.DeviceError)
         assert (out == 999).all()
         await drained(runtime)
-        with pytest.raises(graphconv.DeviceError, match=r"must be reopened.*node 'sum'"):
+        with pytest.raises(graphconv.DeviceError, match=r"must be reopened.*node '(double|sum)'"):
             await plan(x)
     async with open_runtime(staged) as runtime:
         assert_array_equal(await plan_of(runtime, diamond(SIZE))(x), diamond_result(x))
@@ -145,12 +140,8 @@ async def test_a_failed_wait_names_the_node_and_asks_for_a_new_runtime(staged):
 
 async def test_the_default_runtime_reopens_itself_after_a_fault():
     c = case()
-    broken = graphconv.api.current.current_runtime()
-    with failing(stream, "wait_for_event") as fired, holding_kernels(broken):
-        task = asyncio.create_task(graphconv.forward(c.x, c.w, padding=1))
-        await until(lambda: fired)
-    with pytest.raises(graphconv.DeviceError):
-        await task
+    with faulting_kernels(), pytest.raises(graphconv.DeviceError):
+        await graphconv.forward(c.x, c.w, padding=1)
     assert_array_equal(await graphconv.forward(c.x, c.w, padding=1), c.y)
 
 
@@ -171,11 +162,41 @@ async def test_a_fault_ends_the_calls_that_wait_for_their_operands():
         with Gate(runtime.context) as gate:
             x.add_event(gate.event)
             waiting = asyncio.create_task(graphconv.forward(x, c.w, padding=1))
-            await until(lambda: x.events[-1] != gate.event)
-            with failing(stream, "wait_for_event") as fired, holding_kernels(runtime):
-                failed = asyncio.create_task(graphconv.forward(c.x, c.w, padding=1))
-                await until(lambda: fired)
-            for call in (failed, waiting):
-                with pytest.raises(graphconv.DeviceError, match=r"node.*must be reopened"):
-                    await asyncio.wait_for(call, PATIENCE_S)
+            await until(lambda: runtime.stats().runs_in_flight)
+            with faulting_kernels(), pytest.raises(graphconv.DeviceError, match="node"):
+                await graphconv.forward(c.x, c.w, padding=1)
+            with pytest.raises(graphconv.DeviceError, match=r"must be reopened.*node"):
+                await asyncio.wait_for(waiting, PATIENCE_S)
         x.finish()
+
+
+async def test_a_call_whose_operand_fails_while_it_waits_hurts_no_other(runtime):
+    c = case()
+    x, event = await runtime.to_device(c.x), cl.UserEvent(runtime.context)
+    x.add_event(event)
+    waiting = asyncio.create_task(graphconv.forward(x, c.w, padding=1, runtime=runtime))
+    await until(lambda: runtime.stats().runs_in_flight)
+    event.set_status(-1)
+    with pytest.raises(graphconv.DeviceError, match="operand waits for failed"):
+        await waiting
+    assert_array_equal(await graphconv.forward(c.x, c.w, padding=1, runtime=runtime), c.y)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_device_result_that_the_system_refuses_is_an_error():
+    finished = run_script("""
+        import resource
+        runtime = open_runtime()
+        if not runtime._state.engine.driver.shares_host_memory:
+            sys.exit(print("refused True"))
+        x, w = np.ones((1, 4, 1024, 1024), "f4"), np.ones((256, 4, 1, 1), "f4")
+        plan = graphconv.sync.plan(graphconv.Problem("forward", x.shape, w.shape), runtime=runtime)
+        x = graphconv.sync.to_device(x, runtime=runtime)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (512 << 20), -1))
+        try:
+            plan(x, w)
+        except graphconv.DeviceError as error:
+            print("refused", "allocating" in str(error))
+    """)
+    assert (finished.returncode, finished.stdout) == (0, "refused True\n"), finished.stderr

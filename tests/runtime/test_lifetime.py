@@ -81,12 +81,12 @@ def test_exit_does_not_wait_for_a_callers_queue_that_never_moves():
         inputs = [graphconv.sync.to_device(c.x, runtime=runtime) for _ in gates]
         async def main():
             for x, gate in zip(inputs, gates):
-                x.add_event(gate.event)
+                cl.enqueue_marker(x.queue, [gate.event])
                 call = graphconv.forward(x, c.w, padding=1, out=c.y, runtime=runtime)
                 task = asyncio.create_task(call)
-                await until(lambda: x.events[-1] != gate.event)
+                await until(lambda: runtime.stats().runs_in_flight > gates.index(gate))
         asyncio.run(main())
-        gates[1].release()  # its run is still behind the first, on the same queues
+        gates[1].release()  # its run is still behind the first, on the same queue
         print(runtime.stats().runs_in_flight)
     """)
     assert (finished.returncode, finished.stdout, finished.stderr) == (0, "2\n", "")
@@ -142,7 +142,7 @@ def test_ctrl_c_at_any_moment_of_a_short_call_leaks_nothing():
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         for round in range(2000):
             if round == 300:
-                graphconv.scheduler.run.run.POLL_S = 0  # from here on, calls wait for a thread
+                runtime._state.engine.monitor.poll_s = 1e-9  # from here on, calls wait for a thread
             try:
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 1e-3))
                 for _ in range(1000):
@@ -195,7 +195,7 @@ def test_a_forked_child_releases_nothing_of_its_parent_s():
         c, runtime = case(), graphconv.Runtime()
         plan = graphconv.sync.plan(c.problem, runtime=runtime)
         y = plan(graphconv.sync.to_device(c.x, runtime=runtime), c.w)
-        owners = runtime._state.engine, plan._executable, y.base_data.graphconv_loan._block
+        owners = runtime._state.engine, plan._executable, y._allocation
         alive = [weakref.ref(owner) for owner in owners]
         is_child = not os.fork()
         if not is_child:
@@ -244,3 +244,26 @@ async def test_closing_drops_the_plans_and_builds_that_have_not_started():
     for outcome in await outcomes:
         assert isinstance(outcome, graphconv.DeviceError)
         assert "closed" in str(outcome)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_child_that_exits_with_results_and_pinned_arrays_harms_nobody():
+    finished = run_script("""
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        def main():
+            c, runtime = case(batch=2000), graphconv.Runtime()
+            out = runtime.empty_pinned(c.y.shape, c.y.dtype)
+            with runtime:
+                x, w = map(graphconv.sync.to_device, (c.x, c.w))
+                with graphconv.stream():
+                    there = graphconv.sync.forward(x, w, padding=1)
+                here, seen = graphconv.sync.forward(c.x, c.w, padding=1), there.data
+                if not os.fork():
+                    sys.exit(int((here != c.y).any()))
+                print(os.wait()[1])
+                graphconv.sync.forward(x, w, padding=1, out=out)
+                print(all((y == c.y).all() for y in (out, here, there.get())))
+        main()
+    """)
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "0\nTrue\n", "")

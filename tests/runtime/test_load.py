@@ -11,14 +11,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.api import convolutions, state
-from graphconv.scheduler.device.programs import compile_program
+from graphconv.api import shortcuts, state
+from graphconv.scheduler.run import admission, engine
 from graphconv.scheduler.run.allocations import Allocator, size_class
-from graphconv.scheduler.run.executable import NULL_POINTER
-from graphconv.scheduler.run.pool import Pool
+from graphconv.scheduler.run.run import Run
+from graphconv.scheduler.run.work import load_of
 from tests.support.runtimes import (
-    ARITHMETIC,
-    STEP,
+    PATIENCE_S,
     Gate,
     case,
     drained,
@@ -32,11 +31,11 @@ from tests.support.runtimes import (
 async def test_concurrent_calls_finish_in_order_inside_the_limit(sized, staged):
     count, limit = sized(400, 2000), 400_000
     cases = [case(seed, batch) for seed, batch in enumerate((1, 1, 2, 40))]
-    finished, held, release = [], [], Pool.release
+    finished, held, finish = [], [], Run.finish
 
-    def observing(pool, *args):
-        held.append(sum(pool.counts()[:2]))
-        release(pool, *args)
+    def observing(run, *args):
+        held.append(sum(run.engine.memory_counts()[:2]))
+        finish(run, *args)
 
     async def convolve(index):
         c = cases[index % len(cases)]
@@ -46,7 +45,7 @@ async def test_concurrent_calls_finish_in_order_inside_the_limit(sized, staged):
     async with open_runtime(staged, memory_limit=limit) as runtime:
         for c in cases:
             await graphconv.plan(c.problem)
-        with mock.patch.object(Pool, "release", observing):
+        with mock.patch.object(Run, "finish", observing):
             with holding_kernels(runtime):
                 calls = asyncio.gather(*map(convolve, range(count)))
                 await until(lambda: runtime.stats().runs_waiting > count // 2)
@@ -91,35 +90,9 @@ async def test_warm_calls_allocate_almost_nothing(runtime, on_device):
     assert allocate.call_count < 25
 
 
-@pytest.mark.parametrize("by", ["copy", "kernel"])
-async def test_a_dropped_device_result_is_not_reused_while_its_queue_still_reads_it(runtime, by):
-    first, second = case(1, batch=3), case(2, batch=3)
-    queue = cl.CommandQueue(runtime.context)
-    x = (await runtime.to_device(first.x)).with_queue(queue)
-    kept, other = await runtime.to_device(first.y * 0), await runtime.to_device(second.x)
-    y = await graphconv.forward(x, first.w, padding=1, runtime=runtime)
-    with Gate(runtime.context) as gate:
-        cl.enqueue_marker(queue, [gate.event])
-        if by == "copy":
-            copied = cl.enqueue_copy(queue, kept.data, y.data, byte_count=y.nbytes)
-        else:
-            program = compile_program(runtime.context, runtime.device, ARITHMETIC)
-            arguments = (y.data, NULL_POINTER, kept.data, np.array((1, 0), STEP).tobytes())
-            copied = cl.Kernel(program, "step_by")(queue, (y.size,), (1,), *arguments)
-            del arguments
-        del y
-        gc.collect()
-        later = [
-            await graphconv.forward(other, second.w, padding=1, runtime=runtime) for _ in range(4)
-        ]
-    copied.wait()
-    assert_array_equal(kept.get(), first.y)
-    assert_array_equal([y.get() for y in later], [second.y] * 4)
-
-
 async def test_memory_threads_and_caches_level_off(sized, monkeypatch):
     monkeypatch.setattr(state, "MAX_PLANS", 16)
-    monkeypatch.setattr(convolutions, "MAX_PROBLEMS", 16)
+    monkeypatch.setattr(shortcuts, "MAX_SHORTCUTS", 16)
     ones, weights = np.ones((1, 2, 20_000), np.float32), np.ones((2, 2, 3), np.float32)
     lengths = iter(np.random.default_rng(0).permutation(range(10_000, 20_000)))  # no repeats
 
@@ -171,4 +144,67 @@ def test_a_run_outlives_the_loop_that_started_it(runtime):
 
 def test_size_classes_waste_at_most_an_eighth():
     for size in np.random.default_rng(0).integers(1, 2**40, 1000) >> np.arange(1000) % 32:
-        assert size <= size_class(int(size)) <= max(size + 256, size * 1.125)
+        assert size <= size_class(int(size), 2**62) <= max(size + 256, size * 1.125)
+
+
+async def test_calls_that_time_out_leave_little_on_the_device():
+    c = case()
+    async with open_runtime() as runtime:
+        plan = await graphconv.plan(c.problem)
+        plan._binding.estimate_s, plan._binding.load = 0.18, load_of(0.18)
+        x = await runtime.to_device(c.x)
+        on_own_queues = [x.with_queue(cl.CommandQueue(runtime.context)) for _ in range(20)]
+        for inputs in ([c.x] * 100, on_own_queues):
+            # A queue whose runs are overdue counts as held up by its owner, so stop the clock.
+            with holding_kernels(runtime), mock.patch.object(admission, "perf_counter", float):
+                calls = asyncio.gather(*(plan(x, c.w) for x in inputs))
+                await until(lambda all_=inputs: runtime.stats().runs_waiting == len(all_) - 2)
+                calls.cancel()
+                await asyncio.wait([calls])
+                assert isinstance(calls.exception(), asyncio.CancelledError)
+                await until(lambda: runtime.stats().runs_waiting == 0)
+                assert runtime.stats().runs_in_flight == 2
+            await drained(runtime)
+
+
+@pytest.mark.parametrize("limit", [None, 64 << 10])
+async def test_cancelled_calls_behind_a_blocked_queue_stop_no_others(limit):
+    c = case()
+    async with open_runtime(memory_limit=limit) as runtime:
+        free, w = await runtime.to_device(c.x), await runtime.to_device(c.w)
+        await graphconv.forward(free, w, padding=1)
+        held = free.copy().with_queue(cl.CommandQueue(runtime.context))
+        held.finish()
+        with Gate(runtime.context) as gate:
+            cl.enqueue_marker(held.queue, [gate.event])
+            calls = [graphconv.forward(held, v, padding=1) for v in [c.w, w] * 100]
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*calls), 0.1)
+            for x in (c.x, free) * 20:
+                y = await asyncio.wait_for(graphconv.forward(x, w, padding=1), PATIENCE_S)
+                assert_array_equal(await runtime.to_host(y), c.y)
+        await drained(runtime)
+
+
+async def test_staging_does_not_count_towards_a_discrete_devices_limit():
+    c = case(batch=1024)
+    async with open_runtime(staged=True, memory_limit=3 * c.x.nbytes) as runtime:
+        y = await graphconv.forward(c.x, c.w, padding=1, workspace_limit=0)
+        assert_array_equal(y, c.y)
+        assert runtime.stats().staging_bytes >= 2 * c.x.nbytes
+
+
+async def test_idle_memory_goes_back_while_small_calls_go_on(monkeypatch):
+    monkeypatch.setattr(engine, "IDLE_MEMORY_S", 0.1)
+    small, large = case(), case(batch=1024)
+    async with open_runtime() as runtime:
+        await graphconv.forward(small.x, small.w, padding=1)
+        y = await graphconv.forward(await runtime.to_device(large.x), large.w, padding=1)
+
+        def is_small_after_a_call():
+            graphconv.sync.forward(small.x, small.w, padding=1)
+            return runtime.stats().pooled_bytes < large.y.nbytes // 4
+
+        del y
+        await until(is_small_after_a_call)
+        await until(lambda: runtime.stats().pooled_bytes == runtime.stats().staging_bytes == 0)

@@ -1,114 +1,160 @@
-"""Signal handlers that raise."""
+"""The program's signal handlers: left as they are, and free to raise."""
 
 import asyncio
+import gc
+import itertools
 import signal
-from unittest import mock
+import sys
+import warnings
 
-import anyio
 import pytest
+from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.scheduler import interrupts
-from graphconv.scheduler.interrupts import uninterrupted
-from tests.support.runtimes import case, run_script
+from graphconv.scheduler.run import engine
+from tests.support.runtimes import case, drained, open_runtime, run_script
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
 
 
-@pytest.fixture
-def install():
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield signal.signal
-    for number, handler in before.items():
-        signal.signal(number, handler)
+class Interrupt(BaseException):
+    pass
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
-@pytest.mark.parametrize("awaited", [False, True])
-def test_a_handler_that_raises_after_any_step_of_a_run_leaks_nothing(name, awaited):
-    finished = run_script(f"""
-        import asyncio, signal
-        from graphconv.scheduler import lanes
-        from graphconv.scheduler.run import pool, run
-        from graphconv.scheduler.threads import workers
-        c, runtime = case(), open_runtime()
-        options = dict(padding=1, runtime=runtime)
-        graphconv.sync.forward(c.x, c.w, **options)
-        signal.signal(signal.{name}, lambda *_: sys.exit())
-        run.POLL_S = 0
-        steps = [(pool.Pool, "_take"), (pool.Pool, "request"), (lanes.Lanes, "enter")]
-        for owner, method in [*steps, (run.Run, "_poll"), (workers.Workers, "_hand_over")]:
-            def signalled(*arguments, original=getattr(owner, method)):
-                result = original(*arguments)
-                signal.raise_signal(signal.{name})
-                return result
-            with mock.patch.object(owner, method, signalled):
+class RaisingAt:
+    """Raises where Python runs signal handlers: as a frame starts or resumes, or C returns."""
+
+    def __init__(self, moment):
+        self._left = moment
+        self.has_raised = False
+
+    def __call__(self, frame, event, _):
+        if event in ("call", "c_return") and self._is_inside_a_call(frame):
+            self._left -= 1
+            if self._left < 0:
+                self.has_raised = True
+                raise Interrupt
+
+    @staticmethod
+    def _is_inside_a_call(frame):
+        while frame is not None and frame.f_code.co_name != "attempt":
+            frame = frame.f_back
+        return frame is not None
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("how", ["device", "host", "large", "stream", "blocking", "unplanned"])
+async def test_an_exception_at_any_moment_of_a_call_leaks_nothing_and_blocks_nothing(
+    how, staged, monkeypatch
+):
+    monkeypatch.setattr(engine, "IDLE_MEMORY_S", 0.25)  # a stream that was cut off ends by then
+    c = case(batch=300 if how == "large" else 2)
+    async with open_runtime(staged, memory_limit=8 * c.y.nbytes + 4096) as runtime:
+        is_on_host = how in ("host", "large", "unplanned")
+        x, w = (c.x, c.w) if is_on_host else [await runtime.to_device(a) for a in (c.x, c.w)]
+        options = {"padding": 1, "solver": "implicit_gemm_nhwc"}
+
+        async def attempt():
+            if how == "blocking":
+                return graphconv.sync.forward(x, w, **options)
+            if how != "stream":
+                return await graphconv.forward(x, w, **options)
+            async with graphconv.stream():
+                await graphconv.forward(x, w, **options)
+                return await graphconv.forward(x, w, **options)
+
+        await attempt()
+        for moment in itertools.count(0, 7 if how == "unplanned" else 1):
+            if how == "unplanned":
+                runtime._state.plans.clear()
+            raising = RaisingAt(moment)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "coroutine .* was never awaited")
                 try:
-                    if {awaited}:
-                        asyncio.run(graphconv.forward(c.x, c.w, **options))
-                    else:
-                        graphconv.sync.forward(c.x, c.w, **options)
-                except SystemExit:
-                    print("exit")
-            anyio.run(drained, runtime)
-        runtime.close()
+                    sys.setprofile(raising)
+                    await attempt()
+                except Interrupt:
+                    pass
+                finally:
+                    sys.setprofile(None)
+            await drained(runtime)
+            y = await asyncio.wait_for(attempt(), 60)
+            assert_array_equal(y if is_on_host else y.get(), c.y)
+            if not raising.has_raised:
+                break
+        assert moment > 50
+        del y
+        gc.collect()
+    assert (runtime.stats().live_bytes, runtime.stats().pooled_bytes) == (0, 0)
+
+
+@posix_only
+def test_starting_and_compiling_leave_every_signal_and_variable_as_the_program_set_it(tmp_path):
+    finished = run_script(f"""
+        import ctypes, faulthandler, os, signal
+        from graphconv.scheduler.device import native
+        os.environ["POCL_CACHE_DIR"] = {str(tmp_path)!r}
+        def host():
+            variables = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+            handlers = {{n: native.handler_of(a) for n, a in native.signal_actions().items()}}
+            count = next(n for n in range(10_000) if variables[n] is None)
+            return handlers, [*map(signal.getsignal, handlers)], sorted(variables[:count])
+        seen = []
+        for number in (signal.SIGUSR1, signal.SIGHUP):
+            signal.signal(number, lambda number, _: seen.append(number))
+        faulthandler.register(signal.SIGQUIT, chain=True)
+        before, c = host(), case()
+        print((graphconv.sync.forward(c.x, c.w, padding=1) == c.y).all(), host() == before)
+        signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+        for number in (signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM):
+            signal.raise_signal(number)
+        print(len(seen))
     """)
-    assert (finished.returncode, finished.stdout) == (0, "exit\n" * 5), finished.stderr
+    assert (finished.returncode, finished.stdout) == (0, "True True\n3\n"), finished.stderr
 
 
-def test_every_deferred_handler_runs_after_the_step(install):
-    order = []
-
-    def handle(number, _):
-        order.append(number)
-        raise SystemExit
-
-    def step():
-        for number in (signal.SIGTERM, signal.SIGINT):
-            uninterrupted(lambda number=number: signal.raise_signal(number))
-        order.append("step")
-
-    install(signal.SIGTERM, handle)
-    install(signal.SIGINT, handle)
-    with pytest.raises(SystemExit):
-        uninterrupted(step)
-    assert order == ["step", signal.SIGTERM, signal.SIGINT]
-    with pytest.raises(SystemExit):
+@posix_only
+def test_a_handler_that_is_set_while_the_driver_starts_stays():
+    finished = run_script("""
+        import signal
+        from graphconv.scheduler.device.host import leaving_host_as_found
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with leaving_host_as_found():
+            signal.signal(signal.SIGUSR1, lambda *_: print("before"))
+            for platform in cl.get_platforms():
+                platform.get_devices()
+            signal.signal(signal.SIGTERM, lambda *_: print("after"))
+        signal.raise_signal(signal.SIGUSR1)
         signal.raise_signal(signal.SIGTERM)
+    """)
+    assert (finished.returncode, finished.stdout) == (0, "before\nafter\n"), finished.stderr
 
 
-@pytest.mark.parametrize("own", [(), (signal.SIGTERM, signal.SIGINT)])
-def test_a_warm_awaited_call_changes_no_handler(install, runtime, own):
+@posix_only
+def test_a_handler_may_read_the_stats_and_close_the_runtime_at_any_moment():
     c = case()
+    before = signal.getsignal(signal.SIGUSR1)
+    try:
+        for moment in range(0, 150, 10):
+            runtime, events = open_runtime(), itertools.count()
+            graphconv.sync.to_device(c.x, runtime=runtime)
+            signal.signal(signal.SIGUSR1, lambda *_, r=runtime: (r.stats(), r.close()))
 
-    async def main():
-        await graphconv.forward(c.x, c.w, padding=1, runtime=runtime)
-        with mock.patch.object(interrupts._signals, "signal") as change:
-            await graphconv.forward(c.x, c.w, padding=1, runtime=runtime)
-        assert not change.called
+            def signalling(*_, events=events, moment=moment):
+                if next(events) == 2 * moment:
+                    signal.raise_signal(signal.SIGUSR1)
 
-    install(signal.SIGINT, signal.default_int_handler)
-    for number in own:
-        install(number, lambda *_: None)
-    asyncio.run(main())
-
-
-def test_event_loops_can_restore_the_default_for_ctrl_c(install, loop_name):
-    async def main():
-        uninterrupted(int)
-
-    install(signal.SIGINT, signal.default_int_handler)
-    anyio.run(main, backend=loop_name)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-def test_a_second_ctrl_c_under_asyncio_waits_for_the_step(install):
-    done = []
-
-    async def main():
-        signal.raise_signal(signal.SIGINT)
-        uninterrupted(lambda: (signal.raise_signal(signal.SIGINT), done.append(True)))
-
-    install(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        asyncio.run(main())
-    assert done
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            try:
+                sys.setprofile(signalling)
+                copy = graphconv.sync.to_device(c.x, runtime=runtime)
+            except graphconv.DeviceError as error:
+                copy = error
+            finally:
+                sys.setprofile(None)
+            assert "closed" in str(copy) or (copy.get() == c.x).all()
+            runtime.close()
+            assert runtime.stats().live_bytes == 0
+    finally:
+        signal.signal(signal.SIGUSR1, before)

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pyopencl as cl
 
-from graphconv.scheduler.sub_buffers import SubBuffers
+from graphconv.scheduler.run.allocations import SubBuffers
 from tests.support import serial
 
 
@@ -33,6 +33,6 @@ def test_the_driver_survives_the_release_of_overlapping_sub_buffers():
         regions = [owner.region(step * (i % 8), step * rng.randrange(1, 20)) for i in range(24)]
         for region in rng.sample(regions, len(regions)):
             kernel(queue, (1,), (1,), region).wait()
-        owner.release()
+        del owner
     cl.enqueue_copy(queue, cells, parent)
     assert np.flatnonzero(cells).tolist() == [i * step // 4 for i in range(8)]

@@ -13,6 +13,7 @@ from unittest import mock
 import anyio
 import numpy as np
 import pyopencl as cl
+import pytest
 
 import graphconv
 from graphconv.api.planning import build_plan
@@ -64,10 +65,8 @@ def open_runtime(staged=False, **options):
 
     def driver(device):
         real = driver_of(device)
-        discrete = {"shares_host_memory": False, "costly_events": True, "copies_sub_buffers": True}
-        if real.shares_host_memory:
-            discrete["locks_host_memory"] = True
-        return replace(real, counts_buffer_uses=False, **discrete) if staged else real
+        discrete = {"shares_host_memory": False, "costly_events": True, "counts_buffer_uses": False}
+        return replace(real, **discrete) if staged else real
 
     with mock.patch.object(engine, "driver_of", driver):
         assert runtime.context is not None
@@ -81,12 +80,12 @@ def step(tasks, name, a, b, c, scale=1.0, shift=0, part=()):
     tasks.add(Node(name, "step", ARITHMETIC, "step_by", arguments, (a.size,), (1,)))
 
 
-def diamond(size=64):
+def diamond(size=64, data=None):
     """y = 2x + (3x + offsets), through two branches and a constant."""
     tasks, shape = TaskGraph(), (size,)
     x = tasks.tensor("x", shape, FLOAT32, Role.INPUT)
     y = tasks.tensor("y", shape, FLOAT32, Role.OUTPUT)
-    data = np.arange(size, dtype=FLOAT32).tobytes()
+    data = data or np.arange(size, dtype=FLOAT32).tobytes()
     offsets = tasks.tensor("offsets", shape, FLOAT32, Role.CONSTANT, data)
     left, right = tasks.temporary("left", shape, FLOAT32), tasks.temporary("right", shape, FLOAT32)
     step(tasks, "double", x, None, left, 2)
@@ -135,6 +134,33 @@ def holding(owner, name):
             hold.release()
 
 
+def driver_error():
+    record = cl._cl._ErrorRecord(routine="injected", code=cl.status_code.OUT_OF_RESOURCES, msg="")
+    return cl.RuntimeError(record)
+
+
+class FailedEvent:
+    """As a driver reports a kernel that faulted. Failing a user event is no way to get one."""
+
+    command_execution_status = cl.status_code.OUT_OF_RESOURCES
+
+    def get_info(self, _):
+        return self.command_execution_status
+
+
+@contextmanager
+def faulting_kernels():
+    """Kernels that are enqueued inside the block are reported to have failed."""
+    enqueue = cl.enqueue_nd_range_kernel
+
+    def faulty(*arguments):
+        enqueue(*arguments).wait()
+        return FailedEvent()
+
+    with mock.patch.object(cl, "enqueue_nd_range_kernel", faulty):
+        yield
+
+
 class Gate:
     """A user event that holds commands back on the device until `release`."""
 
@@ -166,6 +192,13 @@ def holding_kernels(runtime):
 
     with Gate(runtime.context) as gate, mock.patch.object(cl, "enqueue_nd_range_kernel", gated):
         yield gate
+
+
+def run_loop(name, main):
+    """Run `main()` under "asyncio", "uvloop" or "trio"."""
+    if name == "uvloop":
+        return pytest.importorskip("uvloop").run(main())
+    return anyio.run(main, backend=name)
 
 
 async def until(condition):

@@ -8,9 +8,9 @@ import pyopencl as cl
 
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.description import describe
+from graphconv.scheduler.device.native import NULL_POINTER
 from graphconv.scheduler.device.programs import compile_program
 from graphconv.scheduler.plan.tasks import Access, Role
-from graphconv.scheduler.run.executable import NULL_POINTER
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float type

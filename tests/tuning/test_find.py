@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import graphconv
-from graphconv.api import progress, trial
+from graphconv.api import progress
 from graphconv.api.trial import Trial
 from graphconv.scheduler.plan.tasks import Node, Program, update
 from graphconv.selection.records import list_records
@@ -130,11 +130,11 @@ async def test_a_wrong_solver_is_left_out_however_fast(fault, runtime, monkeypat
 async def test_a_hopeless_candidate_is_timed_once(runtime, monkeypatch):
     timed = []
 
-    async def time_plan(plan, **_):
+    async def time_plan(plan, *_, **__):
         timed.append(plan._recipe.title)
         return 31.0 if timed[-1] == "gemm_im2col" else 10.0
 
-    monkeypatch.setattr(trial, "time_plan", time_plan)
+    monkeypatch.setattr(graphconv.Plan, "time", time_plan)
     found = await graphconv.find(CASE.problem, runtime=runtime)
     assert (found[-1].solver, found[-1].time_ms) == ("gemm_im2col", 31.0)
     assert timed.count("gemm_im2col") == 1 < timed.count(found[0].solver)

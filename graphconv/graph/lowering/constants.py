@@ -84,7 +84,7 @@ def _recipes(nodes: Collection[Node], sources: Mapping[str, int]) -> dict[str, b
     for node in nodes:
         digest = hashlib.sha256(_program_digest(node.program) + launch_bytes(node))
         for tensor in (use.tensor for use in node.accesses):
-            origin = recipes.get(tensor.name) or sources.get(tensor.name, tensor.data)
+            origin: object = recipes.get(tensor.name) or sources.get(tensor.name, tensor.data)
             digest.update(repr((origin, tensor.shape, tensor.dtype.char)).encode())
         for index, use in enumerate(node.accesses):
             if use.writes:

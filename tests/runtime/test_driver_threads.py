@@ -11,11 +11,10 @@ _SCRIPT = """
 import json, os, sys
 os.sched_setaffinity(0, json.loads(sys.argv[1]))
 import graphconv
-pocl = any("Portable" in device.platform.name for device in graphconv.devices())
+pocl = [device.platform.name[:8] for device in graphconv.devices()] == ["Portable"]
 masks = [sorted(os.sched_getaffinity(int(task))) for task in os.listdir("/proc/self/task")]
 policies = [os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")]
-assert policies[0] == os.SCHED_OTHER
-assert all(policy == os.SCHED_BATCH for mask, policy in zip(masks, policies) if mask != masks[0])
+assert set(policies) == {os.SCHED_OTHER}
 print(json.dumps([pocl, masks, os.environ.get("POCL_AFFINITY")]))
 """
 _CORES = list(range(os.cpu_count()))
@@ -31,7 +30,9 @@ def start_driver(cores, **settings):
 
 def test_each_core_gets_one_thread_and_children_inherit_nothing():
     pocl, masks, setting = start_driver(_CORES)
-    pins = pocl and masks[0] == _CORES
+    if not pocl:
+        pytest.skip("with several drivers, the loader starts PoCL before it can be told apart")
+    pins = masks[0] == _CORES
     pinned = sorted(mask for mask in masks if mask != masks[0])
     assert pinned == ([[core] for core in _CORES] if pins and len(_CORES) > 1 else [])
     assert setting is None

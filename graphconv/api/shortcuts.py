@@ -1,0 +1,70 @@
+"""One look-up from a call's arguments to its plan. A hit implies that every check has passed."""
+
+import logging
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pyopencl.array import Array
+
+from graphconv.api.arrays import as_array
+from graphconv.api.current import current_runtime
+from graphconv.api.planning import log_problem, logger, read_config, read_disabled
+from graphconv.api.plans import Plan
+from graphconv.api.spelling import spelling
+from graphconv.api.state import RuntimeState
+from graphconv.scheduler.run.results import WatchedArray
+from graphconv.selection.records import generation
+
+MAX_SHORTCUTS = 4096
+
+
+def look_up(
+    function: str,
+    names: Sequence[str],
+    operands: list[Any],
+    arguments: tuple[object, ...],
+    runtime: object,
+    outs: Iterable[object],
+) -> tuple[Plan | None, Hashable]:
+    """The plan that such a call had before, and its key. `operands` are turned into arrays."""
+    try:
+        # Unlike a tuple of the values, this tells 1, 1.0 and True apart.
+        spelled: object = repr(arguments)
+    except Exception:
+        spelled = object()
+    key = [function, spelled, read_disabled(), read_config(), generation()]
+    context = None
+    for index, array in enumerate(operands):
+        kind = type(array)
+        if kind is WatchedArray or kind is Array:
+            context = context or array.context
+        elif kind is not np.ndarray:
+            array = operands[index] = as_array(names[index], array)
+            context = context or getattr(array, "context", None)
+        key += (type(array) is np.ndarray, array.shape, array.dtype)
+    for out in outs:
+        if isinstance(out, Array):
+            context = context or out.context
+    whole_key = tuple(key)
+    state = current_runtime(runtime, context)._state
+    if state is None or (known := state.plans.shortcuts.get(whole_key)) is None:
+        return None, whole_key
+    state.check_usable()
+    if logger.isEnabledFor(logging.DEBUG):
+        for problem in known[1]:
+            log_problem(problem)
+    return known[0], whole_key
+
+
+def shortcuts_for(state: RuntimeState, arguments: tuple[object, ...]) -> dict[Hashable, Any]:
+    """Where a call may put its plan and problems. Take it before waiting for the plan.
+
+    An argument such as an iterator has a `repr` that does not say what it holds.
+    """
+    values = [list(a.values()) if isinstance(a, Mapping) else a for a in arguments]
+    if any(spelling(value) != spelling(value) for value in values):
+        return {}
+    if len(state.plans.shortcuts) >= MAX_SHORTCUTS:
+        state.plans.shortcuts.clear()
+    return state.plans.shortcuts

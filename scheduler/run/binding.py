@@ -1,0 +1,172 @@
+"""An executable as a flat list of launches, whose kernels keep their arguments between runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import pyopencl as cl
+
+from graphconv.errors import DeviceError
+from graphconv.scheduler.device import native
+from graphconv.scheduler.device.forks import keep_in_children
+from graphconv.scheduler.device.programs import make_kernel
+from graphconv.scheduler.plan.tasks import Access, Node, Role
+from graphconv.scheduler.run.allocations import Allocation, Kind
+from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.run import Run
+from graphconv.scheduler.run.work import BACKLOG_S, Work, load_of
+
+_Argument: TypeAlias = tuple[Callable[[int, Any], None], int, str]
+"""A kernel's `set_arg`, an index, and the tensor that goes there."""
+
+_MANY_LAUNCHES = 256
+_LAUNCH_S = 6e-6
+_MOST_VIEWS_OF_OTHERS = 1024
+
+
+class Launch(NamedTuple):
+    label: tuple[str, str, int]
+    """The role, the node's name and its queue, as `Run.commands` has them."""
+    kernel: cl.Kernel
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None
+    eventless: tuple[object, ...] | None
+    """How to launch it without an event, where that pays."""
+
+
+class Binding(Work):
+    """One thread at a time may use it. For a plan's own, the dispatcher's lock sees to that."""
+
+    def __init__(self, executable: Executable, role: str = "node") -> None:
+        keep_in_children(self)
+        self.executable = executable
+        schedule = executable.schedule
+        nodes = [step.node for step in schedule.steps]
+        self.description = executable.description
+        self.needs = [(Kind.WORKSPACE, schedule.workspace_bytes)] * bool(schedule.workspace_bytes)
+        self.constants = set(executable.constants.values())
+        self.estimate_s = sum(max(node.estimate_s, _LAUNCH_S) for node in nodes)
+        # A user's kernel may take any time.
+        doubt_s = 0 if all(node.estimate_s for node in nodes) else BACKLOG_S / 8
+        self.load = load_of(self.estimate_s + doubt_s, len(nodes))
+        self.is_slow_to_enqueue = len(nodes) > _MANY_LAUNCHES
+        self._launcher: Any = native.eventless_launcher(may_block=self.is_slow_to_enqueue)
+        self.saves_events = executable.driver.costly_events and self._launcher is not None
+
+        self.launches: list[Launch] = []
+        self._operands: list[_Argument] = []
+        self._internals: list[_Argument] = []
+        for count, step in enumerate(schedule.steps, 1):
+            node = step.node
+            kernel = self._kernel(node)
+            sizes = node.global_size, node.local_size
+            is_eventless = self.saves_events and count < len(nodes)
+            eventless = native.eventless_launch(kernel, *sizes) if is_eventless else None
+            self.launches.append(Launch((role, node.name, step.queue), kernel, *sizes, eventless))
+        self._awaited = {index for step in schedule.steps for index in step.waits}
+        self._is_serial = schedule.queue_count == 1 and bool(nodes)
+        self._bound_to: object = None
+
+    def enqueue(self, run: Run) -> None:
+        workspace = run.allocations[0] if self.needs else None
+        state = (workspace and workspace.views.token, self.uploaded_at)
+        if state != self._bound_to:
+            self._bound_to = None
+            self._set(self._internals, self._internal_buffers(workspace))
+            self._bound_to = state
+        buffers = run.buffers
+        for set_arg, index, name in self._operands:
+            set_arg(index, buffers[name])
+        if self._is_serial and not run.is_profiled:
+            self.launch(self.launches, run.queue.handle, run.queue.pointer, run.commands)
+        else:
+            self.launch_across_queues(run)
+
+    def bind(self, buffers: Mapping[str, Any]) -> None:
+        """Give every tensor a buffer of the caller's choice."""
+        self._bound_to = None
+        self._set([*self._operands, *self._internals], buffers)
+
+    def launch(
+        self,
+        launches: Sequence[Launch],
+        queue: cl.CommandQueue,
+        pointer: object,
+        commands: list[Any],
+        waits: list[cl.Event] | None = None,
+    ) -> None:
+        """In order on one queue. Those that get an event are added to `commands`."""
+        launcher = self._launcher
+        for label, kernel, global_size, local_size, eventless in launches:
+            try:
+                if eventless is None:
+                    event = cl.enqueue_nd_range_kernel(
+                        queue, kernel, global_size, local_size, None, waits
+                    )
+                    commands.append((label, event))
+                elif status := launcher(pointer, *eventless):
+                    raise native.launch_error(status)
+            except cl.Error as error:
+                raise DeviceError(f"node {label[1]!r} failed: {error}") from error
+
+    def launch_across_queues(self, run: Run) -> None:
+        """Branches start after what is on the run's queue, and join it again."""
+        steps, main = self.executable.schedule.steps, run.queue.handle
+        queues = [run.queue.companion(n) for n in range(self.executable.schedule.queue_count)]
+        pointers = list(map(native.queue_pointer, queues))
+        tails = {step.queue: index for index, step in enumerate(steps)}
+        if len(queues) > 1:
+            start = cl.enqueue_marker(main)
+            main.flush()
+            for queue in queues[1:]:
+                cl.enqueue_barrier(queue, [start])
+        events: dict[int, cl.Event] = {}
+        for index, (step, launch) in enumerate(zip(steps, self.launches, strict=True)):
+            is_awaited = index in self._awaited or tails[step.queue] == index
+            if is_awaited or step.waits or run.is_profiled:
+                launch = Launch(*launch[:-1], None)
+            queue, waits = queues[step.queue], [events[earlier] for earlier in step.waits]
+            self.launch([launch], queue, pointers[step.queue], run.commands, waits or None)
+            if is_awaited:
+                events[index] = run.commands[-1][1]
+                queue.flush()  # or a wait on another queue may never end
+        ends = [events[i] for queue, i in tails.items() if queue and i not in self._awaited]
+        if ends or not steps:
+            run.note("step", "join", cl.enqueue_marker(main, ends or None))
+
+    def _internal_buffers(self, workspace: Allocation | None) -> dict[str, Any]:
+        schedule = self.executable.schedule
+        buffers = self.executable.constant_buffers()
+        if workspace is not None:
+            for name, place in schedule.buffers.items():
+                if place.size:
+                    buffers[name] = workspace.views.region(place.offset, place.size)
+            if len(workspace.views) > _MOST_VIEWS_OF_OTHERS + 2 * len(schedule.buffers):
+                workspace.is_reusable = False
+        return buffers
+
+    def _set(self, arguments: Sequence[_Argument], buffers: Mapping[str, Any]) -> None:
+        for set_arg, index, name in arguments:
+            set_arg(index, buffers[name])
+
+    def _kernel(self, node: Node) -> cl.Kernel:
+        """A kernel for `node` alone, with every argument set but its buffers."""
+        where = f"kernel {node.kernel!r} of node {node.name!r}"
+        try:
+            kernel = make_kernel(self.executable.programs[node.program], node.kernel)
+            expected = kernel.num_args
+        except cl.Error as error:
+            raise DeviceError(f"cannot find {where} in its source: {error}") from error
+        if expected != len(node.arguments):
+            raise DeviceError(f"{where} takes {expected} arguments, but got {len(node.arguments)}")
+        for index, argument in enumerate(node.arguments):
+            if isinstance(argument, Access) and argument.tensor.nbytes:
+                is_operand = argument.tensor.role in (Role.INPUT, Role.OUTPUT)
+                arguments = self._operands if is_operand else self._internals
+                arguments.append((kernel.set_arg, index, argument.tensor.name))
+                continue
+            is_null = argument is None or isinstance(argument, Access)
+            try:
+                kernel.set_arg(index, native.NULL_POINTER if is_null else argument.tobytes())  # type: ignore[union-attr]
+            except cl.Error as error:
+                raise DeviceError(f"{where} refuses its argument {index}: {error}") from error
+        return kernel

@@ -1,0 +1,73 @@
+"""An OpenCL queue, with the runs that are on it and those that wait for it."""
+
+from collections import OrderedDict, deque
+from typing import TYPE_CHECKING, Any
+
+import pyopencl as cl
+
+from graphconv.scheduler.device.native import queue_pointer
+
+if TYPE_CHECKING:
+    from graphconv.scheduler.run.run import Run
+
+_MOST_KNOWN = 256
+
+
+class Queue:
+    def __init__(self, handle: cl.CommandQueue, is_usable: bool = True) -> None:
+        self.handle = handle
+        self.pointer = queue_pointer(handle)
+        self.is_usable = is_usable
+        """Whether it is in-order and on the runtime's device, so that kernels can go on it."""
+        self.runs: deque[Run] = deque()
+        """Those that hold memory. They end in this order."""
+        self.waiting: OrderedDict[Run, None] = OrderedDict()
+        self.is_staging = False
+        self.is_watched = False
+        self._companions: dict[int, cl.CommandQueue] = {0: handle}
+
+    def companion(self, index: int) -> cl.CommandQueue:
+        """The queue for a run's branches or copies with that number. 0 is this one."""
+        if index not in self._companions:
+            handle = self.handle
+            made = cl.CommandQueue(handle.context, handle.device, handle.properties)
+            self._companions.setdefault(index, made)
+        return self._companions[index]
+
+    def run_of(self, event: cl.Event) -> "Run | None":
+        """The unfinished run that `event` ends, if there is one."""
+        for run in reversed(list(self.runs)):
+            if run.last is event:
+                return run
+        return None
+
+    def companions(self) -> list[cl.CommandQueue]:
+        return list(self._companions.values())[1:]
+
+
+class Queues(dict[int, Queue]):
+    """The callers' queues that a runtime has met lately, by their `int_ptr`."""
+
+    def __init__(self, context: cl.Context, device: cl.Device) -> None:
+        self._device = device
+        profiling: Any = cl.command_queue_properties.PROFILING_ENABLE
+        self.private = Queue(cl.CommandQueue(context, device))
+        """For runs that have no usable queue of the caller's. No caller can block it."""
+        self.profiled = Queue(cl.CommandQueue(context, device, profiling))
+        self.for_arrays = cl.CommandQueue(context, device)
+        """Given to device arrays that have no other."""
+
+    def __missing__(self, pointer: int) -> Queue:
+        if len(self) >= _MOST_KNOWN:
+            self.forget_idle()
+        # The caller's own handle is void once its `with` block has ended.
+        handle = cl.CommandQueue.from_int_ptr(pointer)
+        unordered = handle.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        return self.setdefault(
+            pointer, Queue(handle, not unordered and handle.device == self._device)
+        )
+
+    def forget_idle(self) -> None:
+        for pointer, queue in list(self.items()):
+            if not (queue.runs or queue.waiting):
+                self.pop(pointer, None)
