@@ -10,8 +10,8 @@ from graphconv.api.convolutions import (
 )
 from graphconv.api.current import set_default_runtime, to_device, to_host
 from graphconv.api.finding import find
-from graphconv.api.graph import Graph
-from graphconv.api.model import Model
+from graphconv.api.graphs.graph import Graph
+from graphconv.api.graphs.model import Model
 from graphconv.api.planning import plan
 from graphconv.api.plans import Plan
 from graphconv.api.profiling import Profile, profile

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar, Unpack
 
 from graphconv.api import planning
-from graphconv.api.graph import Graph
+from graphconv.api.graphs.graph import Graph
 from graphconv.api.plans import Plan, PlanDescription
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.run.inspection import DebugReport

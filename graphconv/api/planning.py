@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from graphconv.api.current import current_runtime
-from graphconv.api.graph import Graph
+from graphconv.api.graphs.graph import Graph
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
@@ -78,7 +78,7 @@ async def _graph_plan(graph: Graph, options: PlanOptions) -> Plan:
 
 def graph_plan(state: RuntimeState, flow: Dataflow, selection: dict[str, Any]) -> Plan:
     """Blocks, so run it on `state.planner`."""
-    from graphconv.api.graph_plans import GraphPlan, graph_recipe  # the passes are slow to import
+    from graphconv.api.graphs.plans import GraphPlan, graph_recipe  # the passes are slow to import
 
     for operation in flow.operations:
         if isinstance(operation, Product):

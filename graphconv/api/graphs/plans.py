@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphconv.api.kernel_signatures import check_user_kernels
+from graphconv.api.graphs.kernel_checks import check_user_kernels
 from graphconv.api.plans import Plan, Recipe
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError

@@ -10,7 +10,7 @@ import pyopencl as cl
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
 from graphconv.api.finding import find
-from graphconv.api.graph import Graph
+from graphconv.api.graphs.graph import Graph
 from graphconv.api.planning import graph_plan, selection_key
 from graphconv.api.plans import Plan
 from graphconv.api.runtime import Runtime

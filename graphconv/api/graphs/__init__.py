@@ -1,0 +1,1 @@
+"""Graph and Model, and what their plans need beyond any plan."""
