@@ -30,7 +30,7 @@ class BlockingPlan(PlanDescription):
     """A plan whose calls return their results."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan._recipe, plan._executable)
+        super().__init__(plan._data, plan._executable)
         self._plan = plan
 
     def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:

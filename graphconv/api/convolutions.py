@@ -14,9 +14,9 @@ from graphconv.api.planning import (
     problem_plan,
     selection_key,
     selection_of,
-    small_recipe,
+    small_plan_data,
 )
-from graphconv.api.plans import Arrays, Plan, Recipe, check_arrays
+from graphconv.api.plans import Arrays, Plan, PlanData, check_arrays
 from graphconv.api.runtime import Runtime
 from graphconv.api.shortcuts import look_up, shortcuts_for
 from graphconv.api.state import RuntimeState
@@ -150,9 +150,9 @@ async def _backward_plan(
     check_results_fit(state, {name: results[name] for name in wanted}, outs)
     selection, shortcuts = selection_of(options), shortcuts_for(state, (options,))
 
-    def lower(target: Target) -> Recipe:
+    def lower(target: Target) -> PlanData:
         title = f"backward ({', '.join(wanted)}) {operands['x'][0]} * {operands['w'][0]} {dtype}"
-        return small_recipe(title, backward_flow(data, wanted), target, selection)
+        return small_plan_data(title, backward_flow(data, wanted), target, selection)
 
     plan = await cached_plan(state, (data, wanted, selection_key(selection)), lower)
     shortcuts[key] = plan, problems
@@ -197,7 +197,7 @@ def _convolve(
         problem = _problem(direction, inputs, argument, options)
         return _plan_and_convolve(problem, inputs, out, runtime, (argument, options), key)
     if out is None:
-        return plan._run(operands, sole_result=plan._recipe.result)
+        return plan._run(operands, sole_result=plan._data.result)
     return plan(*operands, out=out)
 
 

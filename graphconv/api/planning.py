@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 
 from graphconv.api.current import current_runtime
 from graphconv.api.graphs.graph import Graph
-from graphconv.api.plans import Plan, Recipe
+from graphconv.api.plans import Plan, PlanData
 from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
@@ -32,7 +32,7 @@ from graphconv.selection.solution import Solution
 
 logger = logging.getLogger("graphconv")
 
-Lowering: TypeAlias = Callable[[Target], Recipe]
+Lowering: TypeAlias = Callable[[Target], PlanData]
 
 SELECTION_OPTIONS = ("solver", "allow", "workspace_limit")
 
@@ -78,12 +78,15 @@ async def _graph_plan(graph: Graph, options: PlanOptions) -> Plan:
 
 def graph_plan(state: RuntimeState, flow: Dataflow, selection: dict[str, Any]) -> Plan:
     """Blocks, so run it on `state.planner`."""
-    from graphconv.api.graphs.plans import GraphPlan, graph_recipe  # the passes are slow to import
+    from graphconv.api.graphs.plans import (  # the passes are slow to import
+        GraphPlan,
+        graph_plan_data,
+    )
 
     for operation in flow.operations:
         if isinstance(operation, Product):
             log_problem(operation.problem)
-    return build_plan(state, partial(graph_recipe, state, flow, selection), GraphPlan)
+    return build_plan(state, partial(graph_plan_data, state, flow, selection), GraphPlan)
 
 
 def check_problem(problem: object) -> None:
@@ -107,36 +110,36 @@ def selection_key(selection: dict[str, Any]) -> Hashable:
 
 
 async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[str, Any]) -> Plan:
-    def lower(target: Target) -> Recipe:
+    def lower(target: Target) -> PlanData:
         title = (
             f"{problem.direction} {problem.input_shape} * {problem.weight_shape} {problem.dtype}"
         )
-        recipe = small_recipe(
+        data = small_plan_data(
             title, convolution_flow(problem), target, selection, problem.result[0]
         )
-        solution = recipe.operations[0].solution
-        return replace(recipe, title=f"{title}, by {solution.solver}", solution=solution)
+        solution = data.operations[0].solution
+        return replace(data, title=f"{title}, by {solution.solver}", solution=solution)
 
     return await cached_plan(state, (problem, selection_key(selection)), lower)
 
 
 async def bias_gradient_plan(state: RuntimeState, shape: Shape, dtype: DType, layout: str) -> Plan:
-    def lower(target: Target) -> Recipe:
+    def lower(target: Target) -> PlanData:
         flow = bias_gradient_flow(shape, dtype, layout)
-        return small_recipe(f"backward_bias {shape} {dtype}", flow, target, {}, "db")
+        return small_plan_data(f"backward_bias {shape} {dtype}", flow, target, {}, "db")
 
     return await cached_plan(state, ("backward_bias", shape, dtype, layout), lower)
 
 
-def small_recipe(
+def small_plan_data(
     title: str, flow: Dataflow, target: Target, selection: dict[str, Any], result: str | None = None
-) -> Recipe:
+) -> PlanData:
     """Of a graph with no constants. With `result`, a call returns that output alone."""
     from graphconv.graph.lowering.lower import lower  # loaded with the device
 
     lowered, limit = lower(flow, target, **selection), selection.get("workspace_limit")
     operands = {value.name: (value.shape, value.dtype) for value in flow.inputs}
-    return Recipe(
+    return PlanData(
         title, lowered.tasks, operands, result, workspace_limit=limit, operations=lowered.operations
     )
 
@@ -151,18 +154,18 @@ def build_plan(state: RuntimeState, lower: Lowering, kind: type[Plan] = Plan) ->
     """Blocks, so run it on `state.planner`."""
 
     def build(target: Target) -> Plan:
-        recipe = lower(target)
-        return kind(state, recipe, state.engine.compile(recipe.tasks, recipe.workspace_limit))
+        data = lower(target)
+        return kind(state, data, state.engine.compile(data.tasks, data.workspace_limit))
 
     made = state.with_fallback(build)
-    logger.debug("planned %s", made._recipe.title)
+    logger.debug("planned %s", made._data.title)
     if folder := os.environ.get("GRAPHCONV_DUMP_DIR"):
         _dump(made, Path(os.path.expanduser(folder)))
     return made
 
 
 def _dump(made: Plan, folder: Path) -> None:
-    words = "-".join(re.findall(r"\w+", made._recipe.title, re.ASCII))[:120]
+    words = "-".join(re.findall(r"\w+", made._data.title, re.ASCII))[:120]
     stem = f"{os.getpid()}-{next(_dump_numbers):04}-{words}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

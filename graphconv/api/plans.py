@@ -41,7 +41,7 @@ _read_check = environment_reader("GRAPHCONV_CHECK")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PlanData:
     """A task graph, and how callers see it."""
 
     title: str
@@ -60,19 +60,19 @@ class Recipe:
 class PlanDescription:
     """What a plan can say about itself without running. The dumps are slow to import."""
 
-    def __init__(self, recipe: Recipe, executable: Executable) -> None:
-        self._recipe = recipe
+    def __init__(self, data: PlanData, executable: Executable) -> None:
+        self._data = data
         self._executable = executable
 
     @property
     def solver(self) -> str | None:
         """The solver's name, or None for a graph of several operations."""
-        return None if self._recipe.solution is None else self._recipe.solution.solver
+        return None if self._data.solution is None else self._data.solution.solver
 
     @property
     def operations(self) -> tuple[PlannedOperation, ...]:
         """The convolutions and products, each with `.name`, `.problem`, `.solver`, `.measured`."""
-        return self._recipe.operations
+        return self._data.operations
 
     @property
     def workspace_bytes(self) -> int:
@@ -92,37 +92,37 @@ class PlanDescription:
         """Write the graph in the format of the suffix: .json, .dot, .txt, .svg or .html."""
         from graphconv.scheduler.dumps import dump_schedule
 
-        dump_schedule(self._executable.schedule, path, title=self._recipe.title)
+        dump_schedule(self._executable.schedule, path, title=self._data.title)
 
     def __str__(self) -> str:
         from graphconv.scheduler.dumps import schedule_text
 
-        return schedule_text(self._executable.schedule, self._recipe.title)
+        return schedule_text(self._executable.schedule, self._data.title)
 
     def __repr__(self) -> str:
-        return f"<graphconv.{type(self).__name__}: {self._recipe.title}>"
+        return f"<graphconv.{type(self).__name__}: {self._data.title}>"
 
     def _repr_html_(self) -> str:
         from graphconv.scheduler.dumps import schedule_html
 
-        return schedule_html(self._executable.schedule, self._recipe.title)
+        return schedule_html(self._executable.schedule, self._data.title)
 
 
 class Plan(PlanDescription):
     """Compiled for fixed shapes. Await it with the operands, as often and as widely as you like."""
 
-    def __init__(self, state: RuntimeState, recipe: Recipe, executable: Executable) -> None:
-        super().__init__(recipe, executable)
+    def __init__(self, state: RuntimeState, data: PlanData, executable: Executable) -> None:
+        super().__init__(data, executable)
         self._state = state
         self._binding = Binding(executable)
         is_shared = state.engine.driver.shares_host_memory
         # A GPU's kernels load whole vectors, also where they are forced on a CPU.
         is_forced = state.target.backend not in (None, "cpu")
-        self._needs_alignment = is_shared and (recipe.needs_alignment or is_forced)
-        tensors, any_buffer = recipe.tasks.tensors, not self._needs_alignment
+        self._needs_alignment = is_shared and (data.needs_alignment or is_forced)
+        tensors, any_buffer = data.tasks.tensors, not self._needs_alignment
         self._inputs = [
             Operand(name, *typed, is_used=name in tensors, takes_any_buffer=any_buffer)
-            for name, typed in recipe.operands.items()
+            for name, typed in data.operands.items()
         ]
         self._results: Signature = {
             name: (t.shape, t.dtype) for name, t in tensors.items() if t.role is Role.OUTPUT
@@ -135,11 +135,11 @@ class Plan(PlanDescription):
     async def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """Run on the operands, given in order or by name. `out` is filled and returned."""
         inputs = self._accept(operands, named)
-        if out is None and self._recipe.result is not None:
-            return await self._run(inputs, sole_result=self._recipe.result)
+        if out is None and self._data.result is not None:
+            return await self._run(inputs, sole_result=self._data.result)
         given = {} if out is None else self._given_outs(out)
         results = await self._run(inputs, self._checked_outs(inputs, given) if given else None)
-        if self._recipe.result is not None:
+        if self._data.result is not None:
             return out
         return {name: given[name] if name in given else results[name] for name in self._results}
 
@@ -179,7 +179,7 @@ class Plan(PlanDescription):
             work = CheckedWork(state.engine, self._executable)
         run = Run(state.engine, work, self._operands, arrays, on_device)
         run.sole_result = sole_result
-        return complete(state, run, self._recipe.title, self, needs_alignment=self._needs_alignment)
+        return complete(state, run, self._data.title, self, needs_alignment=self._needs_alignment)
 
     def _run_as(
         self, work: Work, operands: Sequence[Operand], arrays: list[Any]
@@ -195,7 +195,7 @@ class Plan(PlanDescription):
         if named:
             inputs += [named[o.name] for o in expected[len(operands) :] if o.name in named]
         if len(inputs) != len(expected) or len(inputs) != len(operands) + len(named):
-            names = self._recipe.operands
+            names = self._data.operands
             faults = [f"{n} is missing" for n in list(names)[len(operands) :] if n not in named]
             faults += [f"{name} is not one of them" for name in named if name not in names]
             got = "; ".join(faults) or "got " + ", ".join([f"{len(operands)} in order", *named])
@@ -209,15 +209,15 @@ class Plan(PlanDescription):
         return inputs
 
     def _checked_outs(self, inputs: Sequence[Any], given: Mapping[str, Any]) -> Arrays:
-        names = self._recipe.operands
+        names = self._data.operands
         arrays = {name: as_array(name, array) for name, array in zip(names, inputs, strict=True)}
         return check_arrays(arrays, {}, given, self._results)
 
     def _given_outs(self, out: Any) -> dict[str, Any]:
         if out is None:
             return {}
-        if self._recipe.result is not None:
-            return {self._recipe.result: out}
+        if self._data.result is not None:
+            return {self._data.result: out}
         if not isinstance(out, Mapping) or not out.keys() <= self._results.keys():
             found = shown(list(out)) if isinstance(out, Mapping) else f"a {type(out).__name__}"
             raise ProblemError(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphconv.api.plans import Plan, Recipe
+from graphconv.api.plans import Plan, PlanData
 from graphconv.api.state import RuntimeState
 from graphconv.errors import DeviceError
 from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
@@ -83,7 +83,7 @@ class Trial:
 
     def _is_right(self, choice: Choice, plan: Plan) -> bool:
         """Run `plan` once, and compare every cell of its result."""
-        arrays = [self.operands[name] for name in plan._recipe.operands] + [None]
+        arrays = [self.operands[name] for name in plan._data.operands] + [None]
         results = run_blocking(plan._run_as(PoisonedWork(plan._executable), plan._operands, arrays))
         slack = self._probe.slack(choice.solver.error_bound, "tf32" in self._request.allow)
         if slack not in self._judges:
@@ -95,7 +95,7 @@ class Trial:
     def _time_ms(self, plan: Plan, hopeless_ms: float) -> float:
         """The best of a few rounds, for a plan that `_is_right` has run."""
 
-        operands = [self.operands[name] for name in plan._recipe.operands]
+        operands = [self.operands[name] for name in plan._data.operands]
 
         def timed(repeats: int) -> float:
             return run_blocking(plan.time(*operands, repeats=repeats))
@@ -133,7 +133,7 @@ class Trial:
     def _plan(self, tasks: TaskGraph, title: str, limit: int | None) -> Plan:
         inputs = {n: (t.shape, t.dtype) for n, t in tasks.tensors.items() if t.role is Role.INPUT}
         executable = self._state.engine.compile(tasks, limit)
-        return Plan(self._state, Recipe(title, tasks, inputs), executable)
+        return Plan(self._state, PlanData(title, tasks, inputs), executable)
 
     def _describe(self, choice: Choice) -> str:
         command = self._request.problem.command

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import graphconv
-from graphconv.api.planning import cached_plan, small_recipe
-from graphconv.api.plans import Plan, Recipe
+from graphconv.api.planning import cached_plan, small_plan_data
+from graphconv.api.plans import Plan, PlanData
 from graphconv.api.state import RuntimeState
 from graphconv.cli.data import Array
 from graphconv.cli.strategy import Strategy
@@ -107,12 +107,12 @@ class BiasGradientJob:
         return "db", shape[1:2], self.problem.dtype
 
     def estimated(self) -> tuple[str, TaskGraph]:
-        return self.solver, self._recipe(self.state.target).tasks
+        return self.solver, self._data(self.state.target).tasks
 
     async def plan(self, tune: bool) -> Plan:
         # `graphconv.backward_bias` has no plan to dump, and takes no workspace limit.
         key = (self.direction, self.problem, self.workspace_limit)
-        return await cached_plan(self.state, key, self._recipe)
+        return await cached_plan(self.state, key, self._data)
 
     def reference(self, *operands: Array) -> Array:
         return reference_bias_gradient(operands[0], self.problem.layout[2])
@@ -120,11 +120,11 @@ class BiasGradientJob:
     def limit(self, plan: Plan) -> float:
         return error_limit(self.problem.dtype)
 
-    def _recipe(self, target: Target) -> Recipe:
+    def _data(self, target: Target) -> PlanData:
         shape, dtype = self.problem.operands["dy"]
         flow = bias_gradient_flow(shape, dtype, self.problem.layout)
         selection = {"workspace_limit": self.workspace_limit}
-        return small_recipe(f"{self.direction} {shape} {dtype}", flow, target, selection, "db")
+        return small_plan_data(f"{self.direction} {shape} {dtype}", flow, target, selection, "db")
 
 
 Job = ConvolutionJob | BiasGradientJob

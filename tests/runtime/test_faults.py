@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.api.planning import build_plan
-from graphconv.api.plans import Recipe
+from graphconv.api.plans import PlanData
 from graphconv.scheduler.device import programs
 from graphconv.scheduler.device.compiler import BuildError
 from graphconv.scheduler.run.allocations import Allocator
@@ -73,7 +73,7 @@ async def test_a_program_that_cannot_be_retargeted_is_planned_again_without_wgmm
         if "wgmma" not in target.excluded:
             node = tasks.nodes["sum"]
             tasks.nodes["sum"] = replace(node, program=replace(node.program, ptx_target="sm_90a"))
-        return Recipe("test", tasks, {"x": ((64,), FLOAT32)}, "y")
+        return PlanData("test", tasks, {"x": ((64,), FLOAT32)}, "y")
 
     async with open_runtime() as runtime:
         with mock.patch.object(programs, "build_retargeted", side_effect=BuildError("no")) as build:

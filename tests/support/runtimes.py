@@ -17,7 +17,7 @@ import pytest
 
 import graphconv
 from graphconv.api.planning import build_plan
-from graphconv.api.plans import Recipe
+from graphconv.api.plans import PlanData
 from graphconv.problem.reference import reference
 from graphconv.scheduler.device.driver import driver_of
 from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, write
@@ -101,7 +101,7 @@ def diamond_result(x):
 def plan_of(runtime, tasks):
     """A plan that takes the graph's inputs and returns its output "y"."""
     operands = {t.name: (t.shape, t.dtype) for t in tasks.tensors.values() if t.role is Role.INPUT}
-    return build_plan(runtime._opened(), lambda _: Recipe("test", tasks, operands, "y"))
+    return build_plan(runtime._opened(), lambda _: PlanData("test", tasks, operands, "y"))
 
 
 class Hold:

@@ -42,7 +42,7 @@ def prefer(monkeypatch, solver):
     timed = Trial._time_ms
 
     def biased(self, plan, hopeless_ms):
-        return timed(self, plan, hopeless_ms) + 1e3 * (plan._recipe.title != solver)
+        return timed(self, plan, hopeless_ms) + 1e3 * (plan._data.title != solver)
 
     monkeypatch.setattr(Trial, "_time_ms", biased)
 
@@ -131,7 +131,7 @@ async def test_a_hopeless_candidate_is_timed_once(runtime, monkeypatch):
     timed = []
 
     async def time_plan(plan, *_, **__):
-        timed.append(plan._recipe.title)
+        timed.append(plan._data.title)
         return 31.0 if timed[-1] == "gemm_im2col" else 10.0
 
     monkeypatch.setattr(graphconv.Plan, "time", time_plan)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphconv.api.graphs.kernel_checks import check_user_kernels
-from graphconv.api.plans import Plan, Recipe
+from graphconv.api.plans import Plan, PlanData
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.graph.dataflow import Dataflow
@@ -27,22 +27,22 @@ _VALUE_SUFFIX = ".value"
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphRecipe(Recipe):
+class GraphPlanData(PlanData):
     flow: Dataflow
     selection: Mapping[str, Any]
     views: Mapping[GraphTensor, Strided]
 
 
 class GraphPlan(Plan):
-    _recipe: GraphRecipe
+    _data: GraphPlanData
 
     async def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
         """As for any plan. The report also has each operation's result as it was declared."""
-        report, flow = await super().debug(*operands, **named), self._recipe.flow
+        report, flow = await super().debug(*operands, **named), self._data.flow
         known = {value: report.tensors[name] for name, value in flow.outputs.items()}
         results = {v.name: v for op in flow.operations for v in op.outputs if v in flow.named}
         for value in results.values():
-            view = self._recipe.views.get(value)
+            view = self._data.views.get(value)
             if view and view.tensor.name in report.tensors and value not in flow.fixed:
                 known.setdefault(value, _seen(report.tensors[view.tensor.name], value, view))
         if missing := [value for value in results.values() if value not in known]:
@@ -56,12 +56,12 @@ class GraphPlan(Plan):
 
     async def _exposing(self, values: list[GraphTensor]) -> Plan:
         """A plan whose outputs are `values`, which this one fuses away or computes beforehand."""
-        state, recipe = self._state, self._recipe
-        flow = replace(recipe.flow, outputs={_label(value): value for value in values})
-        selection = {**recipe.selection, "workspace_limit": None}
+        state, data = self._state, self._data
+        flow = replace(data.flow, outputs={_label(value): value for value in values})
+        selection = {**data.selection, "workspace_limit": None}
 
         def build(target: Target) -> Plan:
-            exposed = graph_recipe(state, flow, selection, target)
+            exposed = graph_plan_data(state, flow, selection, target)
             return Plan(state, exposed, state.engine.compile(exposed.tasks))
 
         return await wait(state.planner.submit(state.with_fallback, build))
@@ -80,9 +80,9 @@ def _seen(stored: HostArray, value: GraphTensor, view: Strided) -> HostArray:
     return np.ndarray(value.shape, value.dtype, cells, view.offset * size, strides).copy()
 
 
-def graph_recipe(
+def graph_plan_data(
     state: RuntimeState, flow: Dataflow, selection: Mapping[str, Any], target: Target
-) -> GraphRecipe:
+) -> GraphPlanData:
     """`selection` holds the keywords of `lower`. Blocks."""
     if not flow.outputs:
         raise ProblemError("the graph has no outputs; name one with graph.output(name, tensor)")
@@ -98,7 +98,7 @@ def graph_recipe(
             raise RetargetError(str(error)) from error
     check_user_kernels(flow, engine)
     unnamed = f"graph of {len(flow.operations)} operations, to {', '.join(flow.outputs)[:200]}"
-    return GraphRecipe(
+    return GraphPlanData(
         flow.name or unnamed,
         with_constants(tasks, _derived_constants(state, setup)),
         {value.name: (value.shape, value.dtype) for value in flow.inputs},
@@ -114,6 +114,6 @@ def graph_recipe(
 def _derived_constants(state: RuntimeState, setup: Setup) -> dict[str, Any]:
     made: dict[str, Any] = {}
     for tasks in setup.graphs(setup.recipes):
-        plan = Plan(state, Recipe("constants of a graph", tasks, {}), state.engine.compile(tasks))
+        plan = Plan(state, PlanData("constants of a graph", tasks, {}), state.engine.compile(tasks))
         made |= {name: array.tobytes() for name, array in run_blocking(plan()).items()}
     return made
