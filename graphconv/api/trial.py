@@ -125,9 +125,15 @@ class Trial:
         tasks, request = TaskGraph(), self._request
         result = tasks.tensor(*request.problem.result, Role.INPUT)
         differs = tasks.tensor("differs", (1,), INT32, Role.OUTPUT)
-        relu = request.problem.activation == "relu"
-        where = (tasks, result, self._probe.result, differs, request.target)
-        emit_comparison(*where, relu=relu, slack=slack)
+        emit_comparison(
+            tasks,
+            result,
+            self._probe.result,
+            differs,
+            request.target,
+            epilogue=request.conv.epilogue,
+            slack=slack,
+        )
         return self._plan(tasks, "comparison", None)
 
     def _plan(self, tasks: TaskGraph, title: str, limit: int | None) -> Plan:

@@ -1,12 +1,12 @@
 /* Writes a tensor that is a matrix of low rank, or tells whether it differs from one.
  *
- * ELEMENT  the tensor's type
+ * RESULT   the tensor's type
  * STRIP    the rows that one work-item takes
  *
  * Cell (row, column) is the sum over t of left[t][row] * right[t][column].
  */
 
-#include "common/types.cl"
+#include "epilogue/epilogue.cl"
 
 #define MATRIX \
     global const float *left, global const float *right, long rows, long columns, int terms
@@ -21,13 +21,13 @@ INLINE float cell(MATRIX, long row, long column) {
     return sum;
 }
 
-kernel void write_low_rank(global STORAGE(ELEMENT) *tensor, MATRIX) {
+kernel void write_low_rank(global STORAGE(RESULT) *tensor, MATRIX) {
     long column = get_global_id(0);
     if (column >= columns)
         return;
     EACH_ROW(row) {
         float value = cell(left, right, rows, columns, terms, row, column);
-        STORE(ELEMENT, tensor + row * columns + column, value);
+        STORE(RESULT, tensor + row * columns + column, value);
     }
 }
 
@@ -35,17 +35,18 @@ kernel void clear_verdict(global int *differs) {
     *differs = 0;
 }
 
-kernel void compare_low_rank(global const STORAGE(ELEMENT) *tensor, MATRIX, int relu,
-                            float relative, float absolute, global int *differs) {
+kernel void compare_low_rank(global const STORAGE(RESULT) *tensor, MATRIX, EPILOGUE_PARAMETERS,
+                             float relative, float absolute, global int *differs) {
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
     long column = get_global_id(0);
     if (column >= columns)
         return;
     bool close = true;
     EACH_ROW(row) {
-        float wanted = cell(left, right, rows, columns, terms, row, column);
-        if (relu)
-            wanted = fmax(wanted, 0.0f);
-        float got = LOAD(ELEMENT, tensor + row * columns + column);
+        ACCUMULATOR(RESULT) sum = cell(left, right, rows, columns, terms, row, column);
+        APPLY_EPILOGUE(&epilogue, 1, , sum, 0, 0, 0, 0, 1);
+        const float wanted = sum;
+        float got = LOAD(RESULT, tensor + row * columns + column);
         close &= fabs(got - wanted) <= relative * fabs(wanted) + absolute; /* false for NaN */
     }
     if (!close)

@@ -1,5 +1,6 @@
 """Nodes that write a tensor from two small tables, or compare one with them. See low_rank.cl."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, KERNEL_NAMES
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.epilogue import Epilogue
 from graphconv.scheduler.plan.tasks import (
     Argument,
     Node,
@@ -22,6 +24,9 @@ from graphconv.scheduler.plan.tasks import (
 
 _ROUNDING = {FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8}
 """The comparison is in float32, so only narrower types round."""
+_ACTIVATION_ERROR = 2.0**-20
+_STEEPEST = 1.5
+"""The largest slope of any activation."""
 _STRIP = 4
 _GROUP = 64
 _MOST_STRIPS = 65535
@@ -47,13 +52,21 @@ def emit_comparison(
     differs: Tensor,
     target: Target,
     *,
-    relu: bool,
+    epilogue: Epilogue,
     slack: float,
 ) -> None:
-    """Set the int32 `differs` to whether any cell is off by more than its rounding and `slack`."""
-    limits = (np.int32(relu), np.float32(_ROUNDING.get(tensor.dtype, 0)), np.float32(slack))
-    arguments = (read(tensor), *_matrix(tasks, tensor, factors), *limits, update(differs))
+    """Set the int32 `differs` to whether any cell is off by more than its rounding and `slack`.
+
+    The matrix goes through `epilogue`'s ReLU or activation first. It has any bias already.
+    """
+    relative = _ROUNDING.get(tensor.dtype, 0)
+    if epilogue.chain:
+        relative, slack = relative + _ACTIVATION_ERROR, _STEEPEST * slack + _ACTIVATION_ERROR
+    activation = replace(epilogue, bias=None)
+    matrix, limits = _matrix(tasks, tensor, factors), (np.float32(relative), np.float32(slack))
+    arguments = (read(tensor), *matrix, *activation.arguments(), *limits, update(differs))
     compare = _node("compare_low_rank", tensor, factors, arguments, target)
+    compare = replace(compare, program=activation.compiled_into(compare.program))
     name = "clear_verdict"
     tasks.add(Node(name, "set_zero", compare.program, name, (write(differs),), (1,), (1,)))
     tasks.add(compare)
@@ -76,7 +89,7 @@ def _node(
     return Node(
         f"{kernel}_{tensor.name}",
         "low_rank",
-        program("check/low_rank.cl", ELEMENT=KERNEL_NAMES[tensor.dtype], STRIP=_STRIP),
+        program("check/low_rank.cl", RESULT=KERNEL_NAMES[tensor.dtype], STRIP=_STRIP),
         kernel,
         arguments,
         (round_up(factors.right.shape[1], group), strips),

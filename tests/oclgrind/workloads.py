@@ -15,6 +15,7 @@ from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.scheduler.plan.tasks import Node, Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose
@@ -177,7 +178,7 @@ def measuring(target):
     differs = tasks.tensor("differs", (1,), INT32, Role.OUTPUT)
     emit_low_rank(tasks, x, pattern, target)
     del tasks.tensors["x_left"], tasks.tensors["x_right"]  # the comparison adds them again
-    emit_comparison(tasks, x, pattern, differs, target, relu=False, slack=0)
+    emit_comparison(tasks, x, pattern, differs, target, epilogue=NO_EPILOGUE, slack=0)
     yield tasks, lambda: np.testing.assert_array_equal(serial.run(tasks, {})["differs"], [0])
 
     tasks, arguments = TaskGraph(), (None, np.uint32(1), np.uint32(9))

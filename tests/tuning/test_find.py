@@ -54,6 +54,7 @@ def prefer(monkeypatch, solver):
         make_problem("backward_data", 2, 4, 6, (9, 7), (3, 3), stride=2, groups=2),
         make_problem("backward_weights", 2, 4, 4, (8, 8), (3, 3), "float16", layout="NHWC"),
         make_problem("forward", 2, 4, 4, (20,), (3,), "bfloat16", bias=True, activation="relu"),
+        make_problem("forward", 2, 4, 4, (5, 5), (1, 1), bias=True, activation="gelu"),
         make_problem("forward", 2, 4, 4, (5, 5), (1, 1), "int8", layout="NHWC", bias=True),
     ],
     ids=lambda problem: f"{problem.direction}-{problem.dtype}",
