@@ -17,6 +17,7 @@ INLINE Bits1 gathered(SOURCES const Traversal *walk, const Job *job, Offsets at)
         const ulong index = indices.lane[i] + (indices.lane[i] < 0 ? job->length : 0);
         if (index >= (ulong)job->length) continue;
         const index_t cell = at.of[1] + (index_t)index * (index_t)job->stride;
+        if (LIE2 == SAME) PREFETCH_AHEAD(view1 + cell);
         if (LIE2 == SAME) bits = fetch1(view1, cell, walk->lane_stride[1]);
         else bits.lane[i] = view1[AT(cell + i * (index_t)walk->lane_stride[1])];
     }

@@ -2,8 +2,11 @@
 
 #include "map/traversal.cl"
 
+#define FETCH_AHEAD(v) if (LIE##v == CONTIGUOUS) PREFETCH_AHEAD(view##v + at.of[v]);
+
 INLINE Fetched fetch_operands(SOURCES const Traversal *walk, Offsets at) {
     Fetched fetched;
+    BODY_READS(FETCH_AHEAD)
     BODY_READS(FETCH)
     return fetched;
 }

@@ -50,6 +50,7 @@ INLINE Bits1 padded(SOURCES const Traversal *walk, const Job *job, Offsets at) {
     if (first >= 0 && first + WIDTH <= size) {
 #if GROUP == 1
         if (stride == 1) {
+            PREFETCH_AHEAD(view1 + offset + first);
             bits.whole = load_row1(view1 + offset + first);
             return bits;
         }

@@ -7,7 +7,8 @@
  * BLENDS     TAPS to the power of the resized axes that the lanes do not lie along
  * ACROSS     the resized axis that the lanes lie along, or -1
  * WINDOWED   1 if, on that axis, a packet's taps are always among WIDTH cells in a row
- * REAL       the type of weights, and MASK the unsigned integer of a value's size
+ * REAL       the type of weights
+ * VALUE_BITS 32 or 64
  */
 
 #include "map/traversal.cl"
@@ -34,8 +35,9 @@ typedef struct {
 } Blend;
 
 /* One choice of a tap on each axis but that of the lanes. */
-INLINE Blend blend_of(TABLES, const Job *job, Offsets at, int number) {
+INLINE Blend blend_of(SOURCES TABLES, const Job *job, Offsets at, int number) {
     Blend blend = {at.of[1], 1};
+    const bool is_last = number == BLENDS - 1;
     UNROLL for (int axis = 0; axis < AXES; axis++) {
         if (axis == ACROSS) continue;
         const int tap = number % TAPS, first = firsts[AT(ROW(axis))];
@@ -44,6 +46,7 @@ INLINE Blend blend_of(TABLES, const Job *job, Offsets at, int number) {
         blend.offset += cell * (index_t)job->stride[axis];
         if (TAPS > 1) blend.weight *= weights[AT(ROW(axis) + tap * (index_t)job->rows)];
     }
+    if (is_last) PREFETCH_AHEAD(view1 + blend.offset);
     return blend;
 }
 
@@ -65,20 +68,34 @@ INLINE Bits1 picked(SOURCES const Job *job, index_t offset, cells_t whole) {
 }
 
 #define WINDOW_START min(cells_of(firsts, job, at, 0).s0, (int)job->size[ACROSS] - WIDTH)
-#define PERMUTED(window, cells) shuffle(window, PASTE(convert_, VECTOR(MASK, WIDTH))(cells))
+
+#if WINDOWED
+/* PoCL's shuffle() goes lane by lane. */
+INLINE values1 permuted(values1 window, cells_t cells) {
+#if defined(__clang__) && defined(__AVX2__) && WIDTH == 8 && VALUE_BITS == 32
+    return __builtin_astype(__builtin_ia32_permvarsi256(as_int8(window), cells), values1);
+#elif defined(__clang__) && defined(__AVX512F__) && WIDTH == 16 && VALUE_BITS == 32
+    return __builtin_astype(__builtin_ia32_permvarsi512(as_int16(window), cells), values1);
+#elif VALUE_BITS == 32
+    return shuffle(window, PASTE(convert_uint, WIDTH)(cells));
+#else
+    return shuffle(window, PASTE(convert_ulong, WIDTH)(cells));
+#endif
+}
+#endif
 
 #endif
 
 #if TAPS == 1
 
 INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at) {
-    const index_t offset = blend_of(firsts, weights, job, at, 0).offset;
+    const index_t offset = blend_of(PASS_SOURCES firsts, weights, job, at, 0).offset;
 #if ACROSS < 0
     return fetch1(view1, offset, walk->lane_stride[1]);
 #elif WINDOWED
     const int start = WINDOW_START;
     const Bits1 bits = {
-        PERMUTED(load_row1(view1 + offset + start), cells_of(firsts, job, at, 0) - start)};
+        permuted(load_row1(view1 + offset + start), cells_of(firsts, job, at, 0) - start)};
     return bits;
 #else
     return picked(PASS_SOURCES job, offset, cells_of(firsts, job, at, 0));
@@ -91,7 +108,7 @@ INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offs
 
 #define EACH_BLEND UNROLL for (int number = 0; number < BLENDS; number++)
 #define BLENDED(total, term) EACH_BLEND { \
-    const Blend blend = blend_of(firsts, weights, job, at, number); \
+    const Blend blend = blend_of(PASS_SOURCES firsts, weights, job, at, number); \
     total = number ? fma((values1)blend.weight, term, total) : blend.weight * term; \
 }
 
@@ -108,7 +125,7 @@ INLINE values1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Of
     EACH_TAP {
         const cells_t cells = cells_of(firsts, job, at, tap);
 #if WINDOWED
-        const values1 column = PERMUTED(window, cells - start);
+        const values1 column = permuted(window, cells - start);
 #else
         values1 column = 0;
         BLENDED(column, widen1(picked(PASS_SOURCES job, blend.offset, cells)))

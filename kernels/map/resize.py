@@ -116,7 +116,7 @@ def emit_resize(
             "ACROSS": across,
             "WINDOWED": windowed,
             "REAL": value_type(real),
-            "MASK": "ulong" if dtype.itemsize == 8 else "uint",
+            "VALUE_BITS": max(8 * dtype.itemsize, 32),
         },
     )
     tasks.add(node)

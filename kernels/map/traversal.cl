@@ -6,6 +6,7 @@
  * EACH_SOURCE(X) X(number) for each tensor but the destination
  * VIEWS          tensors and counters
  * RANK           axes
+ * MOVES(axis)    a bit for each view whose stride on that axis may not be 0; axis -1 is the lanes
  * NUMBERS        words for the numbers of expressions
  * WIDTH          lanes in a packet
  * GROUP          work-items in a group. With 1, packets need no alignment
@@ -24,6 +25,8 @@
 #else
 #define PREFETCH(p)
 #endif
+/* A CPU's own prefetching stops at each page, and falls behind while it computes. */
+#define PREFETCH_AHEAD(p) PREFETCH((global const char *)(p) + 1024)
 
 #define SAME 0
 #define CONTIGUOUS 1
@@ -50,8 +53,11 @@ typedef struct {
     index_t of[VIEWS];
 } Offsets;
 
-INLINE Offsets stepped(Offsets at, const Axis *axis, index_t steps) {
-    UNROLL for (int v = 0; v < VIEWS; v++) at.of[v] += steps * (index_t)axis->stride[v];
+INLINE Offsets stepped(Offsets at, const Traversal *walk, int axis, index_t steps) {
+    UNROLL for (int v = 0; v < VIEWS; v++) {
+        const index_t stride = axis < 0 ? walk->lane_stride[v] : walk->axis[axis].stride[v];
+        if (MOVES(axis) >> v & 1) at.of[v] += steps * stride;
+    }
     return at;
 }
 
@@ -64,7 +70,7 @@ INLINE Offsets advanced(Offsets at, const Traversal *walk, int first, int end, i
     UNROLL for (int i = 0; i < RANK; i++) {
         if (i < first || i >= end) continue;
         const index_t rest = i + 1 < end ? quotient(index, &walk->axis[i]) : 0;
-        at = stepped(at, &walk->axis[i], index - rest * (index_t)walk->axis[i].count);
+        at = stepped(at, walk, i, index - rest * (index_t)walk->axis[i].count);
         index = rest;
     }
     return at;
@@ -83,8 +89,7 @@ INLINE int overhang(Offsets at, const Traversal *walk) {
 
 INLINE Offsets pulled_back(Offsets at, const Traversal *walk) {
     const int lanes = overhang(at, walk);
-    if (lanes)
-        UNROLL for (int v = 0; v < VIEWS; v++) at.of[v] -= lanes * (index_t)walk->lane_stride[v];
+    if (lanes) at = stepped(at, walk, -1, -lanes);
     return at;
 }
 
@@ -204,13 +209,14 @@ typedef struct {
     const index_t end = min(index + PACKETS, (index_t)walk->count), length = walk->axis[0].count; \
     for (index_t row = quotient(index, &walk->axis[0]); index < end; row++) { \
         Offsets next = advanced(origin(walk), walk, 1, RANK, row); \
-        next = stepped(next, &walk->axis[0], index - row * length); \
+        next = stepped(next, walk, 0, index - row * length); \
         const index_t stop = min((row + 1) * length, end); \
         _Pragma("nounroll") for (; index < stop; index++) { \
             const Offsets at = pulled_back(next, walk); \
+            PREFETCH_AHEAD(view0 + at.of[0]); \
             const Type fetched = fetch; \
             store0(view0, at.of[0], walk->lane_stride[0], finish); \
-            next = stepped(next, &walk->axis[0], 1); \
+            next = stepped(next, walk, 0, 1); \
         } \
     }
 #endif

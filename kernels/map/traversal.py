@@ -199,6 +199,7 @@ class Traversal:
             "EACH_SOURCE(X)": " ".join(f"X({view})" for view in range(1, len(tensors))),
             "VIEWS": len(self.lane.strides) + 1,
             "RANK": len(self.axes),
+            "MOVES(i)": self._moves(),
             "NUMBERS": len(numbers),
             "WIDTH": self.width,
             "RAGGED": not gpu_style(self.views.target) and self.width > 1,
@@ -212,6 +213,19 @@ class Traversal:
             self._argument(count, numbers),
         )
         return replace(code, body=source + code.body), arguments
+
+    def _moves(self) -> str:
+        """Zero strides save work, but each pattern is a program: only the stable ones count."""
+        tensors = len(self.views.tensors)
+        text = ""
+        for i, axis in enumerate([self.lane, *self.axes], -1):
+            strides = (*axis.strides, axis is self.lane)
+            is_known = axis is self.lane and self.width > 1
+            bits = (
+                v for v, stride in enumerate(strides) if stride or (v < tensors and not is_known)
+            )
+            text += f"(i) == {i} ? {sum(1 << v for v in bits)} : "
+        return f"({text}0)"
 
     def _described(self, view: int) -> str:
         dtype = self.views.tensors[view].tensor.dtype

@@ -8,6 +8,7 @@
  * AXES            how many of the three axes, from the last, are in use
  * TAPS0 to 2      the window's size if it is small enough to unroll, or else 0
  * STEP, DILATION  of the last axis if the lanes lie along it; else STEP is 0
+ * WHOLE_VECTORS   1 if a CPU can load each tap of a packet as one vector, or as every second cell
  * HAS_MAX_NAN     1 if the device has NVIDIA's max.NaN
  */
 
@@ -71,22 +72,7 @@ INLINE values1 read_tap(SOURCES const Traversal *walk, const Job *job, index_t o
     values.whole = widen1(fetch1(view1, offset + OFFSET(2, cell), walk->lane_stride[1]));
     return is_inside ? values.whole : (values1)NEUTRAL;
 #else
-#if GROUP == 1 && STEP <= 2
-    /* Whole vectors may reach into the neighbouring rows, but never out of the tensor. */
-    const long first = (long)offset + cell;
-    if (job->axis[2].stride == 1 && first >= 0 && first + STEP * WIDTH <= job->source_size) {
-        values1 row = load_row1(view1 + first);
-        if (STEP == 2) row = (values1)(row.even, load_row1(view1 + first + WIDTH).even);
-        if (cell >= 0 && cell + (WIDTH - 1) * STEP < job->axis[2].size) return row;
-        const cells_t cells = lane_cells(cell), inside = (cells >= 0) & (cells < job->axis[2].size);
-        return PASTE(convert_, VECTOR(MASK, WIDTH))(inside) ? row : (values1)NEUTRAL;
-    }
-#endif
-#if GROUP == 1 && STEP <= 2
-    _Pragma("nounroll") for (int i = 0; i < WIDTH; i++) {
-#else
     EACH_LANE {
-#endif
         const REAL value = load1(view1, offset + OFFSET(2, cell + i * STEP));
         values.lane[i] = is_inside && IS_INSIDE(2, cell + i * STEP) ? value : NEUTRAL;
     }
@@ -98,7 +84,7 @@ INLINE values1 read_tap(SOURCES const Traversal *walk, const Job *job, index_t o
 
 INLINE int counted(const Window *window, int start, int taps) {
     const int last = start + (taps - 1) * window->dilation;
-    if (start >= window->low && last < window->high) return taps;
+    if (window->dilation == 1) return max(min(last + 1, window->high) - max(start, window->low), 0);
     int count = 0;
     for (int cell = start; cell <= last; cell += window->dilation)
         count += cell >= window->low && cell < window->high;
@@ -107,8 +93,8 @@ INLINE int counted(const Window *window, int start, int taps) {
 
 /* A device's division may be inexact. The second step makes the mean of equal cells exact. */
 INLINE values1 mean_of(values1 total, const Job *job, Offsets at) {
-    const REAL rows = (REAL)counted(&job->axis[0], START(0), TAPS(0)) *
-                      (REAL)counted(&job->axis[1], START(1), TAPS(1));
+    const REAL rows = (REAL)(AXES < 3 ? 1 : counted(&job->axis[0], START(0), TAPS(0))) *
+                      (REAL)(AXES < 2 ? 1 : counted(&job->axis[1], START(1), TAPS(1)));
 #if STEP
     cells_t columns = 0;
     EACH_TAP(2, tap) {
@@ -126,27 +112,89 @@ INLINE values1 mean_of(values1 total, const Job *job, Offsets at) {
 
 #endif
 
-INLINE values1 pooled(SOURCES const Traversal *walk, const Job *job, Offsets at) {
+INLINE void fold(values1 *total, values1 *rest, values1 term) {
+#if !AVERAGE
+    *total = larger(*total, term);
+#elif TAPS0
+    *total += term;
+#else
+    *rest += term;
+    BANK(values1, *total, *rest);
+#endif
+}
+
+#define EACH_ROW EACH_TAP(0, plane) EACH_TAP(1, row)
+#define LOCATE_ROW \
+    const int z = START(0) + plane * job->axis[0].dilation; \
+    const int y = START(1) + row * job->axis[1].dilation; \
+    const bool is_inside = (AXES < 3 || IS_INSIDE(0, z)) && (AXES < 2 || IS_INSIDE(1, y)); \
+    const index_t offset = at.of[1] + (AXES < 3 ? 0 : OFFSET(0, z)) + (AXES < 2 ? 0 : OFFSET(1, y));
+
+INLINE values1 folded_taps(SOURCES const Traversal *walk, const Job *job, Offsets at) {
     values1 total = NEUTRAL, rest = 0;
-    EACH_TAP(0, plane) EACH_TAP(1, row) {
-        const int z = START(0) + plane * job->axis[0].dilation;
-        const int y = START(1) + row * job->axis[1].dilation;
-        const bool is_inside = (AXES < 3 || IS_INSIDE(0, z)) && (AXES < 2 || IS_INSIDE(1, y));
+#if WHOLE_VECTORS /* so this runs only at the two ends of the tensor */
+    _Pragma("nounroll") for (int plane = 0; plane < TAPS(0); plane++)
+    _Pragma("nounroll") for (int row = 0; row < TAPS(1); row++)
+#else
+    EACH_ROW
+#endif
+    {
+        LOCATE_ROW
         if ((GROUP == 1 || !TAPS0) && !is_inside) continue;
-        const index_t offset = at.of[1] + (AXES < 3 ? 0 : OFFSET(0, z)) + (AXES < 2 ? 0 : OFFSET(1, y));
+        PREFETCH_AHEAD(view1 + offset + OFFSET(2, START(2)));
         EACH_TAP(2, column) {
             const int x = START(2) + column * LAST_DILATION;
-            const values1 term = read_tap(PASS_SOURCES walk, job, offset, x, is_inside);
-#if !AVERAGE
-            total = larger(total, term);
-#elif TAPS0
-            total += term;
-#else
-            rest += term;
-            BANK(values1, total, rest);
-#endif
+            fold(&total, &rest, read_tap(PASS_SOURCES walk, job, offset, x, is_inside));
         }
     }
+    return total;
+}
+
+#if WHOLE_VECTORS
+
+/* Vectors may reach into the neighbouring rows. What they find there is dropped afterwards. */
+INLINE values1 folded_vectors(SOURCES const Job *job, Offsets at) {
+    values1 columns[TAPS2], total = NEUTRAL;
+    EACH_TAP(2, column) columns[column] = NEUTRAL;
+    EACH_ROW {
+        LOCATE_ROW
+        if (!is_inside) continue;
+        global const cell1 *p = view1 + offset + START(2);
+        if (row + STEP >= TAPS1) PREFETCH_AHEAD(p);
+        EACH_TAP(2, column) {
+            values1 term = load_row1(p + column * DILATION);
+            if (STEP == 2) term = (values1)(term.even, load_row1(p + column * DILATION + WIDTH).even);
+            fold(&columns[column], 0, term);
+        }
+    }
+    EACH_TAP(2, column) {
+        const cells_t cells = lane_cells(START(2) + column * DILATION);
+        const cells_t inside = (cells >= 0) & (cells < job->axis[2].size);
+        const values1 term = columns[column];
+        fold(&total, 0, PASTE(convert_, VECTOR(MASK, WIDTH))(inside) ? term : (values1)NEUTRAL);
+    }
+    return total;
+}
+
+/* The strides are positive. */
+INLINE bool stays_in_tensor(const Job *job, Offsets at) {
+    long first = (long)at.of[1] + START(2), last = first + (TAPS2 - 1) * DILATION + STEP * WIDTH;
+    UNROLL for (int i = 3 - AXES; i < 2; i++) {
+        first += OFFSET(i, START(i));
+        last += OFFSET(i, START(i) + ((i ? TAPS1 : TAPS0) - 1) * job->axis[i].dilation);
+    }
+    return first >= 0 && last <= job->source_size;
+}
+
+#endif
+
+INLINE values1 pooled(SOURCES const Traversal *walk, const Job *job, Offsets at) {
+    values1 total;
+#if WHOLE_VECTORS
+    if (stays_in_tensor(job, at)) total = folded_vectors(PASS_SOURCES job, at);
+    else
+#endif
+    total = folded_taps(PASS_SOURCES walk, job, at);
 #if AVERAGE
     return mean_of(total, job, at);
 #else

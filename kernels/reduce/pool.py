@@ -155,6 +155,8 @@ def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> No
         sizes = {"size": size, "taps": window.taps, "dilation": window.dilation}
         fields = [*fields[1:], {"stride": source.strides[axis], "low": low, "high": high, **sizes}]
     last, unrolls = job.windows[order[-1]], job.taps <= _MOST_UNROLLED_TAPS
+    strides = [source.strides[axis] for axis in order]
+    loads_rows = unrolls and last.stride <= 2 and strides[-1] == 1 and min(strides) > 0
     real = value_type(dtype)
     has_max_nan = real == "float" and (target.device.compute_capability or (0, 0)) >= (8, 0)
     lowest = "0" if real.startswith("u") else f"{real.upper()}_MIN"
@@ -174,6 +176,7 @@ def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> No
             **{f"TAPS{i}": axis["taps"] * unrolls for i, axis in enumerate(fields)},
             "STEP": last.stride * is_across,
             "DILATION": last.dilation * is_across,
+            "WHOLE_VECTORS": is_across and loads_rows and not gpu_style(target),
             "HAS_MAX_NAN": has_max_nan,
         },
     )

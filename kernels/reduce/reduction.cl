@@ -41,12 +41,13 @@ INLINE Extreme earlier_best(Extreme a, Extreme b) {
 
 /* A repeated term changes nothing. If none beats NEUTRAL, all equal it and position 0 is right. */
 INLINE Extreme find(SOURCES const Traversal *walk, const Member *member, index_t steps,
-                    local folded_t *shares) {
+                    index_t ahead, local folded_t *shares) {
     Totals values = {(totals_t)NEUTRAL};
     LANES(INDEX) positions = {(indices_t)0};
     EACH_BATCH(steps) EACH_OF_BATCH(steps) {
         const Offsets at = term_of(walk, member, batch + b).at;
         const totals_t next = read_term(PASS_SOURCES walk, at);
+        PREFETCH(view1 + at.of[1] + ahead);
         const indices_t wins = BEATS(next, values.whole);
         const indices_t here = (INDEX)at.of[POSITION] + lane_numbers() * ALONG;
         values.whole = wins ? next : values.whole;
@@ -101,7 +102,7 @@ KERNEL reduction(VIEW_PARAMETERS, const Teams teams, global INDEX *positions) {
         const Member member = member_of(walk, &teams, turn);
         const index_t steps = steps_of(&member, &teams);
 #if FINDS
-        const Extreme best = find(PASS_SOURCES walk, &member, steps, shares);
+        const Extreme best = find(PASS_SOURCES walk, &member, steps, teams.ahead, shares);
         const LANES(INDEX) found = {(indices_t)best.position};
 #endif
 #if FINDS == 1

@@ -36,6 +36,7 @@ _FOLDS = {
     "argmin": "SMALLER",
 }
 REDUCTIONS = tuple(_FOLDS)
+_SHORT_RUN_BYTES = 512
 _MOST_POSITIONS = 2**31 - 1
 
 
@@ -128,6 +129,10 @@ class _Job:
     def result_shape(self) -> list[int]:
         return [1 if axis in self.axes else size for axis, size in enumerate(self.shape)]
 
+    def first_stage(self, axes: Sequence[int], totals: Strided) -> "_Job":
+        bare = Operand(len(self.operands), self.total)
+        return replace(self, axes=axes, after=bare, destination=totals)
+
     def teams(self, target: Target) -> tuple[Teams, dict[str, Expression]]:
         after = cast(self.after, self.destination.tensor.dtype)
         (body, after), sources = renumbered(self.shape, [self.body, after], self.operands)
@@ -166,17 +171,21 @@ def _emit_empty(tasks: TaskGraph, name: str, job: _Job, target: Target) -> None:
 
 def _emit(tasks: TaskGraph, name: str, job: _Job, target: Target, limit: int | None) -> None:
     teams, expressions = job.teams(target)
-    parts = teams.parts()
-    if limit is not None:
-        # Positions need up to four temporaries, each of which is aligned.
-        temporaries = 4 if job.finds else 1
-        room = limit // temporaries // target.device.alignment * target.device.alignment
-        itemsize = INT64.itemsize if job.finds else job.total.itemsize
-        parts = min(parts, room // (math.prod(job.result_shape) * itemsize))
-        parts = ceil_div(teams.terms, ceil_div(teams.terms, max(parts, 1)))
-    if parts > 1:
-        _emit_split(tasks, name, job, teams.views.tensors[1], parts, target)
-        return
+    leader = teams.views.tensors[1]
+    outer = None if job.finds else teams.outer_axes(job.axes, _SHORT_RUN_BYTES)
+    for axes in [outer, job.axes] if outer else [job.axes]:
+        scratch, size = results_like(TaskGraph(), name, job.shape, axes, leader, job.total)
+        first = job.first_stage(axes, scratch).teams(target)[0]
+        parts = first.parts()
+        if limit is not None:
+            # Positions need four temporaries, each of which is aligned.
+            room = limit // (4 if job.finds else 1)
+            room -= room % target.device.alignment
+            parts = min(parts, room // (size * job.total.itemsize))
+        if parts > (axes is not outer):
+            parts = ceil_div(first.terms, ceil_div(first.terms, parts))
+            _emit_split(tasks, name, job, axes, leader, parts, target)
+            return
     tasks.add(
         teams.node(
             name,
@@ -191,18 +200,20 @@ def _emit(tasks: TaskGraph, name: str, job: _Job, target: Target, limit: int | N
 
 
 def _emit_split(
-    tasks: TaskGraph, name: str, job: _Job, leader: Strided, parts: int, target: Target
+    tasks: TaskGraph,
+    name: str,
+    job: _Job,
+    axes: Sequence[int],
+    leader: Strided,
+    parts: int,
+    target: Target,
 ) -> None:
     own = len(job.operands)
-    totals, size = results_like(
-        tasks, f"{name}_parts", job.shape, job.axes, leader, job.total, parts
-    )
+    totals, size = results_like(tasks, f"{name}_parts", job.shape, axes, leader, job.total, parts)
     positions: Tensor | None = None
     if job.finds:
         positions = tasks.temporary(f"{name}_positions", (parts, size), _position_type(job.total))
-    teams, expressions = replace(job, after=Operand(own, job.total), destination=totals).teams(
-        target
-    )
+    teams, expressions = job.first_stage(axes, totals).teams(target)
     tasks.add(
         teams.node(
             name,
@@ -221,8 +232,8 @@ def _emit_split(
     last = _position_type(job.total) if job.finds else job.total
     merge = replace(
         job,
-        shape=[parts, *job.result_shape],
-        axes=[0],
+        shape=[parts, *job.first_stage(axes, totals).result_shape],
+        axes=[0, *(axis + 1 for axis in job.axes)],
         body=Operand(own, job.total),
         after=substitute(job.after, {own: Operand(own + 1, last)}),
         operands=[*map(with_outer_axis, job.operands), with_outer_axis(totals, size)],

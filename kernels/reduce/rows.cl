@@ -24,7 +24,9 @@
 
 typedef struct {
     long cells; /* in a row */
+    long next_row; /* cells from a term of view 1 to one that the next turn reads */
     long read_plane, stored_plane;
+    long copies; /* of a merged result, side by side */
 } Job;
 
 #define LARGER(a, b) ((a) > (b) ? (a) : (b)) /* a NaN reaches the result through the sum */
@@ -40,7 +42,7 @@ typedef struct {
 #define READ read_term(PASS_SOURCES walk, term.at)
 #define PLANE(i) widen1(fetch1(view1, term.at.of[1] + (i) * (index_t)job.read_plane, walk->lane_stride[1]))
 #define STORE_PLANE(i, values) \
-    store0(view0, member.at.of[0] + (i) * (index_t)job.stored_plane, walk->lane_stride[0], values)
+    store0(view0, member.at.of[0] + copy + (i) * (index_t)job.stored_plane, walk->lane_stride[0], values)
 
 DEFINE_FOLD(team_sum, ADD)
 DEFINE_FOLD(team_maximum, LARGER)
@@ -104,7 +106,8 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
                 TERM;
                 const bool is_cached = CACHE && (FORM <= LOG_SOFTMAX || (FORM == NORMALIZE && GROUP > 1));
                 totals_t values = (is_cached ? cache[SLOT] : READ) - centre;
-                PREFETCH(view1 + term.at.of[1] + teams.ahead);
+                PREFETCH(view1 + term.at.of[1] + (CACHE && ALONG ? job.next_row : teams.ahead));
+                if (STAGE == WHOLE && CACHE) PREFETCH(view0 + term.at.of[0]);
                 if (CACHE && FORM != SOFTMAX) cache[SLOT] = values;
                 if (FORM <= LOG_SOFTMAX) values = exponential(walk, values);
                 if (CACHE && FORM == SOFTMAX) cache[SLOT] = values;
@@ -127,6 +130,7 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
 
 #if STAGE == PART
         if (member.is_live && member.rank == 0) {
+            const int copy = 0;
             STORE_PLANE(0, centre);
             STORE_PLANE(1, total);
             STORE_PLANE(2, total_squares);
@@ -147,7 +151,7 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
         const totals_t offset = ALONG ? (totals_t)offsets.lane[0] : offsets.whole;
         const totals_t factor = ALONG ? (totals_t)factors.lane[0] : factors.whole;
 #if STAGE == MERGE
-        if (member.is_live && member.rank == 0) {
+        for (int copy = member.rank; member.is_live && copy < job.copies; copy += member.size) {
             STORE_PLANE(0, centre);
             STORE_PLANE(1, offset);
             STORE_PLANE(2, factor);
@@ -164,6 +168,7 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
                 TERM;
                 totals_t values = CACHE ? cache[SLOT] : (GROUP > 1 ? again[b] : READ) - centre;
                 if (!CACHE && FORM == SOFTMAX) values = exponential(walk, values);
+                if (!CACHE) PREFETCH(view0 + term.at.of[0] + teams.ahead);
                 const Totals own = {(values - offset) * factor};
                 const Offsets at = term.at;
                 Fetched fetched;

@@ -18,7 +18,7 @@ from graphconv.kernels.common.strided import Strided, gpu_style, group_size
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.map.launch import emit_map
-from graphconv.kernels.map.traversal import Views, footprint, renumbered
+from graphconv.kernels.map.traversal import Views, renumbered, without_axes
 from graphconv.kernels.reduce.teams import Teams, power_of_two, results_like, with_outer_axis
 from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph
 
@@ -34,7 +34,7 @@ _GPU_LANES_ACROSS = 4
 """With lanes along the results, each lane has statistics of its own, which take registers."""
 _NVIDIA_GROUP = 1024
 _LINE_BYTES = 128
-_CACHED_TENSOR_BYTES = 2**20
+_CPU_AHEAD_CELLS = 256
 
 
 def emit_rows(
@@ -108,17 +108,8 @@ class _Rows:
 
     def first_axes(self, teams: Teams, axes: Sequence[int]) -> Sequence[int] | None:
         """The axes that parts are summed over, or None if one kernel serves."""
-        leader, inner = teams.views.tensors[1], teams.reduced[0]
-        run_bytes = inner.length * leader.tensor.dtype.itemsize
-        is_large = footprint(self.shape, leader) > _CACHED_TENSOR_BYTES
-        if (
-            is_large
-            and len(teams.reduced) > 1
-            and inner.strides[1] == 1
-            and run_bytes < _LINE_BYTES
-        ):
-            # Groups of a few channels, which lie last: each row has only a piece of each line.
-            return [axis for axis in axes if abs(leader.strides[axis]) >= inner.length]
+        if outer := teams.outer_axes(axes, _LINE_BYTES):  # groups of a few channels, which lie last
+            return outer
         if gpu_style(self.target):
             groups = ceil_div(teams.count * teams.sharers(), group_size(self.target))
             is_idle = 2 * groups <= self.target.device.compute_units and not self.cache(teams)[1]
@@ -156,13 +147,20 @@ class _Rows:
         part_stride: int = 0,
         read_plane: int = 0,
         stored_plane: int = 0,
+        copies: int = 1,
     ) -> Node:
         sharers, cache = self.cache(teams) if stage == _WHOLE else (None, 0)
         return teams.node(
             name,
             self.kind,
             "reduce/rows.cl",
-            _JOB(cells=self.cells, read_plane=read_plane, stored_plane=stored_plane),
+            _JOB(
+                cells=self.cells,
+                next_row=max(teams.kept[0].strides[1], _CPU_AHEAD_CELLS),
+                read_plane=read_plane,
+                stored_plane=stored_plane,
+                copies=copies,
+            ),
             self.total.type(self.eps),
             expressions={"EXPONENTIAL": apply("exp", Operand(0, self.total)), **expressions},
             total=self.total,
@@ -198,16 +196,16 @@ class _Rows:
         layout = {"parts": parts, "part_stride": size, "stored_plane": parts * size}
         tasks.add(self.node(f"{name}_parts", teams, _PART, {"BODY": body}, **layout))
 
-        results, rows = results_like(
-            tasks, f"{name}_statistics", shape, axes, leader, self.total, 3
-        )
-        merging = replace(
-            self, shape=[parts, *(1 if i in summed else n for i, n in enumerate(shape))]
-        )
-        views = Views([with_outer_axis(results), with_outer_axis(sums, size)], self.target)
-        teams = Teams.over(merging.shape, [0, *(axis + 1 for axis in axes)], views, most_lanes=1)
-        layout = {"read_plane": parts * size, "stored_plane": rows}
-        tasks.add(
-            merging.node(f"{name}_merge", teams, _MERGE, {"BODY": Operand(1, self.total)}, **layout)
-        )
-        return [replace(results, offset=i * rows) for i in range(3)]
+        # With a copy for each cell of a run, the last node can take whole rows of the tensor.
+        results, _ = results_like(tasks, f"{name}_statistics", shape, summed, leader, self.total, 3)
+        copies = math.prod(shape[axis] for axis in axes if axis not in summed)
+        sizes = [parts, *(1 if axis in summed else size for axis, size in enumerate(shape))]
+        merging = replace(self, shape=sizes)
+        tensors = [with_outer_axis(without_axes(results, axes)), with_outer_axis(sums, size)]
+        views = Views(tensors, self.target)
+        lanes = 1 if gpu_style(self.target) else 16
+        teams = Teams.over(sizes, [0, *(axis + 1 for axis in axes)], views, most_lanes=lanes)
+        layout = {"read_plane": parts * size, "stored_plane": size, "copies": copies}
+        body = Operand(1, self.total)
+        tasks.add(merging.node(f"{name}_merge", teams, _MERGE, {"BODY": body}, **layout))
+        return [replace(results, offset=i * size) for i in range(3)]

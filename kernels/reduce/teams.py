@@ -22,7 +22,7 @@ from graphconv.scheduler.plan.tasks import Argument, DType, Node, TaskGraph
 _TEAMS = Struct("reduce/teams.cl", "Teams")
 _CPU_RUN = 8192
 _CPU_BATCH = 8
-_CPU_LEAST_PART_CELLS = 2**15
+_CPU_LEAST_PART_CELLS = 2**16
 _CPU_PART_ROWS = 64
 """With lanes along the results, the next work-item reads on in the same rows."""
 _CPU_AHEAD_BYTES = 1024
@@ -30,6 +30,8 @@ _GROUPS_PER_UNIT = 8
 _MOST_PARTS = 1024
 _MOST_UNSPLIT_BATCHES = 6
 """A second launch takes about as long as this many waits for memory."""
+_CACHED_TENSOR_BYTES = 2**20
+_LEAST_RUNS = 32
 _LINE_BYTES = 128
 _SECTOR_BYTES = 32
 
@@ -111,6 +113,21 @@ class Teams:
         is_small = count * terms < busy * self.batch
         most = self.most_sharers(group, _SECTOR_BYTES if is_small else 2 * _LINE_BYTES)
         return min(power_of_two(min(wanted, ceil_div(terms, self.batch))), most)
+
+    def outer_axes(self, axes: Sequence[int], least_bytes: int) -> list[int] | None:
+        """If each result has only short runs of a large tensor: the axes that number those runs.
+
+        Folding them first, as if the runs' cells were results, reads the tensor in order.
+        """
+        leader, inner = self.views.tensors[1], self.reduced[0]
+        outer = [axis for axis in axes if abs(leader.strides[axis]) >= inner.length]
+        is_short = (
+            inner.strides[1] == 1 and inner.length * leader.tensor.dtype.itemsize < least_bytes
+        )
+        is_large = footprint(self.shape, leader) > _CACHED_TENSOR_BYTES
+        is_inner = all(leader.strides[i] or self.shape[i] == 1 for i in axes)
+        runs = math.prod(self.shape[axis] for axis in outer)
+        return outer if is_short and is_large and is_inner and runs >= _LEAST_RUNS else None
 
     def parts(self) -> int:
         """How many pieces to cut the terms into, each for a team of its own."""

@@ -56,6 +56,10 @@ def test_few_long_folds_are_split_within_the_limit(style, reduction, shape, axes
     assert sum(tensor.nbytes for tensor in tensors if tensor.role is Role.TEMPORARY) <= 600
 
 
+def test_short_runs_of_a_large_tensor_are_folded_last(style):
+    assert len(check(target_of(style), integers((128, 48, 49)), [0, 2], "mean").nodes) == 2
+
+
 @pytest.mark.parametrize("reduction", ["sum", "max", "argmax"])
 def test_values_that_are_not_finite(style, reduction):
     x = integers((6, 49))
