@@ -12,6 +12,10 @@ from graphconv.kernels.map.traversal import MAX_AXES, Views, renumbered
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import TaskGraph
 
+_GPU_BYTES_IN_FLIGHT = 64
+"""For each work-item. More would only take registers."""
+_MOST_GPU_PACKETS = 4
+
 
 def emit_map(
     tasks: TaskGraph,
@@ -40,4 +44,7 @@ def emit_map(
             emit_copy(tasks, name, shape, sources[0], destination, target, kind=kind)
             return
         body = Operand(1, np.dtype(f"u{dtype.itemsize}"))
-    tasks.add(Sweep.over(shape, views).node(name, kind, "map/map.cl", expressions={"BODY": body}))
+    sweep = Sweep.over(shape, views)
+    fetched_bytes = sweep.traversal.width * sum(view.tensor.dtype.itemsize for view in sources)
+    packets = min(max(_GPU_BYTES_IN_FLIGHT // max(fetched_bytes, 1), 1), _MOST_GPU_PACKETS)
+    tasks.add(sweep.node(name, kind, "map/map.cl", expressions={"BODY": body}, packets=packets))

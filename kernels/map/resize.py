@@ -23,8 +23,6 @@ from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph, read
 __all__ = ["Sampling", "emit_resize"]
 
 _TABLE_ALIGNMENT = 16
-_GPU_LANES_ACROSS = 4
-"""With more, a warp's single loads would span several cache lines."""
 _MOST_CELLS = 2**31 - 8
 
 
@@ -84,9 +82,8 @@ def emit_resize(
         raw=moves,
     )
     sweep = Sweep.over(shape, views)
-    if sweep.counter_of_lanes >= 0:
-        lanes = _GPU_LANES_ACROSS if gpu_style(target) else cpu_width(target, dtype)
-        sweep = Sweep.over(shape, views, most_lanes=lanes)
+    if sweep.counter_of_lanes >= 0 and not gpu_style(target):
+        sweep = Sweep.over(shape, views, most_lanes=cpu_width(target, dtype))
     across, width = sweep.counter_of_lanes, sweep.traversal.width
     windowed = (
         not gpu_style(target)

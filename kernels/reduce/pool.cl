@@ -8,7 +8,8 @@
  * AXES            how many of the three axes, from the last, are in use
  * TAPS0 to 2      the window's size if it is small enough to unroll, or else 0
  * STEP, DILATION  of the last axis if the lanes lie along it; else STEP is 0
- * WHOLE_VECTORS   1 if a CPU can load each tap of a packet as one vector, or as every second cell
+ * WHOLE_VECTORS   1 if the rows under such lanes can be loaded as vectors. On a GPU, BEFORE is then
+ *                 their padding
  * HAS_MAX_NAN     1 if the device has NVIDIA's max.NaN
  */
 
@@ -45,15 +46,23 @@ typedef struct {
 
 typedef VECTOR(int, WIDTH) cells_t;
 
-INLINE values1 larger(values1 a, values1 b) {
+#define LARGER(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+
+INLINE REAL larger_cell(REAL a, REAL b) {
 #if HAS_MAX_NAN && defined(__NV_CL_C_VERSION)
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return LARGER(a, b);
+#endif
+}
+
+INLINE values1 larger(values1 a, values1 b) {
+    if (GROUP == 1) return LARGER(a, b);
     Lanes1 result = {a};
     const Lanes1 other = {b};
-    EACH_LANE asm("max.NaN.f32 %0, %0, %1;" : "+f"(result.lane[i]) : "f"(other.lane[i]));
+    EACH_LANE result.lane[i] = larger_cell(result.lane[i], other.lane[i]);
     return result.whole;
-#else
-    return (a > b) | (a != a) ? a : b;
-#endif
 }
 
 INLINE cells_t lane_cells(int first) {
@@ -65,13 +74,14 @@ INLINE cells_t lane_cells(int first) {
 /* One tap of each lane's window, in the row at `offset`. Padding gives NEUTRAL. */
 INLINE values1 read_tap(SOURCES const Traversal *walk, const Job *job, index_t offset, int cell,
                         bool is_inside) {
-    Lanes1 values;
 #if STEP == 0
     is_inside &= IS_INSIDE(2, cell);
     if (GROUP == 1 && !is_inside) return (values1)NEUTRAL;
-    values.whole = widen1(fetch1(view1, offset + OFFSET(2, cell), walk->lane_stride[1]));
-    return is_inside ? values.whole : (values1)NEUTRAL;
+    Bits1 bits = fetch1(view1, offset + OFFSET(2, cell), walk->lane_stride[1]);
+    if (AVERAGE && !is_inside) bits.whole = 0;
+    return AVERAGE || is_inside ? widen1(bits) : (values1)NEUTRAL;
 #else
+    Lanes1 values;
     EACH_LANE {
         const REAL value = load1(view1, offset + OFFSET(2, cell + i * STEP));
         values.lane[i] = is_inside && IS_INSIDE(2, cell + i * STEP) ? value : NEUTRAL;
@@ -150,7 +160,40 @@ INLINE values1 folded_taps(SOURCES const Traversal *walk, const Job *job, Offset
     return total;
 }
 
-#if WHOLE_VECTORS
+#if WHOLE_VECTORS && GROUP > 1
+
+#define SPAN ((WIDTH - 1) * STEP + (TAPS2 - 1) * DILATION + 1)
+#define FOLD_CELL(total, term) total = AVERAGE ? total + (term) : larger_cell(total, term)
+
+/* After the first BEFORE cells of a row's span come STEP aligned packets, which hold no padding. */
+INLINE values1 folded_packets(SOURCES const Job *job, Offsets at) {
+    REAL columns[SPAN];
+    UNROLL for (int i = 0; i < SPAN; i++) columns[i] = NEUTRAL;
+    EACH_ROW {
+        LOCATE_ROW
+        Lanes1 packets[STEP];
+        UNROLL for (int i = 0; i < STEP; i++) {
+            Bits1 bits;
+            bits.whole = ((global const Bits1 *)(view1 + AT(offset + START(2) + BEFORE)))[i].whole;
+            packets[i].whole = widen1(bits);
+        }
+        UNROLL for (int i = 0; i < SPAN; i++) {
+            const bool is_packed = i >= BEFORE && i - BEFORE < STEP * WIDTH;
+            const int place = is_packed ? i - BEFORE : 0, cell = START(2) + i;
+            const REAL term = is_packed ? packets[place / WIDTH].lane[place % WIDTH]
+                                        : load1(view1, offset + clamp(cell, 0, job->axis[2].size - 1));
+            if (is_inside && (is_packed || IS_INSIDE(2, cell))) FOLD_CELL(columns[i], term);
+        }
+    }
+    Lanes1 total;
+    EACH_LANE {
+        total.lane[i] = columns[i * STEP];
+        EACH_TAP(2, tap) if (tap) FOLD_CELL(total.lane[i], columns[i * STEP + tap * DILATION]);
+    }
+    return total.whole;
+}
+
+#elif WHOLE_VECTORS
 
 /* Vectors may reach into the neighbouring rows. What they find there is dropped afterwards. */
 INLINE values1 folded_vectors(SOURCES const Job *job, Offsets at) {
@@ -190,11 +233,14 @@ INLINE bool stays_in_tensor(const Job *job, Offsets at) {
 
 INLINE values1 pooled(SOURCES const Traversal *walk, const Job *job, Offsets at) {
     values1 total;
-#if WHOLE_VECTORS
+#if WHOLE_VECTORS && GROUP > 1
+    total = folded_packets(PASS_SOURCES job, at);
+#elif WHOLE_VECTORS
     if (stays_in_tensor(job, at)) total = folded_vectors(PASS_SOURCES job, at);
-    else
-#endif
+    else total = folded_taps(PASS_SOURCES walk, job, at);
+#else
     total = folded_taps(PASS_SOURCES walk, job, at);
+#endif
 #if AVERAGE
     return mean_of(total, job, at);
 #else

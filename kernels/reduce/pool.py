@@ -10,7 +10,7 @@ import numpy as np
 
 from graphconv.kernels.common.dtypes import BOOL, accumulator, is_float
 from graphconv.kernels.common.expression import Expression, Operand, apply, cast, value_type
-from graphconv.kernels.common.strided import Strided, cpu_width, dense_strides, gpu_style
+from graphconv.kernels.common.strided import Strided, aligned, cpu_width, dense_strides, gpu_style
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.map.launch import emit_map
@@ -26,7 +26,8 @@ _AXES = 3
 _MOST_UNROLLED_TAPS = 27
 _MOST_TAPS_PER_ITEM = 1024
 _MOST_CELLS = 2**30
-_GPU_LANES_ACROSS = 4
+_GPU_SINGLE_LOADS = 2
+"""Lanes that load cell by cell. With more, a warp's load would span many cache lines."""
 
 
 class PoolAxis(NamedTuple):
@@ -116,6 +117,18 @@ class _Pool(NamedTuple):
             for axis, size in enumerate(self.source_shape)
         ]
 
+    def loads_vectors(self, order: Sequence[int], width: int, target: Target) -> bool:
+        """Whether lanes along the last axis of `order` can take whole vectors from its rows."""
+        source, axis = self.source, order[-1]
+        window = self.windows[axis]
+        if self.taps > _MOST_UNROLLED_TAPS or window.stride > 2 or source.strides[axis] != 1:
+            return False
+        if not gpu_style(target):
+            return min(source.strides) >= 0
+        others = (stride for i, stride in enumerate(source.strides) if i != axis)
+        is_inside = window.outputs * window.stride <= self.source_shape[axis]
+        return is_inside and window.dilation <= 2 and aligned(width, source.offset, *others)
+
     def suits_a_reduction(self, split: bool) -> bool:
         """Its teams share a window, but know no padding."""
         is_padded = any(map(any, self.padding))
@@ -144,9 +157,10 @@ def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> No
     sweep = sweep_with(order)
     if is_across := sweep.counter_of_lanes >= 0:
         order.append(order.pop(sweep.counter_of_lanes - _AXES))
-        sweep = sweep_with(
-            order, _GPU_LANES_ACROSS if gpu_style(target) else cpu_width(target, dtype)
-        )
+        if not gpu_style(target):
+            sweep = sweep_with(order, cpu_width(target, dtype))
+        elif not job.loads_vectors(order, sweep.traversal.width, target):
+            sweep = sweep_with(order, _GPU_SINGLE_LOADS)
 
     fields = [{"stride": 0, "size": 1, "taps": 1, "dilation": 1, "low": 0, "high": 1}] * _AXES
     for axis in order:
@@ -155,8 +169,7 @@ def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> No
         sizes = {"size": size, "taps": window.taps, "dilation": window.dilation}
         fields = [*fields[1:], {"stride": source.strides[axis], "low": low, "high": high, **sizes}]
     last, unrolls = job.windows[order[-1]], job.taps <= _MOST_UNROLLED_TAPS
-    strides = [source.strides[axis] for axis in order]
-    loads_rows = unrolls and last.stride <= 2 and strides[-1] == 1 and min(strides) > 0
+    loads_vectors = is_across and job.loads_vectors(order, sweep.traversal.width, target)
     real = value_type(dtype)
     has_max_nan = real == "float" and (target.device.compute_capability or (0, 0)) >= (8, 0)
     lowest = "0" if real.startswith("u") else f"{real.upper()}_MIN"
@@ -176,7 +189,8 @@ def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> No
             **{f"TAPS{i}": axis["taps"] * unrolls for i, axis in enumerate(fields)},
             "STEP": last.stride * is_across,
             "DILATION": last.dilation * is_across,
-            "WHOLE_VECTORS": is_across and loads_rows and not gpu_style(target),
+            "WHOLE_VECTORS": loads_vectors,
+            "BEFORE": last.before * (loads_vectors and gpu_style(target)),
             "HAS_MAX_NAN": has_max_nan,
         },
     )

@@ -77,7 +77,8 @@ DEFINE_FOLD(fold_team, FOLD)
 
 INLINE totals_t fold(SOURCES const Traversal *walk, const Member *member, index_t steps,
                      index_t ahead, local folded_t *shares) {
-    Sum sum = {(totals_t)NEUTRAL, (totals_t)0};
+    Sum sum = {(running_t)0, (running_t)0};
+    totals_t total = (totals_t)NEUTRAL;
     EACH_BATCH(steps) {
         totals_t part = (totals_t)NEUTRAL;
         EACH_OF_BATCH(steps) {
@@ -88,9 +89,9 @@ INLINE totals_t fold(SOURCES const Traversal *walk, const Member *member, index_
             PREFETCH(view1 + term.at.of[1] + ahead);
         }
         if (ROUNDS) accumulate(&sum, part);
-        else sum.total = FOLD(sum.total, part);
+        else total = FOLD(total, part);
     }
-    return fold_team(sum.total, member, shares);
+    return ROUNDS ? total_of(sum, member, shares) : fold_team(total, member, shares);
 }
 
 #endif

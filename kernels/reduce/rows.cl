@@ -44,7 +44,6 @@ typedef struct {
 #define STORE_PLANE(i, values) \
     store0(view0, member.at.of[0] + copy + (i) * (index_t)job.stored_plane, walk->lane_stride[0], values)
 
-DEFINE_FOLD(team_sum, ADD)
 DEFINE_FOLD(team_maximum, LARGER)
 
 INLINE totals_t exponential(const Traversal *walk, totals_t power) {
@@ -83,7 +82,7 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
 #elif FORM == NORMALIZE
         /* The mean of a quarter of the cells is within two standard deviations of the whole's. */
         const index_t sample = CACHE && GROUP > 1 ? CACHE : STAGE == MERGE ? steps : (steps + 3) / 4;
-        Sum first = {0, 0};
+        Sum first = {(running_t)0, (running_t)0};
         EACH_BATCH(sample) {
             totals_t part = 0;
             EACH_OF_BATCH(sample) {
@@ -96,10 +95,10 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
         }
         const index_t taken = GROUP > 1 ? (sample + BATCH - 1) / BATCH * BATCH : sample;
         const TOTAL sampled = (TOTAL)taken * (TOTAL)(member.size * (ALONG ? WIDTH : 1));
-        centre = team_sum(first.total, &member, shares) * (1 / (STAGE == MERGE ? (TOTAL)job.cells : sampled));
+        centre = total_of(first, &member, shares) * (1 / (STAGE == MERGE ? (TOTAL)job.cells : sampled));
 #endif
 
-        Sum sum = {0, 0}, squares = {0, 0};
+        Sum sum = {(running_t)0, (running_t)0}, squares = {(running_t)0, (running_t)0};
         EACH_BATCH(STEPS) {
             totals_t part = 0, part_squares = 0;
             EACH_OF_BATCH(STEPS) {
@@ -124,9 +123,9 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
             accumulate(&sum, part);
             accumulate(&squares, part_squares);
         }
-        const totals_t total = FORM == RMS ? (totals_t)0 : team_sum(sum.total, &member, shares);
+        const totals_t total = FORM == RMS ? (totals_t)0 : total_of(sum, &member, shares);
         const totals_t total_squares =
-            FORM <= LOG_SOFTMAX ? (totals_t)0 : team_sum(squares.total, &member, shares);
+            FORM <= LOG_SOFTMAX ? (totals_t)0 : total_of(squares, &member, shares);
 
 #if STAGE == PART
         if (member.is_live && member.rank == 0) {

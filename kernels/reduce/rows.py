@@ -28,11 +28,12 @@ _WHOLE, _PART, _MERGE = range(3)
 _PLANES = 4
 _CPU_CACHE_BYTES = 256 * 1024
 _GPU_CACHE_BYTES = 128
-_GPU_CACHES = (1, 2, 3, 4, 6, 8)
+_GPU_CACHES = (1, 2, 3, 4, 6, 8, 10, 13, 16)
 _GPU_LEAST_SHARERS = 8
 _GPU_LANES_ACROSS = 4
 """With lanes along the results, each lane has statistics of its own, which take registers."""
 _NVIDIA_GROUP = 1024
+_UNCACHED_GROUP = 512
 _LINE_BYTES = 128
 _CPU_AHEAD_CELLS = 256
 
@@ -69,11 +70,13 @@ def emit_rows(
     if not isinstance(expression, Operand):
         expression = cast(expression, accumulator(dtype))  # so that every pass rounds it alike
     cells = math.prod(shape[axis] for axis in axes)
-    job = _Rows(shape, cells, FORMS.index(form), accumulator(dtype), eps, kind or form, target)
+    job = _Rows(shape, cells, FORMS.index(form), dtype, eps, kind or form, target)
     (body, finish), sources = renumbered(shape, [expression, after], operands)
     teams = job.teams(axes, [destination, *sources])
     summed = job.first_axes(teams, axes) if split else None
     if summed is None:
+        if gpu_style(target) and not teams.along:
+            teams = replace(teams, width=min(teams.width, _GPU_LANES_ACROSS))
         tasks.add(job.node(name, teams, _WHOLE, {"BODY": body, "AFTER": finish}))
         return
 
@@ -95,16 +98,17 @@ class _Rows:
     cells: int
     """In a row."""
     form: int
-    total: DType
+    dtype: DType
     eps: float
     kind: str
     target: Target
 
+    @property
+    def total(self) -> DType:
+        return accumulator(self.dtype)
+
     def teams(self, axes: Sequence[int], tensors: Sequence[Strided]) -> Teams:
-        teams = Teams.over(self.shape, axes, Views(tensors, self.target))
-        if gpu_style(self.target) and not teams.along:
-            return replace(teams, width=min(teams.width, _GPU_LANES_ACROSS))
-        return teams
+        return Teams.over(self.shape, axes, Views(tensors, self.target))
 
     def first_axes(self, teams: Teams, axes: Sequence[int]) -> Sequence[int] | None:
         """The axes that parts are summed over, or None if one kernel serves."""
@@ -130,11 +134,11 @@ class _Rows:
             most = _NVIDIA_GROUP
         steps = min(_GPU_CACHE_BYTES // packet_bytes, _GPU_CACHES[-1])
         sharers = max(ceil_div(teams.terms, steps), min(teams.terms, _GPU_LEAST_SHARERS))
-        sharers = min(power_of_two(sharers), most)
+        sharers = power_of_two(sharers)
+        if sharers > most:
+            return most if teams.width == 1 else min(most, _UNCACHED_GROUP), 0
         needed = ceil_div(teams.terms, sharers)
-        return sharers, min(
-            size for size in _GPU_CACHES if size >= needed
-        ) if needed <= steps else 0
+        return sharers, min(size for size in _GPU_CACHES if size >= needed)
 
     def node(
         self,
@@ -162,7 +166,7 @@ class _Rows:
                 copies=copies,
             ),
             self.total.type(self.eps),
-            expressions={"EXPONENTIAL": apply("exp", Operand(0, self.total)), **expressions},
+            expressions={"EXPONENTIAL": apply("exp", Operand(0, self.dtype)), **expressions},
             total=self.total,
             parts=parts,
             part_stride=part_stride,

@@ -105,15 +105,6 @@ INLINE totals_t read_term(SOURCES const Traversal *walk, Offsets at) {
     return values.whole;
 }
 
-typedef struct {
-    totals_t total, rest;
-} Sum;
-
-INLINE void accumulate(Sum *sum, totals_t batch) {
-    sum->rest += batch;
-    BANK(totals_t, sum->total, sum->rest);
-}
-
 #if GROUP > 1
 
 #define DECLARE_SHARES local folded_t shares[GROUP];
@@ -157,15 +148,48 @@ INLINE folded_t exchanged(folded_t value, int distance, local folded_t *shares) 
 #define FOLD_LANES fold_lanes_1
 #endif
 
-/* Defines a function that gives the whole team's fold to every member, in a fixed order. */
+/* Gives the whole team's fold of `folded` to every member, in a fixed order. */
+#define FOLD_TEAM(fold) EACH_DISTANCE(member) { \
+    const folded_t other = exchanged(folded, distance, shares); \
+    folded = fold(folded, other); \
+}
+
 #define DEFINE_FOLD(name, fold) \
     INLINE totals_t name(totals_t values, const Member *member, local folded_t *shares) { \
         FOLD_LANES(fold, values) \
-        EACH_DISTANCE(member) { \
-            const folded_t other = exchanged(folded, distance, shares); \
-            folded = fold(folded, other); \
-        } \
+        FOLD_TEAM(fold) \
         return (totals_t)folded; \
     }
 
 #define ADD(a, b) ((a) + (b))
+
+/* A GPU adds a batch's lanes at once, which saves registers and steps. */
+#if GROUP > 1
+typedef folded_t running_t;
+#else
+typedef totals_t running_t;
+#endif
+
+typedef struct {
+    running_t total, rest;
+} Sum;
+
+INLINE void accumulate(Sum *sum, totals_t batch) {
+#if GROUP > 1
+    FOLD_LANES(ADD, batch)
+    sum->rest += folded;
+#else
+    sum->rest += batch;
+#endif
+    BANK(running_t, sum->total, sum->rest);
+}
+
+INLINE totals_t total_of(Sum sum, const Member *member, local folded_t *shares) {
+#if GROUP > 1
+    folded_t folded = sum.total;
+    FOLD_TEAM(ADD)
+#else
+    FOLD_LANES(ADD, sum.total)
+#endif
+    return (totals_t)folded;
+}

@@ -26,7 +26,9 @@ _CPU_LEAST_PART_CELLS = 2**16
 _CPU_PART_ROWS = 64
 """With lanes along the results, the next work-item reads on in the same rows."""
 _CPU_AHEAD_BYTES = 1024
-_GROUPS_PER_UNIT = 8
+_GROUPS_PER_UNIT = 4
+"""No more than a GPU runs at once: a second, partial wave would take as long as the first."""
+_CPU_ITEMS_PER_UNIT = 8
 _MOST_PARTS = 1024
 _MOST_UNSPLIT_BATCHES = 6
 """A second launch takes about as long as this many waits for memory."""
@@ -132,14 +134,15 @@ class Teams:
     def parts(self) -> int:
         """How many pieces to cut the terms into, each for a team of its own."""
         target, terms = self.views.target, self.terms
-        wanted = _GROUPS_PER_UNIT * target.device.compute_units
         if gpu_style(target):
+            wanted = _GROUPS_PER_UNIT * target.device.compute_units
             sharers = self.sharers()
             batches = ceil_div(terms, sharers * self.batch)
             groups = ceil_div(self.count * sharers, group_size(target))
             parts = min(wanted // groups, batches // 2, _MOST_PARTS)
             parts = parts if batches > _MOST_UNSPLIT_BATCHES else 1
         else:
+            wanted = _CPU_ITEMS_PER_UNIT * target.device.compute_units
             parts = min(wanted // self.count, terms * self.width // _CPU_LEAST_PART_CELLS)
             if not self.along and self.kept[0].length > self.width:
                 row_cells = self.kept[0].length

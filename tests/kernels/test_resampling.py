@@ -46,6 +46,17 @@ def test_padded_windows_in_ceil_mode(style, order, mode):
     check_pool(target_of(style), x, order, axes, mode)
 
 
+@pytest.mark.parametrize(("mode", "stride"), [("average", 1), pytest.param("max", 2, marks=long)])
+def test_rows_of_whole_packets(style, mode, stride):
+    axes = [
+        None,
+        None,
+        PoolAxis(5 // stride, 3, stride, 1, 1, 1),
+        PoolAxis(24 // stride, 3, stride, 1, 1, 1),
+    ]
+    check_pool(target_of(style), integers((1, 2, 5, 24), "f2"), FIRST, axes, mode, False)
+
+
 def test_the_mean_of_a_huge_window_does_not_drift(style):
     x, bench = np.full(4096, 0.1, "f4"), Bench()
     views = bench.input(x, (4096, 4096)), bench.output(np.empty((1, 1), "f4"))
@@ -105,7 +116,7 @@ def test_enlarging(style, order, mode):
         ("nearest", (10, 26), None, "f2"),
         ("linear", (1, 8), True),
         ("linear", (9, 13), False, "f2"),
-        ("linear", (7, 40), True, "f8"),
+        ("linear", (9, 49), True, "f8"),
         ("cubic", (7, 36), False),
         ("cubic", (2, 1), True),
     ],

@@ -249,8 +249,16 @@ T rough_exp2_T(T x) {
 #endif
 }
 
+T rough_exp_T(T x) {
+#if defined(__NV_CL_C_VERSION) && IS_SCALAR
+    return rough_exp2_T(x * M_LOG2E_F);
+#else
+    return exp_T(x);
+#endif
+}
+
 T rough_sigmoid_T(T x) {
-    return inverse_T(1 + rough_exp2_T(x * -M_LOG2E_F));
+    return inverse_T(1 + rough_exp_T(-x));
 }
 
 /* The polynomial is log2 of the tail. */

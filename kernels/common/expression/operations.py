@@ -131,7 +131,7 @@ OPERATIONS: dict[str, Operation] = {
     "left_shift": Operation(2, np.left_shift, None, "shift_left_T(a, b)"),
     "right_shift": Operation(2, np.right_shift, None, "shift_right_T(a, b)"),
     # Functions
-    "exp": Operation(1, np.exp, "exp(a)", single="exp_T(a)"),
+    "exp": Operation(1, np.exp, "exp(a)", single="exp_T(a)", half="rough_exp_T(a)"),
     "erf": Operation(1, _erf, "erf(a)", single="erf_T(a)"),
     "tanh": Operation(1, np.tanh, "tanh(a)", single="tanh_T(a)"),
     **{

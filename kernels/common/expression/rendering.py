@@ -179,6 +179,8 @@ class _Writer:
         if value_type(source) == "ulong" and is_float(dtype):
             value = self.specialise(f"opaque_T({value})", source)
         saturation = "_sat" if is_float(source) and not is_float(dtype) else ""
+        if saturation:  # NVIDIA's conversions do not all take NaN to 0
+            value = f"{value} == {value} ? {value} : 0"
         return self.narrowed(f"convert_{self.type(dtype)}{saturation}({value})", dtype)
 
 
