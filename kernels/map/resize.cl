@@ -54,7 +54,7 @@ INLINE Blend blend_of(SOURCES TABLES, const Job *job, Offsets at, int number) {
 
 INLINE cells_t cells_of(global const int *firsts, const Job *job, Offsets at, int tap) {
     const cells_t first = READ_ROWS(int, firsts + AT(ROW(ACROSS)));
-    return TAPS == 1 ? first : clamp(first + tap, 0, (int)job->size[ACROSS] - 1);
+    return TAPS == 1 ? first : clamp(first + tap, (cells_t)0, (cells_t)((int)job->size[ACROSS] - 1));
 }
 
 INLINE Bits1 picked(SOURCES const Job *job, index_t offset, cells_t whole) {

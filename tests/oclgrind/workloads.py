@@ -171,6 +171,26 @@ def graph_operations(target):
     yield fully_written(lower(graph._flow(), target).tasks)
 
 
+def tensor_operations(target):
+    graph = graphconv.Graph()
+    x, rows = graph.input("x", (1, 3, 5, 12), "float16"), graph.input("rows", (3, 19))
+    results = [
+        graph.gelu(x[:, :, ::-1] * x[:, :, :1]),
+        graph.sum(rows, 1),
+        graph.argmax(x, 1),
+        graph.softmax(rows, 1),
+        graph.group_norm(x, 3, None, None),
+        graph.take(rows, graph.input("indices", (30,), "int64") * 3, 0),
+        graph.pad(rows, [(4, 1), (2, 3)], "reflect"),
+        graph.resize(x, (7, 24), mode="linear"),
+        graph.resize(x, (3, 5), mode="nearest"),
+        graph.average_pool(x, 3, stride=1, padding=1),
+    ]
+    for i, result in enumerate(results):
+        graph.output(f"result{i}", result)
+    yield fully_written(lower(graph._flow(), target).tasks)
+
+
 def measuring(target):
     problem, tasks = make_problem("forward", 3, 5, 2, (7, 9), (1, 1), "float16"), TaskGraph()
     pattern = make_probe(problem).operands["x"]
@@ -186,7 +206,7 @@ def measuring(target):
     yield fully_written(tasks)
 
 
-EVERYWHERE = (gemms, rearrangements, depthwise, winograd, graph_operations)
+EVERYWHERE = (gemms, rearrangements, depthwise, winograd, graph_operations, tensor_operations)
 WORKLOADS = {
     f"{backend}-{family.__name__}": partial(family, target_for(backend))
     for backends, families in (
