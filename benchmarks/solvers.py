@@ -19,14 +19,14 @@ from typing import Any
 from cases import Case, Layer, read_layers
 
 import graphconv
-from graphconv.api.trial import Trial
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.selection.candidates import Choice, default_choice, tuning_choices
 from graphconv.selection.choose import ranked_choices
 from graphconv.selection.request import make_request
-from graphconv.selection.search import HOPELESS
 from graphconv.solvers.registry import SOLVERS
+from graphconv.tuning.search import HOPELESS
+from graphconv.tuning.trial import Trial
 
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:

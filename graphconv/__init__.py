@@ -9,13 +9,11 @@ from graphconv.api.convolutions import (
     forward,
 )
 from graphconv.api.current import set_default_runtime, to_device, to_host
-from graphconv.api.finding import find
 from graphconv.api.graphs.graph import Graph
 from graphconv.api.graphs.model import Model
 from graphconv.api.planning import plan
 from graphconv.api.plans import Plan
 from graphconv.api.profiling import Profile, profile
-from graphconv.api.ranking import explain, solutions
 from graphconv.api.runtime import Runtime
 from graphconv.errors import DeviceError, Error, ProblemError, SolverError, WorkspaceError
 from graphconv.graph.tensor import GraphTensor
@@ -23,6 +21,8 @@ from graphconv.problem.problem import Problem
 from graphconv.scheduler.device.choice import devices
 from graphconv.scheduler.run.streams import stream
 from graphconv.selection.solution import Solution
+from graphconv.tuning.finding import find
+from graphconv.tuning.ranking import explain, solutions
 
 __all__ = [
     "DeviceError",

@@ -2,10 +2,10 @@
 
 from graphconv.api import convolutions as _convolutions
 from graphconv.api import current as _current
-from graphconv.api import finding as _finding
 from graphconv.api.blocking import BlockingPlan, plan
 from graphconv.api.blocking import blocking as _blocking
 from graphconv.scheduler.run.streams import stream
+from graphconv.tuning import finding as _finding
 
 forward = _blocking(_convolutions.forward)
 backward_data = _blocking(_convolutions.backward_data)

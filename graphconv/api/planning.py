@@ -27,8 +27,8 @@ from graphconv.problem.problem import Problem
 from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.threads.waiting import checkpoint, wait
-from graphconv.selection.records import generation
 from graphconv.selection.solution import Solution
+from graphconv.tuning.records import generation
 
 logger = logging.getLogger("graphconv")
 

@@ -220,7 +220,7 @@ class Runtime:
         except cl.Error as error:
             raise DeviceError(f"opening the device failed: {error}") from error
         # The solvers load here, which holds up neither `import graphconv` nor an event loop.
-        import_module("graphconv.selection.search")
+        import_module("graphconv.tuning.search")
         state = RuntimeState(engine, self._backend)
         with self._lock:
             if self._closing is not None:

@@ -14,7 +14,7 @@ from graphconv.api.plans import Plan
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.scheduler.run.results import WatchedArray
-from graphconv.selection.records import generation
+from graphconv.tuning.records import generation
 
 MAX_SHORTCUTS = 4096
 

@@ -9,8 +9,8 @@ from graphconv.errors import Error, ProblemError
 from graphconv.problem.arguments import quoted
 from graphconv.scheduler.device.disk_cache import cache_root
 from graphconv.scheduler.device.programs import KERNEL_STORE
-from graphconv.selection import records
-from graphconv.selection.record_format import Record
+from graphconv.tuning import records
+from graphconv.tuning.record_format import Record
 
 _HEADER = ("device", "winner", "ms", "allow", "workspace limit", "problem")
 

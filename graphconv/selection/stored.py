@@ -6,12 +6,12 @@ from dataclasses import replace
 from graphconv.errors import SolverError
 from graphconv.problem.options import shown
 from graphconv.selection.candidates import Choice, build_from_text
-from graphconv.selection.record_format import Record, key_of
-from graphconv.selection.records import RECORD_STORE, load_record
 from graphconv.selection.request import Request
 from graphconv.selection.solution import Solution
 from graphconv.solvers.registry import SOLVERS
 from graphconv.solvers.solver import Solver
+from graphconv.tuning.record_format import Record, key_of
+from graphconv.tuning.records import RECORD_STORE, load_record
 
 
 def stored_record(request: Request) -> Record:

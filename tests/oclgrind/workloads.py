@@ -19,9 +19,9 @@ from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.scheduler.plan.tasks import Node, Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose
-from graphconv.selection.probe import make_probe
 from graphconv.selection.request import make_request, solver_named
 from graphconv.solvers.config import parse_solver_config
+from graphconv.tuning.probe import make_probe
 from tests.solvers.test_epilogue import assert_gated
 from tests.support import runtimes, serial
 from tests.support.convolutions import (

@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 import graphconv
-from graphconv.api import progress
-from graphconv.api.trial import Trial
 from graphconv.scheduler.plan.tasks import Node, Program, update
-from graphconv.selection.records import list_records
 from graphconv.solvers.registry import lookup
+from graphconv.tuning import progress
+from graphconv.tuning.records import list_records
+from graphconv.tuning.trial import Trial
 from tests.support.convolutions import make_problem
 from tests.support.runtimes import Hold, case, drained, open_runtime, until
 
@@ -95,7 +95,7 @@ async def test_a_find_changes_the_plans_of_later_calls(runtime, monkeypatch):
 
 
 async def test_a_tuned_solution_is_right_and_keeps_to_the_limit(runtime, monkeypatch):
-    monkeypatch.setattr("graphconv.selection.search.QUICK_CONFIGS", 3)
+    monkeypatch.setattr("graphconv.tuning.search.QUICK_CONFIGS", 3)
     options = {"workspace_limit": 0, "runtime": runtime}
     for solution in await graphconv.find(CASE.problem, tune=True, **options):
         plan = await graphconv.plan(CASE.problem, solver=solution, **options)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from graphconv.problem.reference import reference
-from graphconv.selection.probe import make_probe
+from graphconv.tuning.probe import make_probe
 from tests.support.convolutions import make_problem, random_problem
 
 

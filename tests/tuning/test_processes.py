@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 import graphconv
-from graphconv.selection.records import RECORD_STORE, list_records
+from graphconv.tuning.records import RECORD_STORE, list_records
 from tests.support.runtimes import PATIENCE_S, case, run_script
 
 REPEAT = """
     import json
-    from graphconv.api.trial import Trial
+    from graphconv.tuning.trial import Trial
 
     example = case(batch=3, size=9)
     counted = mock.patch.object(Trial, "measure", autospec=True, side_effect=Trial.measure)
@@ -30,7 +30,7 @@ REPEAT = """
 TUNER = """
 import os, signal, sys, pathlib
 import graphconv
-from graphconv.selection import search
+from graphconv.tuning import search
 from tests.support.runtimes import case
 
 search.QUICK_CONFIGS = 2

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 import graphconv
 from graphconv.kernels.common.target import Target
-from graphconv.selection import record_format
 from graphconv.selection.candidates import tuning_choices
 from graphconv.selection.choose import choose, explain_problem, rank_solutions
-from graphconv.selection.record_format import (
+from graphconv.selection.request import make_request, solver_named
+from graphconv.solvers.config import parse_solver_config
+from graphconv.tuning import record_format
+from graphconv.tuning.record_format import (
     Depth,
     Measurement,
     Record,
@@ -21,7 +23,7 @@ from graphconv.selection.record_format import (
     key_of,
     parse_records,
 )
-from graphconv.selection.records import (
+from graphconv.tuning.records import (
     RECORD_STORE,
     clear_records,
     export_records,
@@ -29,8 +31,6 @@ from graphconv.selection.records import (
     list_records,
     save_record,
 )
-from graphconv.selection.request import make_request, solver_named
-from graphconv.solvers.config import parse_solver_config
 from tests.support.convolutions import make_problem
 from tests.support.devices import AVX2_CPU, H100
 

@@ -7,12 +7,12 @@ import pytest
 
 import graphconv
 from graphconv.kernels.common.target import Target
-from graphconv.selection import search
 from graphconv.selection.choose import choose, explain_problem, rank_solutions
-from graphconv.selection.record_format import Depth
-from graphconv.selection.records import list_records
 from graphconv.selection.request import make_request
-from graphconv.selection.search import CannotRunError, Search
+from graphconv.tuning import search
+from graphconv.tuning.record_format import Depth
+from graphconv.tuning.records import list_records
+from graphconv.tuning.search import CannotRunError, Search
 from tests.support.convolutions import make_problem
 from tests.support.devices import H100
 

@@ -9,7 +9,6 @@ import pyopencl as cl
 
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
-from graphconv.api.finding import find
 from graphconv.api.graphs.graph import Graph
 from graphconv.api.planning import graph_plan, selection_key
 from graphconv.api.plans import Plan
@@ -21,6 +20,7 @@ from graphconv.problem.options import Shape, integer, is_sequence, shown
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
+from graphconv.tuning.finding import find
 
 Kinds: TypeAlias = tuple[tuple[str, Shape, DType], ...]
 """Each input's name, shape and type, in the model's order."""

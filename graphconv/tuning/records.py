@@ -5,7 +5,7 @@ from pathlib import Path
 
 from graphconv.errors import Error
 from graphconv.scheduler.device.disk_cache import DiskCache
-from graphconv.selection.record_format import VERSION, Key, Record, format_records, parse_records
+from graphconv.tuning.record_format import VERSION, Key, Record, format_records, parse_records
 
 RECORD_STORE = DiskCache("tuning", VERSION)
 MAX_REMEMBERED = 4096

@@ -9,8 +9,6 @@ from typing import Protocol
 from graphconv.errors import DeviceError
 from graphconv.selection.candidates import Choice, tuning_choices
 from graphconv.selection.choose import choose, forced_choice, ranked_choices
-from graphconv.selection.record_format import Depth, Measurement, Record
-from graphconv.selection.records import announce, save_record
 from graphconv.selection.request import Request
 from graphconv.selection.solution import Solution
 from graphconv.selection.stored import (
@@ -20,6 +18,8 @@ from graphconv.selection.stored import (
     stored_record,
     wrong_solvers,
 )
+from graphconv.tuning.record_format import Depth, Measurement, Record
+from graphconv.tuning.records import announce, save_record
 
 HOPELESS = 3.0
 """A candidate this many times slower than the best is timed no further, and is not tuned."""

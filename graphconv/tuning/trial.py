@@ -18,9 +18,9 @@ from graphconv.scheduler.run.inspection import PoisonedWork
 from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.scheduler.threads.workers import is_exiting
 from graphconv.selection.candidates import Choice
-from graphconv.selection.probe import Probe, make_probe
 from graphconv.selection.request import Request
-from graphconv.selection.search import CannotRunError
+from graphconv.tuning.probe import Probe, make_probe
+from graphconv.tuning.search import CannotRunError
 
 logger = logging.getLogger("graphconv")
 

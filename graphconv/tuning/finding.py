@@ -9,7 +9,6 @@ import numpy as np
 
 from graphconv.api.current import current_runtime
 from graphconv.api.planning import RankingOptions, check_problem, log_problem
-from graphconv.api.progress import late_progress_bar
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.kernels.common.target import Target
@@ -18,8 +17,9 @@ from graphconv.problem.options import shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.threads.waiting import checkpoint, wait
 from graphconv.scheduler.threads.workers import Workers
-from graphconv.selection.record_format import Depth
 from graphconv.selection.solution import Solution
+from graphconv.tuning.progress import late_progress_bar
+from graphconv.tuning.record_format import Depth
 
 if TYPE_CHECKING:
     from graphconv.selection.request import Request
@@ -46,7 +46,7 @@ async def find(
     state = await current_runtime(options.get("runtime"))._ready()
     await checkpoint()
     from graphconv.selection.request import make_request  # both were loaded with the device
-    from graphconv.selection.search import Search
+    from graphconv.tuning.search import Search
 
     request = make_request(
         problem, state.target, options.get("allow"), options.get("workspace_limit")
@@ -73,8 +73,8 @@ def _depth(tune: object) -> Depth:
 def _search(
     state: RuntimeState, request: "Request", depth: Depth, abandoned: threading.Event
 ) -> list[Solution]:
-    from graphconv.api.trial import Trial  # slow to import, and few programs measure
-    from graphconv.selection.search import Search
+    from graphconv.tuning.search import Search
+    from graphconv.tuning.trial import Trial  # slow to import, and few programs measure
 
     problem = request.problem
     title = f"{'Tuning' if depth else 'Timing'} {problem.direction} {problem.input_shape}"

@@ -1,0 +1,1 @@
+"""Measuring solvers on the device, and the records of what was measured."""
