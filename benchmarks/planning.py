@@ -7,6 +7,7 @@ growth   chains, fans and training graphs at two sizes: time and peak memory, wi
 
 import argparse
 import asyncio
+import ctypes
 import gc
 import json
 import statistics
@@ -20,6 +21,7 @@ import numpy as np
 
 import graphconv
 from graphconv.graph.lowering.lower import lower
+from graphconv.kernels.gemm.lowering import _default_config
 from graphconv.scheduler.plan.schedule import make_schedule
 
 Figures = dict[str, Any]
@@ -74,7 +76,10 @@ async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> 
         return 1e3 * (time.perf_counter() - start)
 
     alone = [await call_ms() for _ in range(200)][1:]
-    before, counted = resident_bytes(), runtime.stats()
+    _default_config.cache_clear()  # so that the shapes are new again
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or what the first plans freed would hide the growth
+    before, counted = resident_bytes(), vars(runtime.stats())
     model, plan_s, beside = graphconv.Model(build), [], []
     for number, kind in enumerate(kinds):
         start, planning = time.perf_counter(), asyncio.create_task(model.plan(kind))
@@ -82,7 +87,7 @@ async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> 
             beside.append(await call_ms())
         await planning
         plan_s.append(time.perf_counter() - start)
-    grown, stats = resident_bytes() - before, runtime.stats()
+    grown, stats = resident_bytes() - before, vars(runtime.stats())
     return {
         "first_plan_s": plan_s[0],
         "later_plan_s": statistics.median(plan_s[1:]),

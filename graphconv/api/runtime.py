@@ -48,6 +48,8 @@ class RuntimeStats:
     programs_built: int
     staging_bytes: int = 0
     """Host memory for the copies of a device that has its own. The limit does not count it."""
+    snapshot_bytes: int = 0
+    """Host memory for the constants of graphs. The limit does not count it either."""
 
 
 class Runtime:
@@ -100,8 +102,10 @@ class Runtime:
             return RuntimeStats(0, 0, 0, 0, 0)
         engine = self._state.engine
         live, pooled, staging = engine.memory_counts()
+        snapshots = (reference() for reference in self._state.snapshots.valuerefs())
+        held = sum(len(snapshot.data) for snapshot in snapshots if snapshot)
         return RuntimeStats(
-            live, pooled, *engine.dispatcher.counts(), engine.programs.built, staging
+            live, pooled, *engine.dispatcher.counts(), engine.programs.built, staging, held
         )
 
     def empty_pinned(

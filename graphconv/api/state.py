@@ -5,13 +5,16 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import pyopencl as cl
 
 from graphconv.errors import DeviceError, ProblemError
+from graphconv.graph.snapshots import Snapshot
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.forks import refuse_if_forked
 from graphconv.scheduler.device.programs import RetargetError
+from graphconv.scheduler.plan.tasks import DeviceData
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.workers import Workers
@@ -32,6 +35,10 @@ class RuntimeState:
         self.planner = Workers("plan", _PLANNERS, elastic=True)
         """For work that selects, schedules and waits for builds."""
         self.plans: SharedCache[Any] = SharedCache(self.planner, MAX_PLANS)
+        self.derived: WeakValueDictionary[bytes, DeviceData] = WeakValueDictionary()
+        """The constants that graphs have computed, by their recipes."""
+        self.snapshots: WeakValueDictionary[int, Snapshot] = WeakValueDictionary()
+        """The host's copies of the constants of the graphs that were planned here."""
         self.closed = False
 
     def check_usable(self) -> None:

@@ -1,6 +1,8 @@
 """Models, and the constants that plans share."""
 
 import asyncio
+import gc
+import sys
 import threading
 
 import numpy as np
@@ -11,6 +13,7 @@ from pyopencl.array import to_device
 import graphconv
 from graphconv.graph.snapshots import snapshot_of
 from graphconv.problem.reference import reference
+from graphconv.scheduler.threads.waiting import run_blocking
 from tests.support.runtimes import integers
 
 WEIGHTS = integers((16, 16, 3, 3), 1)
@@ -165,3 +168,56 @@ async def test_a_graph_follows_the_context_of_its_constants(runtime):
     y = (await (await graphconv.plan(graph))(to_device(queue, x)))["y"]
     assert y.context == queue.context
     np.testing.assert_array_equal(y.get(), expected(x))
+
+
+def held_bytes(runtime):
+    gc.collect()
+    return runtime.stats().pooled_bytes, runtime.stats().snapshot_bytes
+
+
+@pytest.mark.parametrize("is_derived", [False, True])
+async def test_plans_share_one_counted_copy_of_their_weights(shared_workspace, is_derived):
+    weights, megabyte = integers((3 << 20,)), 1 << 20
+
+    def build(graph, x):
+        w = graph.constant(weights)
+        graph.output("y", graph.take(graph.relu(w) if is_derived else w, x))
+
+    async with graphconv.Runtime(memory_limit=40 * megabyte) as runtime:
+        models, expected = (
+            [graphconv.Model(build) for _ in range(2)],
+            np.maximum(weights, -9 * (not is_derived)),
+        )
+        for size in range(1, 7):
+            indices = np.arange(size) * 1001
+            np.testing.assert_array_equal((await models[size % 2](indices))["y"], expected[indices])
+        constants = {
+            id(t.data) for m in models for n in (1, 2) for t in await constants_of(m, (n,))
+        }
+        assert len(constants) == 1
+        on_device, on_host = held_bytes(runtime)
+        assert weights.nbytes == on_host <= on_device < weights.nbytes + megabyte
+        del models
+        assert max(held_bytes(runtime)) < megabyte
+
+
+async def constants_of(model, shape):
+    tasks = (await model.plan((shape, "int64")))._data.tasks
+    return [tensor for tensor in tasks.tensors.values() if tensor.data is not None]
+
+
+async def test_a_warm_call_costs_few_frames_more_than_its_plans(runtime, shared_workspace):
+    model, x = graphconv.Model(copying, runtime=runtime), await runtime.to_device(integers((5,)))
+    plan = await model.plan(x.shape)
+
+    def frames(call):
+        seen = []
+        with graphconv.stream():
+            call()
+            sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame))
+            call()
+            sys.setprofile(None)
+        return len(seen)
+
+    least = min(frames(lambda: run_blocking(plan(x=x))) for _ in range(5))
+    assert min(frames(lambda: model.blocking(x=x)) for _ in range(5)) <= least + 8

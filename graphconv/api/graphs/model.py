@@ -3,14 +3,17 @@
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array
 
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
 from graphconv.api.graphs.graph import Graph
-from graphconv.api.planning import graph_plan, selection_key
+from graphconv.api.planning import graph_plan, read_config, read_disabled
 from graphconv.api.plans import Plan
 from graphconv.api.runtime import Runtime
 from graphconv.api.state import RuntimeState
@@ -18,14 +21,17 @@ from graphconv.errors import ProblemError
 from graphconv.graph.building import checks
 from graphconv.problem.options import Shape, integer, is_sequence, shown
 from graphconv.scheduler.plan.tasks import DType
+from graphconv.scheduler.run.results import WatchedArray
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
 from graphconv.tuning.finding import find
+from graphconv.tuning.records import generation
 
 Kinds: TypeAlias = tuple[tuple[str, Shape, DType], ...]
 """Each input's name, shape and type, in the model's order."""
 
 _PARAMETER = inspect.Parameter
+_PLAIN_ARRAYS = (np.ndarray, Array, WatchedArray)
 
 
 class Model:
@@ -51,6 +57,8 @@ class Model:
         self._build, self._parameters = build, _parameters(build)
         self.inputs = tuple(p.name for p in self._parameters if not _is_variadic(p))
         """The names that `build` gives its inputs, in order."""
+        is_plain = all(p.kind < _PARAMETER.VAR_POSITIONAL for p in self._parameters)
+        self._positional = len(self.inputs) if is_plain else None
         self.name = None if name is None else checks.text("name", name)
         self._selection = {
             "allow": tuple(sorted(checked_allow(allow))),
@@ -67,10 +75,17 @@ class Model:
 
     async def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """Run on the inputs, given in order or by name. `out` has arrays for any of the outputs."""
-        arrays = {name: as_array(name, v) for name, v in self._named(operands, named).items()}
-        kinds = tuple((name, array.shape, native(array.dtype)) for name, array in arrays.items())
-        outs = out.items() if isinstance(out, Mapping) else ()
-        plan = await self._plan(kinds, common_context([*arrays.items(), *outs]))
+        arrays, kinds, context = self._named(operands, named), [], None
+        for name, array in arrays.items():
+            if type(array) not in _PLAIN_ARRAYS:
+                array = arrays[name] = as_array(name, array)
+            if context is None and type(array) is not np.ndarray:
+                context = getattr(array, "context", None)
+            dtype = array.dtype
+            kinds.append((name, array.shape, dtype if dtype.isnative else native(dtype)))
+        if context is None and out is not None and isinstance(out, Mapping):
+            context = common_context(out.items())
+        plan = await self._plan(tuple(kinds), context)
         return await plan(*arrays.values(), out=out)
 
     def blocking(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
@@ -92,15 +107,17 @@ class Model:
 
     async def _plan(self, kinds: Kinds, context: cl.Context | None, *settings: Hashable) -> Plan:
         """`settings` is what else `_graph` depends on."""
-        state = await current_runtime(self._runtime, context)._ready(context)
-        if (plans := self._plans.get(state)) is None:
+        runtime = self._runtime or current_runtime(None, context)
+        if (state := runtime._state) is None or (plans := self._plans.get(state)) is None:
+            state = await runtime._ready(context)
             self._plans = {other: kept for other, kept in self._plans.items() if not other.closed}
             plans = self._plans.setdefault(state, SharedCache(state.planner, self._capacity))
+        key = kinds, settings, read_disabled(), read_config(), generation()
+        promise = plans.get(key, partial(self._make, state, kinds, settings))
+        return promise.value if promise.is_done and not promise.error else await wait(promise)
 
-        def make() -> Plan:
-            return graph_plan(state, self._graph(kinds, *settings)._flow(), self._selection)
-
-        return await wait(plans.get((kinds, settings, selection_key({})), make))
+    def _make(self, state: RuntimeState, kinds: Kinds, settings: Sequence[Hashable]) -> Plan:
+        return graph_plan(state, self._graph(kinds, *settings)._flow(), self._selection)
 
     def _graph(self, kinds: Kinds, *settings: Any) -> Graph:
         graph = Graph(self.name)
@@ -118,6 +135,10 @@ class Model:
 
     def _named(self, operands: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """In one order however they were given. Those of `*xs` are called by it and their place."""
+        if not named and len(operands) == self._positional:
+            return dict(zip(self.inputs, operands, strict=False))
+        if not operands and tuple(named) == self.inputs:
+            return dict(named)
         rest, given = list(operands), dict(named)
         found: dict[str, Any] = {}
         faults = []

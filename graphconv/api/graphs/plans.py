@@ -18,6 +18,7 @@ from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.programs import RetargetError
+from graphconv.scheduler.plan.tasks import DeviceData
 from graphconv.scheduler.run.host_copy import HostArray
 from graphconv.scheduler.run.inspection import DebugReport
 from graphconv.scheduler.threads.waiting import run_blocking, wait
@@ -97,6 +98,7 @@ def graph_plan_data(
         if program.ptx_target and (error := build.exception()):
             raise RetargetError(str(error)) from error
     check_user_kernels(flow, engine)
+    state.snapshots.update((snapshot.number, snapshot) for snapshot in flow.constants.values())
     unnamed = f"graph of {len(flow.operations)} operations, to {', '.join(flow.outputs)[:200]}"
     return GraphPlanData(
         flow.name or unnamed,
@@ -111,9 +113,12 @@ def graph_plan_data(
     )
 
 
-def _derived_constants(state: RuntimeState, setup: Setup) -> dict[str, Any]:
-    made: dict[str, Any] = {}
-    for tasks in setup.graphs(setup.recipes):
-        plan = Plan(state, PlanData("constants of a graph", tasks, {}), state.engine.compile(tasks))
-        made |= {name: array.tobytes() for name, array in run_blocking(plan()).items()}
-    return made
+def _derived_constants(state: RuntimeState, setup: Setup) -> dict[str, DeviceData]:
+    """They are made on the device and stay there, for any plan that asks while one holds them."""
+    recipes, engine = setup.recipes, state.engine
+    held = {name: data for name, recipe in recipes.items() if (data := state.derived.get(recipe))}
+    for tasks in setup.graphs([name for name in recipes if name not in held]):
+        plan = Plan(state, PlanData("constants of a graph", tasks, {}), engine.compile(tasks))
+        for name, array in run_blocking(plan._run([], on_device=True)).items():
+            held[name] = state.derived.setdefault(recipes[name], engine.keep_constant(array))
+    return held
