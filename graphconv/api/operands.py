@@ -1,12 +1,13 @@
 """Chooses how each array that kernels cannot use as it is meets the device."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.api.arrays import as_array, byte_range, common_context
+from graphconv.api.arrays import as_array, byte_range
 from graphconv.api.overlap import address_of
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
@@ -35,15 +36,12 @@ _RAW_TYPES = {4: np.int32, 2: np.float16, 1: np.int8}
 _WIDEST_VECTOR_BYTES = 128
 
 
-async def bind_operands(state: RuntimeState, run: Run, needs_alignment: bool) -> bool:
-    """Deal with `run.unbound`. Returns whether any of them is on the host.
-
-    With `needs_alignment`, kernels may count on more than their elements' alignment.
-    """
+async def bind_operands(state: RuntimeState, run: Run, unbound: list[tuple[Operand, Any]]) -> bool:
+    """Deal with what `run.take` has left. Returns whether any of that is on the host."""
     is_shared, uses_host = state.engine.driver.shares_host_memory, False
-    for operand, array in run.unbound:
+    for operand, array in unbound:
         if isinstance(array, Array):
-            await _bind_device_array(state, run, operand, array, needs_alignment)
+            await _bind_device_array(state, run, operand, array)
         elif array is None and run.is_on_device:
             run.results[operand.name] = run.engine.array_type(
                 run.home, operand.shape, operand.dtype
@@ -58,20 +56,18 @@ async def bind_operands(state: RuntimeState, run: Run, needs_alignment: bool) ->
             elif operand.is_output:
                 run.add(HostOutput(operand, array, is_shared))
             else:
-                _bind_host_input(run, operand, array, is_shared, needs_alignment)
+                _bind_host_input(run, operand, array, is_shared)
     return uses_host
 
 
-def _bind_host_input(
-    run: Run, operand: Operand, array: HostArray, is_shared: bool, needs_alignment: bool
-) -> None:
+def _bind_host_input(run: Run, operand: Operand, array: HostArray, is_shared: bool) -> None:
     flags, revocable = array.flags, is_revocable(array)
     if (
         is_shared
         and flags.c_contiguous
         and flags.aligned
         and array.dtype.isnative
-        and not (needs_alignment and address_of(array)[1] % _WIDEST_VECTOR_BYTES)
+        and (operand.takes_any_buffer or _is_aligned(array))
         # Cancelling an awaited call must not wait for kernels, nor any call for a caller's queue.
         and (not revocable or (is_blocking() and not run.arrays))
     ):
@@ -82,6 +78,10 @@ def _bind_host_input(
         run.reads_revocable |= revocable
 
 
+def _is_aligned(array: HostArray | Array) -> bool:
+    return not address_of(array)[1] % _WIDEST_VECTOR_BYTES
+
+
 def _is_pinned(array: HostArray, context: cl.Context) -> bool:
     if array.nbytes <= SMALL_COPY_BYTES or not (array.flags.c_contiguous and array.dtype.isnative):
         return False
@@ -89,18 +89,15 @@ def _is_pinned(array: HostArray, context: cl.Context) -> bool:
     return isinstance(owner, PinnedMemory) and owner.context == context
 
 
-async def _bind_device_array(
-    state: RuntimeState, run: Run, operand: Operand, array: Array, needs_alignment: bool
-) -> None:
+async def _bind_device_array(state: RuntimeState, run: Run, operand: Operand, array: Array) -> None:
     as_array(operand.name, array)
-    if array.context != state.engine.context:
-        state.check_context(common_context(run.named_arrays()))
+    state.check_context(array.context)
     if not operand.nbytes:
         return
     memory = memory_of(array)
     # Kernels count on the alignment of a buffer's start, which a shared pointer need not have.
     if isinstance(memory, cl.MemoryObjectHolder) and array.flags.c_contiguous:
-        if array.offset or (needs_alignment and address_of(array)[1] % _WIDEST_VECTOR_BYTES):
+        if array.offset or not (operand.takes_any_buffer or _is_aligned(array)):
             run.add(DeviceView(operand, array, None))
         else:
             run.buffers[operand.name] = memory

@@ -10,6 +10,7 @@ from pyopencl.array import Array
 
 from graphconv.api.arrays import as_array, as_out, check_tensor
 from graphconv.api.overlap import check_no_overlap
+from graphconv.api.recording import recorders
 from graphconv.api.running import complete
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
@@ -22,6 +23,7 @@ from graphconv.scheduler.plan.tasks import DType, Node, Role, TaskGraph
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.executable import Executable
 from graphconv.scheduler.run.inspection import CheckedWork, DebugReport, DebugWork
+from graphconv.scheduler.run.replay import Replay
 from graphconv.scheduler.run.results import Operand, WatchedArray
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.timing import TimedWork
@@ -118,8 +120,8 @@ class Plan(PlanDescription):
         is_shared = state.engine.driver.shares_host_memory
         # A GPU's kernels load whole vectors, also where they are forced on a CPU.
         is_forced = state.target.backend not in (None, "cpu")
-        self._needs_alignment = is_shared and (data.needs_alignment or is_forced)
-        tensors, any_buffer = data.tasks.tensors, not self._needs_alignment
+        any_buffer = not (is_shared and (data.needs_alignment or is_forced))
+        tensors = data.tasks.tensors
         self._inputs = [
             Operand(name, *typed, is_used=name in tensors, takes_any_buffer=any_buffer)
             for name, typed in data.operands.items()
@@ -131,6 +133,9 @@ class Plan(PlanDescription):
             Operand(name, *typed, is_output=True, takes_any_buffer=any_buffer)
             for name, typed in self._results.items()
         ]
+        self._replay, self._replay_into = (
+            Replay(state.engine, self._binding, self._operands, fills) for fills in (False, True)
+        )
 
     async def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """Run on the operands, given in order or by name. `out` is filled and returned."""
@@ -165,28 +170,35 @@ class Plan(PlanDescription):
         return work.elapsed_ms
 
     def _run(
-        self,
-        inputs: list[Any],
-        outs: Arrays | None = None,
-        on_device: bool | None = None,
-        sole_result: str | None = None,
+        self, inputs: list[Any], outs: Arrays | None = None, sole_result: str | None = None
     ) -> Coroutine[Any, Any, Any]:
-        """Run on arrays that have been checked. Gives the new results, as `Run` places them."""
-        state = self._state
-        work: Work = self._binding
-        arrays = [*inputs, *(map(outs.get, self._results) if outs else [None] * len(self._results))]
-        if (check := _read_check()) and os.fsdecode(check) != "0":
-            work = CheckedWork(state.engine, self._executable)
-        run = Run(state.engine, work, self._operands, arrays, on_device)
+        """Run on arrays that have been checked. Gives the new results by name, or the sole one."""
+        arrays, replay = inputs, self._replay
+        if outs:
+            arrays, replay = [*inputs, *map(outs.get, self._results)], self._replay_into
+        is_plain = replay.is_possible and not (_read_check() or recorders.get())
+        if is_plain and type(arrays[0]) is not np.ndarray:
+            return replay.call(arrays, sole_result, self._dispatch)
+        return self._dispatch(arrays, sole_result)
+
+    def _dispatch(
+        self, arrays: list[Any], sole_result: str | None, on_device: bool | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        state, operands = self._state, self._operands
+        is_checked = os.fsdecode(_read_check() or "0") != "0"
+        work = CheckedWork(state.engine, self._executable) if is_checked else self._binding
+        run = Run(state.engine, work)
         run.sole_result = sole_result
-        return complete(state, run, self._data.title, self, needs_alignment=self._needs_alignment)
+        arrays = arrays + [None] * (len(operands) - len(arrays))
+        record_as = self._data.title, self
+        return complete(state, run, operands, arrays, on_device=on_device, record_as=record_as)
 
     def _run_as(
         self, work: Work, operands: Sequence[Operand], arrays: list[Any]
-    ) -> Coroutine[Any, Any, dict[str, Any]]:
+    ) -> Coroutine[Any, Any, Any]:
         """With other work in place of the binding, outside any stream or profile."""
-        run, aligned = Run(self._state.engine, work, operands, arrays, True), self._needs_alignment
-        return complete(self._state, run, "", needs_alignment=aligned, is_observed=False)
+        run = Run(self._state.engine, work)
+        return complete(self._state, run, operands, arrays, on_device=True, record_as=None)
 
     def _accept(self, operands: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """Check a call's inputs, and put them in order."""

@@ -115,7 +115,9 @@ class Trial:
         for name, (shape, dtype) in self._request.problem.operands.items():
             tensor = tasks.tensor(name, shape, dtype, Role.OUTPUT)
             emit_low_rank(tasks, tensor, self._probe.operands[name], self._request.target)
-        return dict(run_blocking(self._plan(tasks, "operands", None)._run([], on_device=True)))
+        return dict(
+            run_blocking(self._plan(tasks, "operands", None)._dispatch([], None, on_device=True))
+        )
 
     @cached_property
     def _probe(self) -> Probe:

@@ -2,6 +2,7 @@
 
 import weakref
 from enum import Enum, auto
+from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,9 +47,9 @@ class Lease:
 
     __slots__ = ("began", "is_over", "queue")
 
-    def __init__(self, queue: object, began: float) -> None:
+    def __init__(self, queue: object) -> None:
         self.queue = queue
-        self.began = began
+        self.began = perf_counter()
         self.is_over = True
         """Also before its run is on a queue."""
 

@@ -2,13 +2,16 @@
 
 import threading
 import weakref
-from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
 from graphconv.scheduler.device.forks import keep_in_children
 from graphconv.scheduler.plan.tasks import DeviceData
 from graphconv.scheduler.run.allocations import Allocator, Bytes
+
+if TYPE_CHECKING:
+    from graphconv.scheduler.run.work import Work
 
 
 class Constant(DeviceData):
@@ -51,11 +54,17 @@ class Constants:
         alive = (reference() for reference in self._by_id.valuerefs())
         return [constant for constant in alive if constant is not None and constant.is_counted]
 
-    def upload(self, constants: Iterable[Constant]) -> None:
-        for constant in constants:
-            if constant.buffer is None:
-                assert constant.spare is not None
-                constant.buffer = self._allocator.upload(constant.spare)
+    def holds(self, work: "Work") -> bool:
+        """Whether all of its constants are known to be on the device."""
+        return not work.constants or work.uploaded_at == self.evictions
+
+    def upload(self, work: "Work") -> None:
+        if not self.holds(work):
+            for constant in work.constants:
+                if constant.buffer is None:
+                    assert constant.spare is not None
+                    constant.buffer = self._allocator.upload(constant.spare)
+            work.uploaded_at = self.evictions
 
     def evict(self, constant: Constant, *, for_good: bool = False) -> None:
         """No run may be using it."""

@@ -16,9 +16,11 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import is_held_here
+from graphconv.scheduler.run import streams
 from graphconv.scheduler.run.admission import Admission
 from graphconv.scheduler.run.allocations import Allocator
 from graphconv.scheduler.run.monitor import SPIN_S, Monitor, nap
+from graphconv.scheduler.run.ordering import follow_callers
 from graphconv.scheduler.run.run import Run, status_of
 from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.waiting import checkpoint, until_done, wait_uninterrupted
@@ -47,12 +49,9 @@ class Dispatcher:
         """The new results, once `run` is done, or in a stream once it is enqueued."""
         monitor = self._monitor
         try:
+            run.size = sum([size for _, size in run.needs])
             if run.arrays:
-                try:
-                    run.follow_callers()
-                except cl.Error as error:
-                    reason = f"following the queue of a device array failed: {error}"
-                    raise DeviceError(reason) from error
+                follow_callers(run)
             if run.streams:
                 await self._enqueue_in_stream(run)
             elif not self._start_here(run):
@@ -69,11 +68,24 @@ class Dispatcher:
             return results if run.sole_result is None else results[run.sole_result]
         except BaseException as error:
             run.is_cancelled = True  # before any call, where a second exception could come
-            if not run.is_done:
-                self._abandoned.append(run)
-                self.wake()
-            await self._outlast_uses(run, may_suspend=not isinstance(error, GeneratorExit))
+            await self.abandon(run, error)
             raise
+
+    async def abandon(self, run: Run, error: BaseException) -> None:
+        """For a cancelled run. Nothing may touch the caller's host arrays once its call raises."""
+        if not run.is_done:
+            self._abandoned.append(run)
+            self.wake()
+        if run.borrows_revocable:
+            ended: Promise[None] = run
+        elif run.guard is not None and (run.guard.locked() or run.direct_uploads):
+            ended = self._monitor.watchers.submit(run.wait_for_arrays)
+        else:
+            return
+        if isinstance(error, GeneratorExit):
+            ended.wait()
+        else:
+            await wait_uninterrupted(ended)
 
     def wake(self) -> None:
         self._thread.post(self._serve_line)
@@ -94,8 +106,7 @@ class Dispatcher:
 
     async def _enqueue_in_stream(self, run: Run) -> None:
         monitor, queue = self._monitor, run.queue
-        for stream in run.streams:
-            stream.runs[run] = None
+        streams.join(run, run.streams)
         while not self._start_here(run):
             head = next(iter(list(queue.runs)[:1]), None)
             is_held_back = head is not None and not queue.waiting and self._admission.is_full(run)
@@ -135,11 +146,10 @@ class Dispatcher:
             if monitor.fault or queue.is_staging or not self._admission.admit(run, may_block=False):
                 return False
             try:
-                if run.transfers or run.has_new_memory:
-                    self._prepare(run)
+                self._prepare(run)
                 run.enqueue()
             except (cl.Error, MemoryError, DeviceError) as error:
-                self._give_up(run, error)
+                self.give_up(run, error)
         return True
 
     def _join_line(self, run: Run) -> None:
@@ -148,21 +158,6 @@ class Dispatcher:
         run.ticket = next(self._tickets)
         self._arrivals.append(run)
         self.wake()
-
-    async def _outlast_uses(self, run: Run, may_suspend: bool) -> None:
-        """Nothing may touch the caller's host arrays once its call has raised."""
-        if run.borrows_revocable:
-            ended: Promise[None] = run
-        elif run.guard is not None and (
-            run.guard.locked() or (run.transfers and run.direct_uploads)
-        ):
-            ended = self._monitor.watchers.submit(run.wait_for_arrays)
-        else:
-            return
-        if may_suspend:
-            await wait_uninterrupted(ended)
-        else:
-            ended.wait()
 
     def _serve_line(self) -> None:
         monitor = self._monitor
@@ -257,7 +252,7 @@ class Dispatcher:
             except Exception as error:
                 failure = error
             if failure is not None:
-                self._give_up(run, failure)
+                self.give_up(run, failure)
             elif run.last is None:
                 monitor.cut_short(run)
             monitor.is_held_long = run.queue.is_staging = False
@@ -270,13 +265,12 @@ class Dispatcher:
         for allocation in run.allocations:
             if not allocation.is_reusable:
                 self._allocator.allocate(allocation)
-        self._admission.upload_constants(run.work)
+        run.engine.constants.upload(run.work)
         run.stage()
 
-    def _give_up(self, run: Run, error: Exception) -> None:
+    def give_up(self, run: Run, error: Exception) -> None:
         if isinstance(error, cl.Error | MemoryError):
-            size = sum(size for _, size in run.needs)
-            doing = "a copy for" if run.has_begun else f"allocating {size:,} bytes for"
+            doing = "a copy for" if run.has_begun else f"allocating {run.size:,} bytes for"
             cause, error = error, DeviceError(f"{doing} {run.work.description} failed: {error}")
             error.__cause__ = cause
         self._admission.pool.trim(before=float("inf"))  # the cause may be a lack of memory

@@ -53,14 +53,14 @@ class Engine:
         self.queues = Queues(context, device)
         self.copier = HostCopier()
         self.allocator = Allocator(context, device, driver)
-        self._constants = Constants(self.allocator)
-        self.pool = Pool(memory_limit, info, driver, self._constants)
+        self.constants = Constants(self.allocator)
+        self.pool = Pool(memory_limit, info, driver, self.constants)
         self._dispatching, self._tidying = Workers("dispatch"), Workers("tidy")
         only_thread = self._dispatching if driver.simulated else None
         self.monitor = Monitor(info.is_gpu, lambda: self.dispatcher.wake(), only_thread)
-        self._admission = Admission(self.monitor, self.pool, self._constants, self._keep_tidy)
+        self.admission = Admission(self.monitor, self.pool, self.constants, self._keep_tidy)
         self.dispatcher: Dispatcher = Dispatcher(
-            self.monitor, self._admission, self.allocator, self._dispatching
+            self.monitor, self.admission, self.allocator, self._dispatching
         )
 
     def schedule(self, tasks: TaskGraph, workspace_limit: int | None = None) -> Schedule:
@@ -79,11 +79,11 @@ class Engine:
         for tensor in tasks.tensors.values():
             self.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
         schedule = self.schedule(tasks, workspace_limit)
-        return Executable(schedule, self.programs, self._constants, self.driver)
+        return Executable(schedule, self.programs, self.constants, self.driver)
 
     def keep_constant(self, result: Array) -> DeviceData:
         """A finished device result as a constant's `data`, for as long as that is referenced."""
-        return self._constants.adopt(take_over(result))
+        return self.constants.adopt(take_over(result))
 
     def check_allocation(self, what: str, size: int) -> None:
         if size > self.info.max_allocation_bytes:
@@ -93,15 +93,15 @@ class Engine:
             )
 
     def memory_counts(self) -> tuple[int, int, int]:
-        return self.pool.counts(self._admission.constants_in_use())
+        return self.pool.counts(self.admission.constants_in_use())
 
     def shut_down(self) -> list[threading.Thread]:
         """Wait for the runs, and free the memory. Returns the threads to join."""
         self.dispatcher.drain().wait()
         with self.monitor.lock:
             self.pool.trim(before=float("inf"))
-            for constant in self._constants.counted():
-                self._constants.evict(constant, for_good=True)
+            for constant in self.constants.counted():
+                self.constants.evict(constant, for_good=True)
         self.queues.forget_idle()
         self.allocator.flush()
         self.programs.clear()

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import keep_for_ever
+from graphconv.scheduler.run.allocations import Allocation, Lease
 from graphconv.scheduler.run.queues import Queue
 from graphconv.scheduler.run.run import STATUS, Run, status_of
 from graphconv.scheduler.threads.waiting import checkpoint, until_done
@@ -64,6 +65,15 @@ class Monitor:
         """Those that hold memory. It needs no lock."""
         queued = [run for queue in list(self.busy) for run in list(queue.runs)]
         return [run for run in {*queued, *self.delivering} if not run.is_done]
+
+    def enter(self, run: Run, lease: Lease, allocations: list[Allocation]) -> None:
+        """Under the lock. In this order, what is leased has a run that some sweep will finish."""
+        run.lease, run.allocations = lease, allocations
+        self.busy[run.queue] = None
+        run.queue.runs.append(run)
+        lease.is_over = False
+        for allocation in allocations:
+            allocation.lease = lease
 
     async def poll(self, run: Run, expected_s: float, *, spins: bool = True) -> bool:
         """Poll between turns of the loop, if the end is near. True if the run is done."""

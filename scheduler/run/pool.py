@@ -39,20 +39,23 @@ class Pool:
         self._staging_kinds = () if driver.shares_host_memory else (Kind.HOST, Kind.PINNED)
         self._device_memory = info.global_bytes
         self._by_need: dict[Need, list[Allocation]] = {}
-        self._size_class = lru_cache(4096)(partial(size_class, largest=info.max_allocation_bytes))
+        self.size_class = lru_cache(4096)(partial(size_class, largest=info.max_allocation_bytes))
 
-    def reuse(self, needs: Sequence[Need], queue: object, exact: bool) -> list[Allocation]:
-        """An allocation for each need: one that is free for a run on `queue`, or else a new one."""
+    def reuse(
+        self, needs: Sequence[Need], queue: object, new: list[Allocation] | None = None
+    ) -> list[Allocation] | None:
+        """For each need, an allocation of just that size that is free for a run on `queue`.
+
+        Where there is none, one is made and added to `new`. Without `new`, the result is None.
+        """
         found = []
         cursors: dict[Need, Iterator[Allocation]] = {}
-        for kind, size in needs:
-            need = kind, size if exact else self._size_class(size)
+        for need in needs:
             for allocation in cursors.setdefault(need, iter(self._by_need.get(need, ()))):
-                lease = allocation.lease
                 if not allocation.is_reusable:
                     continue
-                if not lease.is_over:
-                    if kind is _WORKSPACE and lease.queue is queue:
+                if not allocation.lease.is_over:
+                    if need[0] is _WORKSPACE and allocation.lease.queue is queue:
                         break
                 elif allocation.has_device_loan:  # as `is_idle`, without the cost of a call
                     if allocation.buffer.get_info(REFERENCE_COUNT) == 1:
@@ -60,7 +63,9 @@ class Pool:
                 elif allocation.host_loan is None or allocation.host_loan() is None:
                     break
             else:
-                allocation = Allocation(*need)
+                if new is None:
+                    return None
+                new.append(allocation := Allocation(*need))
             found.append(allocation)
         return found
 
@@ -74,7 +79,7 @@ class Pool:
                 f"memory_limit is {self.limit:,}: raise memory_limit, lower workspace_limit, "
                 "or pass a smaller batch"
             )
-        return fixed + sum(map(self._size_class, sizes)) > self.limit
+        return fixed + sum(map(self.size_class, sizes)) > self.limit
 
     def grow(
         self,

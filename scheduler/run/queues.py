@@ -1,6 +1,7 @@
 """An OpenCL queue, with the runs that are on it and those that wait for it."""
 
 from collections import OrderedDict, deque
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
@@ -34,9 +35,19 @@ class Queue:
             self._companions.setdefault(index, made)
         return self._companions[index]
 
+    def account_for(self, run: "Run") -> None:
+        """Work out the backlog of `run`, which is the last on this queue."""
+        run.backlog, run.backlog_s = run.load, run.work.estimate_s
+        run.due = perf_counter() + run.backlog_s
+        if len(runs := self.runs) > 1:
+            head, tail = runs[0], runs[-2]
+            run.backlog += tail.backlog
+            run.backlog_s += tail.backlog_s
+            run.due += tail.backlog_s - head.backlog_s + head.work.estimate_s
+
     def run_of(self, event: cl.Event) -> "Run | None":
         """The unfinished run that `event` ends, if there is one."""
-        for run in reversed(list(self.runs)):
+        for run in reversed(self.runs.copy()):
             if run.last is event:
                 return run
         return None
@@ -49,7 +60,7 @@ class Queues(dict[int, Queue]):
     """The callers' queues that a runtime has met lately, by their `int_ptr`."""
 
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
-        self._device = device
+        self._context, self._device = context, device
         profiling: Any = cl.command_queue_properties.PROFILING_ENABLE
         self.private = Queue(cl.CommandQueue(context, device))
         """For runs that have no usable queue of the caller's. No caller can block it."""
@@ -63,9 +74,8 @@ class Queues(dict[int, Queue]):
         # The caller's own handle is void once its `with` block has ended.
         handle = cl.CommandQueue.from_int_ptr(pointer)
         unordered = handle.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
-        return self.setdefault(
-            pointer, Queue(handle, not unordered and handle.device == self._device)
-        )
+        is_ours = handle.context == self._context and handle.device == self._device
+        return self.setdefault(pointer, Queue(handle, is_ours and not unordered))
 
     def forget_idle(self) -> None:
         for pointer, queue in list(self.items()):

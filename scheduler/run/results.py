@@ -15,6 +15,9 @@ from graphconv.scheduler.run.allocations import Allocation, Kind
 from graphconv.scheduler.run.host_copy import HostArray, LastingMemory
 from graphconv.scheduler.run.work import load_of_bytes
 
+_BUFFER: Any = cl.Buffer
+_SIZE = cl.mem_info.SIZE
+
 
 class Operand:
     """An input or an output of a plan, with what every call would otherwise work out."""
@@ -40,6 +43,18 @@ class Operand:
         self.load = load_of_bytes(self.nbytes)
         self.attributes: dict[str, Any] | None = None
         """Those of a device array like this. Copying them is ten times as fast as making one."""
+
+    def buffer_of(self, array: Any) -> cl.Buffer | None:
+        """That of an array of this shape and type, if kernels can plainly take it as it is."""
+        kind = type(array)
+        if (kind is WatchedArray or kind is Array) and self.takes_any_buffer and not array.offset:
+            buffer = array.__dict__["base_data"]
+            if type(buffer) is _BUFFER and array.strides == self.strides:
+                try:
+                    return buffer if buffer.get_info(_SIZE) >= self.nbytes else None
+                except cl.Error:
+                    pass  # it has been released, which the full check explains
+        return None
 
 
 def _unseen(method: Callable[..., Any]) -> Callable[..., Any]:

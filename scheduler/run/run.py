@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.errors import DeviceError
-from graphconv.scheduler.run.allocations import Allocation, Lease
+from graphconv.scheduler.run.allocations import Allocation, Lease, Need
 from graphconv.scheduler.run.pool import INLINE_BYTES
 from graphconv.scheduler.run.queues import Queue
-from graphconv.scheduler.run.results import Operand, WatchedArray, lend_to_device
+from graphconv.scheduler.run.results import Operand, lend_to_device
 from graphconv.scheduler.run.transfers import Transfer
 from graphconv.scheduler.run.work import Work
 from graphconv.scheduler.threads.promise import Promise
@@ -22,10 +21,6 @@ if TYPE_CHECKING:
 
 STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 """pyopencl's properties wrap `get_info` in Python, which triples its cost."""
-_OWNER = cl.event_info.COMMAND_QUEUE
-_SIZE = cl.mem_info.SIZE
-_BUFFER: Any = cl.Buffer
-_PLAIN_ARRAYS = (Array, WatchedArray)
 
 
 class Timing(NamedTuple):
@@ -45,6 +40,17 @@ class Run(Promise[None]):
     The class holds the defaults, so that a call on plain device arrays sets little.
     """
 
+    arrays: list[Array]
+    """The caller's device arrays."""
+    new_arrays: list[Operand]
+    results: dict[str, Any]
+    home: cl.CommandQueue
+    """The queue of its new device arrays."""
+    is_on_device: bool
+    needs: list[Need]
+    size = 0
+    """The sum of the needs."""
+    load: float
     transfers: Sequence[Transfer] = ()
     is_slow_to_start = False
     is_slow_to_finish = False
@@ -52,12 +58,14 @@ class Run(Promise[None]):
     """Whether staging reads host memory that the caller may free once its call has raised."""
     borrows_revocable = False
     """Whether the kernels do."""
-    direct_uploads: list[cl.Event]
+    direct_uploads: Sequence[cl.Event] = ()
     guard: "threading.Lock | None" = None
     """Held around each use of the caller's arrays that a cancelled call must outlast."""
 
     dependencies: Sequence[cl.Event] = ()
     """The caller's commands that the order of `queue` does not put first."""
+    implied: Sequence[tuple[list[cl.Event], cl.Event]] = ()
+    """Events that need not stay in their lists once this run's is there."""
     other_queues: Sequence[Queue] = ()
     streams: "Sequence[Stream]" = ()
     timings: list[Timing] | None = None
@@ -68,8 +76,7 @@ class Run(Promise[None]):
 
     ticket = 0
     has_exact_sizes = False
-    has_new_memory = False
-    lease: Lease
+    lease: Lease | None = None
     allocations: Sequence[Allocation] = ()
     backlog = 0.0
     """The loads of its queue's runs since that was last empty, its own included."""
@@ -87,83 +94,55 @@ class Run(Promise[None]):
     failure: BaseException | None = None
     """Why it could not be enqueued whole."""
 
-    def __init__(
-        self,
-        engine: "Engine",
-        work: Work,
-        operands: Sequence[Operand],
-        arrays: Sequence[Any],
-        on_device: bool | None = None,
-    ) -> None:
-        """`arrays` has the inputs first, and None for a new result, which goes `on_device`. By
-        default it does if any input is there.
-
-        What is not a dense device array is left in `unbound`, for `add` or `buffers`.
-        """
+    def __init__(self, engine: "Engine", work: Work) -> None:
         self.is_done, self.error, self._callbacks = False, None, []
-        self.engine, self.work, self.load = engine, work, work.load
+        self.engine, self.work, self.queue = engine, work, engine.queues.private
         self.commands: list[tuple[tuple[str, str, int], cl.Event]] = []
-        self.unbound: list[tuple[Operand, Any]] = []
-        self.results: dict[str, Any] = {}
-        self.needs = [*work.needs]
         self.buffers: dict[str, Any] = {}
-        self.arrays: list[Array] = []
-        self.new_arrays: list[Operand] = []
-        self._written: list[list[cl.Event]] = []
-        """The `events` of the device arrays that it writes."""
-        self._implied: list[tuple[list[cl.Event], cl.Event]] = []
-        """Events that need not stay in their lists once this run's is there."""
-        self._named = operands, arrays
-        home = None
+        self.written: set[int] = set()
+        """The ids of those `events` lists in which its event stands for a write."""
+
+    def take(
+        self, operands: Sequence[Operand], arrays: Sequence[Any], on_device: bool | None = None
+    ) -> list[tuple[Operand, Any]]:
+        """Bind the dense device arrays, and return the other operands, for `add` or `buffers`.
+
+        `arrays` has the inputs first, and None for a new result, which goes `on_device`. By default
+        it does if any input is there.
+        """
+        engine, work = self.engine, self.work
+        self.load, self.needs, self.is_slow_to_finish = work.load, [*work.needs], work.has_review
+        self.arrays, self.new_arrays, self.results = [], [], {}
+        unbound, home = [], None
         for operand, array in zip(operands, arrays, strict=True):
-            if array is None:
-                if on_device and operand.nbytes:
-                    self.new_arrays.append(operand)
-                    self.needs.append(operand.need)
-                    self.load += operand.load
-                    continue
-            elif isinstance(array, Array):
+            if array is None and on_device and operand.nbytes:
+                self.new_arrays.append(operand)
+                self.needs.append(operand.need)
+                self.load += operand.load
+                continue
+            if isinstance(array, Array):
                 self.arrays.append(array)
+                home = home or array.queue
                 if operand.is_output:
-                    self._written.append(array.events)
+                    self.written.add(id(array.events))
                 elif on_device is None:
                     on_device = True
-                if home is None:
-                    home = array.queue
-                if type(array) in _PLAIN_ARRAYS:
-                    buffer: Any = array.__dict__["base_data"]
-                    try:
-                        if (
-                            buffer.__class__ is _BUFFER
-                            and array.strides == operand.strides
-                            and not array.offset
-                            and operand.takes_any_buffer
-                            and buffer.get_info(_SIZE) >= operand.nbytes
-                            and array.context == engine.context
-                        ):
-                            self.buffers[operand.name] = buffer
-                            continue
-                    except cl.Error:
-                        pass  # it has been released, which the full check explains
-            self.unbound.append((operand, array))
-        self.is_on_device = bool(on_device)
-        self.home = engine.queues.for_arrays if home is None else home
-        """The queue of its new device arrays."""
-        self.queue = engine.queues.private
-        if work.has_review:
-            self.is_slow_to_finish = True
+                buffer = operand.buffer_of(array)
+                if buffer is not None and array.context == engine.context:
+                    self.buffers[operand.name] = buffer
+                    continue
+            unbound.append((operand, array))
+        self.is_on_device, self.home = bool(on_device), home or engine.queues.for_arrays
+        return unbound
 
     def profile(self) -> list[Timing]:
         """Time every command. The list is filled when the run ends."""
         self.is_profiled, self.queue, self.timings = True, self.engine.queues.profiled, []
         return self.timings
 
-    def named_arrays(self) -> list[tuple[str, Any]]:
-        return [(operand.name, array) for operand, array in zip(*self._named, strict=True)]
-
     def add(self, transfer: Transfer) -> None:
         if not self.transfers:
-            self.transfers, self.direct_uploads, self.guard = [], [], threading.Lock()
+            self.transfers, self.guard = [], threading.Lock()
             self._copied_in = 0
         self.transfers.append(transfer)  # type: ignore[attr-defined]
         self.needs += transfer.needs
@@ -171,55 +150,6 @@ class Run(Promise[None]):
         self._copied_in += transfer.copied_in
         self.is_slow_to_start = self._copied_in > INLINE_BYTES
         self.is_slow_to_finish |= transfer.is_slow_to_deliver
-
-    def follow_callers(self) -> None:
-        """Choose the queue, and find what must come before the run that is not on it."""
-        queues, home = self.engine.queues, self.home
-        own = queues[home.int_ptr]
-        if own.is_usable and not self.is_profiled:
-            self.queue = own
-        else:
-            self.other_queues = [own]
-        for array in self.arrays:
-            if array.queue is not home and array.queue is not None:
-                other = queues[array.queue.int_ptr]
-                if other is not self.queue and other not in self.other_queues:
-                    self.other_queues = [*self.other_queues, other]
-            events = array.events
-            for event in events[:]:
-                if not event.get_info(STATUS) or self._follow(event, events):
-                    self._implied.append((events, event))
-        for other in self.other_queues:  # a caller's own kernel adds no event to an array
-            self.dependencies = [*self.dependencies, cl.enqueue_marker(other.handle)]
-            other.handle.flush()
-
-    def writes(self, events: list[cl.Event]) -> bool:
-        """Whether it writes the array that has this list."""
-        return id(events) in map(id, self._written)
-
-    def _follow(self, event: cl.Event, events: list[cl.Event]) -> bool:
-        """Order the run after an unfinished event of an array. True if its own can replace that.
-
-        Runs that only read an array do not wait for each other, so that one whose queue is held
-        up does not stop all that share its weights.
-        """
-        if (status := status_of(event)) < 0:
-            raise DeviceError(
-                f"a command in a device array's .events failed (status {status}), "
-                "so its content cannot be trusted: make the array again"
-            )
-        owner: Any = event.get_info(_OWNER)
-        queue = None if owner is None else self.engine.queues.get(owner.int_ptr)
-        earlier = None if queue is None else queue.run_of(event)
-        writes = self.writes(events)
-        both_read = not writes and earlier is not None and not earlier.writes(events)
-        if queue is self.queue:
-            return writes or both_read
-        if not both_read:
-            self.dependencies = [*self.dependencies, event]
-            if owner is not None:
-                owner.flush()
-        return writes
 
     def stage(self) -> None:
         """Copy host arrays in, and give each operand that has a transfer its buffer."""
@@ -251,7 +181,7 @@ class Run(Promise[None]):
         for index, operand in enumerate(self.new_arrays, first):
             allocation = self.allocations[index]
             events = [last] if self.streams else []
-            self._written.append(events)
+            self.written.add(id(events))
             self.results[operand.name] = lend_to_device(
                 operand, allocation, self.home, events, kind
             )
@@ -266,7 +196,7 @@ class Run(Promise[None]):
         last = cl.enqueue_marker(queue.handle, tails or None)
         queue.handle.flush()
         if self.has_begun and self.arrays:
-            self._implied = []
+            self.implied = ()
             self._publish(last)
         self.is_cancelled, self.last = True, last
 
@@ -301,7 +231,7 @@ class Run(Promise[None]):
 
     def finish(self, error: BaseException | None = None) -> None:
         """Return the memory, and wake whoever waits. Repeating it does no harm."""
-        if self.allocations:
+        if self.lease is not None:
             self.lease.is_over = True
         if not self.is_done:
             self.error = self.failure or error
@@ -319,7 +249,7 @@ class Run(Promise[None]):
         """After cancelling: block until nothing that has begun uses the caller's host arrays."""
         if self.guard is not None:
             with self.guard:
-                uploads = self.direct_uploads if self.transfers else ()
+                uploads = self.direct_uploads
             for upload in uploads:
                 upload.wait()
 
@@ -336,7 +266,7 @@ class Run(Promise[None]):
     def _publish(self, event: cl.Event) -> None:
         for array in self.arrays:
             array.events.append(event)  # `add_event` would block on the older ones
-        for events, older in self._implied:
+        for events, older in self.implied:
             try:  # noqa: SIM105 (`suppress` would be three more calls)
                 events.remove(older)
             except ValueError:

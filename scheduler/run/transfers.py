@@ -101,7 +101,8 @@ class PinnedInput(Transfer):
         self.operand, self.array, self.needs = operand, array, [operand.need]
 
     def before(self, run: "Run") -> None:
-        run.direct_uploads.append(self._upload(run, _as_bytes(self.array), run.engine.upload_queue))
+        event = self._upload(run, _as_bytes(self.array), run.engine.upload_queue)
+        run.direct_uploads = [*run.direct_uploads, event]
 
 
 class HostOutput(Transfer):

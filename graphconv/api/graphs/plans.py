@@ -119,6 +119,6 @@ def _derived_constants(state: RuntimeState, setup: Setup) -> dict[str, DeviceDat
     held = {name: data for name, recipe in recipes.items() if (data := state.derived.get(recipe))}
     for tasks in setup.graphs([name for name in recipes if name not in held]):
         plan = Plan(state, PlanData("constants of a graph", tasks, {}), engine.compile(tasks))
-        for name, array in run_blocking(plan._run([], on_device=True)).items():
+        for name, array in run_blocking(plan._dispatch([], None, on_device=True)).items():
             held[name] = state.derived.setdefault(recipes[name], engine.keep_constant(array))
     return held

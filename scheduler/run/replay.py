@@ -1,0 +1,132 @@
+"""The warm path: a call on dense device arrays of one queue, whose memory is in the pool.
+
+It does what the dispatcher would, with everything that a plan fixes worked out beforehand, and all
+that can wait left until the kernels are under way. Any other call it turns down, untouched.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import pyopencl as cl
+
+from graphconv.errors import DeviceError
+from graphconv.scheduler.device.native import is_held_here
+from graphconv.scheduler.run import streams
+from graphconv.scheduler.run.allocations import Lease
+from graphconv.scheduler.run.binding import Binding
+from graphconv.scheduler.run.engine import Engine
+from graphconv.scheduler.run.results import Operand, lend_to_device
+from graphconv.scheduler.run.run import STATUS, Run
+from graphconv.scheduler.threads.waiting import checkpoint, until_done
+
+_TURN_S = 250e-6
+"""Calls in a stream let other tasks run this often. A turn of the loop costs a third of a call."""
+
+
+class Replay:
+    def __init__(
+        self, engine: Engine, binding: Binding, operands: Sequence[Operand], fills_outs: bool
+    ) -> None:
+        """With `fills_outs`, calls bring an array for every output. Otherwise they bring none."""
+        self._engine, self._binding = engine, binding
+        self._given = [operand for operand in operands if fills_outs or not operand.is_output]
+        self._new = operands[len(self._given) :]
+        needs = [*binding.needs, *(operand.need for operand in self._new)]
+        self._needs = [(kind, engine.pool.size_class(size)) for kind, size in needs]
+        self._places = [(n, operand) for n, operand in enumerate(self._new, len(binding.needs))]
+        self._load = binding.load + sum(operand.load for operand in self._new)
+        self._size = sum(size for _, size in needs)
+        self.is_possible = bool(
+            operands
+            and not (operands[0].is_output or binding.is_slow_to_enqueue or engine.driver.simulated)
+            and all(operand.nbytes for operand in self._new)
+        )
+
+    async def call(
+        self,
+        arrays: list[Any],
+        sole_result: str | None,
+        otherwise: Callable[[list[Any], str | None], Awaitable[Any]],
+    ) -> Any:
+        """As `Dispatcher.execute`. The first of `arrays` is on the device."""
+        engine = self._engine
+        monitor, run = engine.monitor, Run(engine, self._binding)
+        try:
+            if not (monitor.is_held_long or is_held_here(monitor.lock)):
+                with monitor.lock:
+                    results = self._start(run, arrays)
+            if run.streams and run.failure is None:
+                if (now := perf_counter()) > run.streams[-1].next_turn:
+                    await checkpoint()
+                    run.streams[-1].next_turn = now + _TURN_S
+            elif not run.has_begun:
+                pass
+            elif run.backlog > run.load or not await monitor.poll(run, self._binding.estimate_s):
+                monitor.watch(run)
+                await until_done(run)
+            if run.error is not None:
+                raise run.error
+        except BaseException as error:
+            run.is_cancelled = True
+            await engine.dispatcher.abandon(run, error)
+            raise
+        if not run.has_begun:
+            return await otherwise(arrays, sole_result)
+        return results if sole_result is None else results[sole_result]
+
+    def _start(self, run: Run, arrays: list[Any]) -> dict[str, Any]:
+        """Under the lock. Returns the new results, if the run `has_begun`."""
+        engine, binding, home = self._engine, self._binding, arrays[0].queue
+        monitor, buffers, written = engine.monitor, run.buffers, run.written
+        if home is None or monitor.is_needed or monitor.fault:
+            return {}
+        queue = run.queue = engine.queues[home.int_ptr]
+        if not queue.is_usable or (binding.constants and not engine.constants.holds(binding)):
+            return {}
+        if queue.runs:
+            monitor.sweep(queue)
+        for index, operand in enumerate(self._given):
+            array = arrays[index]
+            buffer = buffers[operand.name] = operand.buffer_of(array)
+            if buffer is None or array.queue is not home:
+                return {}
+            if operand.is_output:
+                written.add(id(array.events))
+            for event in array.events:
+                if event.get_info(STATUS):
+                    if (earlier := queue.run_of(event)) is None:
+                        return {}
+                    if id(array.events) in earlier.written:
+                        written.add(id(array.events))
+        run.arrays, run.load, run.size = arrays, self._load, self._size
+        if monitor.busy and engine.admission.is_full(run):
+            return {}
+        allocations = engine.pool.reuse(self._needs, queue)
+        if allocations is None:
+            return {}
+        for index, operand in self._places:
+            buffers[operand.name] = allocations[index].buffer
+        monitor.enter(run, Lease(queue), allocations)
+        run.has_begun = True
+        try:
+            binding.enqueue(run)
+            queue.handle.flush()
+        except (cl.Error, DeviceError) as error:
+            engine.dispatcher.give_up(run, error)
+            return {}
+
+        queue.account_for(run)
+        last, results = run.commands[-1][1], {}
+        for array in arrays:
+            array.events[:] = (last,)  # the others have ended, or are earlier on this queue
+        if blocks := streams.entered.get():
+            streams.join(run, blocks)
+        for index, operand in self._places:
+            written.add(id(events := [last] if run.streams else []))
+            allocation = allocations[index]
+            results[operand.name] = lend_to_device(
+                operand, allocation, home, events, engine.array_type
+            )
+        run.last = last
+        return results
