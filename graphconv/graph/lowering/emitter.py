@@ -1,7 +1,7 @@
 """Gives each value its memory, and collects the operations' nodes in one task graph."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from graphconv.errors import Error, ProblemError
 from graphconv.graph.dataflow import Dataflow
 from graphconv.graph.lowering.choices import Choices
+from graphconv.graph.lowering.templates import Templates
 from graphconv.graph.operations.operation import Arrangement, Computation, Operation, Site
 from graphconv.graph.strides import (
     Order,
@@ -78,7 +79,7 @@ class Emitter:
         """The number of each constant's snapshot."""
         self._destinations: dict[GraphTensor, Strided] = {}
         self._copies: dict[GraphTensor, dict[Order, Strided]] = defaultdict(dict)
-        self._templates: dict[Hashable, TaskGraph] = {}
+        self._templates = Templates()
         self._repeats: Counter[str] = Counter()
         self._limit: int | None = None
 
@@ -185,9 +186,10 @@ class Emitter:
     def _instantiate(
         self, operation: Computation, inputs: list[Strided], outputs: list[Strided]
     ) -> None:
-        """Networks repeat their layers, and copying nodes is far quicker than making them."""
         tasks, prefix, views = self.tasks, operation.prefix, inputs + outputs
-        template = self._template(operation, views)
+        constant = tuple(value in self._constant for value in operation.inputs)
+        site = Site(self._choices.target, self._choices, self._limit, constant)
+        template = self._templates.get(operation, views, site)
         bound = dict(zip(template.tensors, views, strict=False))
         for name, own in list(template.tensors.items())[len(views) :]:
             unique = self._unique(prefix + name, tasks.tensors)
@@ -208,31 +210,6 @@ class Emitter:
                 f"the graph takes more kernel launches than the limit of {MAX_NODES}; "
                 "plan it in parts"
             )
-
-    def _template(self, operation: Computation, views: list[Strided]) -> TaskGraph:
-        """Its first tensors stand for those of `views`, each apart and with no part named."""
-        constant = tuple(value in self._constant for value in operation.inputs)
-        places = [(view.tensor.shape, view.strides, view.offset) for view in views]
-        key = (operation.form if operation.is_pure else operation, self._limit, constant, *places)
-        if (template := self._templates.get(key)) is None:
-            template, count = TaskGraph(), len(operation.inputs)
-            own = [
-                Strided(
-                    template.temporary(f"#{i}", v.tensor.shape, v.tensor.dtype), v.strides, v.offset
-                )
-                for i, v in enumerate(views)
-            ]
-            site = Site(self._choices.target, self._choices, self._limit, constant)
-            operation.add_nodes(template, own[:count], own[count:], site)
-            written = {
-                a.tensor.name for n in template.nodes.values() for a in n.accesses if a.writes
-            }
-            if not written.issuperset(view.tensor.name for view in own[count:]):
-                raise Error(
-                    f"no node of {operation.name!r} writes its result, which is a bug in graphconv"
-                )
-            self._templates[key] = template
-        return template
 
     def _unique(self, name: str, taken: Container[str]) -> str:
         unique = name

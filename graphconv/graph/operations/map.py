@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from graphconv.graph.operations.operation import Site, StridedComputation
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 _MOST_VIEWS_CROSSED = 4
 """Each map before a chain of views rebuilds it, so a longer one would take quadratic time."""
+_remembered = lru_cache(maxsize=1024)
+"""Networks repeat their expressions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +135,7 @@ def mapped(
     """A map of `inputs`, which may repeat or go unread."""
     if not isinstance(result, GraphTensor):
         result = GraphTensor(name, result, expression.dtype)
-    read = tuple(dict.fromkeys(inputs[operand.index] for operand in operands_of(expression)))
+    read = tuple(dict.fromkeys(inputs[index] for index in _indices(expression)))
     return Map(name, read, (result,), renumbered(expression, inputs, read))
 
 
@@ -142,8 +145,19 @@ def renumbered(
     """`expression` over the operands `old`, as one over `new`, which has all that it reads."""
     if tuple(old) == tuple(new):
         return expression
-    operands = {value: Operand(index, value.dtype) for index, value in enumerate(new)}
-    return substitute(expression, {i: operands[v] for i, v in enumerate(old) if v in operands})
+    places = {value: index for index, value in enumerate(new)}
+    return _with_indices(expression, tuple(places.get(value, -1) for value in old))
+
+
+@_remembered
+def _indices(expression: Expression) -> list[int]:
+    return [operand.index for operand in operands_of(expression)]
+
+
+@_remembered
+def _with_indices(expression: Expression, indices: tuple[int, ...]) -> Expression:
+    operands = operands_of(expression)
+    return substitute(expression, {o.index: Operand(indices[o.index], o.dtype) for o in operands})
 
 
 def spread(values: Sequence[GraphTensor], views: Sequence[Strided], rank: int) -> list[Strided]:
@@ -154,6 +168,7 @@ def spread(values: Sequence[GraphTensor], views: Sequence[Strided], rank: int) -
     ]
 
 
+@_remembered
 def number_words(expression: Expression | None) -> int:
     """What its numbers take of a kernel's arguments."""
     applied = (term for term in terms(expression) if isinstance(term, Apply)) if expression else ()
@@ -180,6 +195,7 @@ def _small_power(body: Expression) -> Expression | None:
     return apply(_POWERS[exponent.value], base) if exponent.value in _POWERS else None
 
 
+@_remembered
 def _affine(term: Expression, x: Operand) -> tuple[Expression | None, Expression | None] | None:
     """A division is not taken for a scale, since it may be exact where its reciprocal is not."""
     if not isinstance(term, Apply):

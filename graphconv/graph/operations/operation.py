@@ -137,6 +137,9 @@ def _settings(kind: type[Operation]) -> list[str]:
 class Computation(Operation):
     """An operation that launches kernels."""
 
+    is_tuned: ClassVar[bool] = False
+    """Whether its nodes depend on `site.choices`, and so on tuning records."""
+
     @abstractmethod
     def add_nodes(
         self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site

@@ -55,7 +55,7 @@ class Product(Computation):
     after: Expression | None = None
     """Of the problem's result, as operand 0."""
 
-    takes_epilogue = True
+    takes_epilogue = is_tuned = True
 
     @property
     @abstractmethod
