@@ -103,6 +103,12 @@ def small_groups(target):
     yield run("backward_weights", 1, 36, 36, (3, 5), (2, 2), config=lambda _: f"{blocks}16")
 
 
+def dot_products(target):
+    run = partial(convolution, replace(target, emulates_dot_products=True), "implicit_gemm")
+    for dtype in ("bfloat16", "int8"):
+        yield run("forward", 1, 12, 9, (7,), (3,), dtype, padding=1, layout="NHWC")
+
+
 def wide_vectors(target):
     target = replace(target, device=replace(target.device, vector_width=16))
     run = partial(convolution, target, layout="NHWC")
@@ -211,7 +217,7 @@ WORKLOADS = {
     f"{backend}-{family.__name__}": partial(family, target_for(backend))
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
-        (("cpu",), (measuring, small_groups, wide_vectors)),
+        (("cpu",), (measuring, small_groups, dot_products, wide_vectors)),
         (("mma",), (packing,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
     )
