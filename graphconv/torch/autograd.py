@@ -1,95 +1,142 @@
-"""A convolution and its gradients. Each one's derivative is made of the two, to any order."""
+"""The operators' derivatives. Each one's is made of the two, to any order.
 
+`torch.func` and forward mode cannot use a rule that is registered with an operator. So the rules
+are those of two `Function`s, through which calls go unless they are being compiled.
+"""
+
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from graphconv import sync
-from graphconv.torch.tensors import as_array, as_tensor, is_channels_last, layout_of
-from graphconv.torch.tracing import refuse_tracers
+from graphconv.torch.operators import convolution, convolution_backward
 
-Geometry: TypeAlias = dict[str, Any]
-"""The options of graphconv's functions, but for the layout."""
-Gradients: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]
-Needs: TypeAlias = tuple[bool, bool, bool]
+Gradients: TypeAlias = list[Tensor | None]
 
 
-def convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-    y: Tensor = _Convolution.apply(x, w, bias, geometry)  # type: ignore[no-untyped-call]
+def convolve(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Sequence[Any]) -> Tensor:
+    call: Any = convolution if torch.compiler.is_compiling() else _Convolution.apply
+    y: Tensor = call(x, w, bias, *map(_flat, geometry))
     return y
 
 
-def _gradients(x: Tensor, w: Tensor, dy: Tensor, geometry: Geometry, needs: Needs) -> Gradients:
-    if not any(needs):
-        return None, None, None
-    refuse_tracers(dy)  # a backward pass can be traced on its own
-    found: Gradients = _Gradients.apply(x, w, dy, geometry, needs)  # type: ignore[no-untyped-call]
-    return found
+def _gradients(
+    x: Tensor, w: Tensor, dy: Tensor, needs: Sequence[bool], geometry: Sequence[Any]
+) -> Gradients:
+    """dx, dw and db, with None for each that is not needed."""
+    call: Any = convolution_backward if torch.compiler.is_compiling() else _Gradients.apply
+    found = call(x, w, dy, _flat(needs), *map(_flat, geometry)) if any(needs) else ()
+    return _spread(found, needs)
 
 
-def _output_layout(x: Tensor, w: Tensor) -> str:
-    """PyTorch's rule. It runs 1D as 2D on a contiguous x, and float64 in 3D in one format."""
-    if x.dtype == torch.float64 and x.dim() == 5:
-        return "NCHW"
-    deciding = (w.unsqueeze(2),) if x.dim() == 3 else (x, w)
-    return "NHWC" if any(map(is_channels_last, deciding)) else "NCHW"
+class _Sizes(tuple[Any, ...]):
+    """`vmap` takes a plain tuple apart, and then expects a derivative for each entry."""
+
+
+def _flat(argument: Any) -> Any:
+    is_plain = isinstance(argument, list | tuple) and not torch.compiler.is_compiling()
+    return _Sizes(argument) if is_plain else argument
+
+
+def _spread(found: Sequence[Tensor | None], needs: Sequence[bool]) -> Gradients:
+    each = iter(found)
+    return [next(each) if is_needed else None for is_needed in needs]
+
+
+def _total(terms: Sequence[Tensor | None]) -> Tensor | None:
+    given = [term for term in terms if term is not None]
+    return sum(given[1:], given[0]) if given else None
+
+
+def _change_of_y(
+    x: Tensor, w: Tensor, changes: Sequence[Tensor | None], shape: Any, geometry: Sequence[Any]
+) -> Tensor | None:
+    dx, dw, db = changes
+    return _total(
+        [
+            None if dx is None else convolve(dx, w, None, geometry),
+            None if dw is None else convolve(x, dw, None, geometry),
+            None if db is None else db.reshape(-1, *[1] * (x.dim() - 2)).expand(shape),
+        ]
+    )
+
+
+def _crossed(
+    saved: Sequence[Tensor], dx: Tensor | None, dw: Tensor | None, needs: Any, geometry: Any
+) -> Gradients:
+    """What a change of w does to the gradient of x, and a change of x to that of w."""
+    x, w, dy = saved
+    needs = (needs[0] and dw is not None, needs[1] and dx is not None, False)
+    # In the place of a missing one, x or w gives only the shape.
+    operands = (x.detach() if dx is None else dx, w.detach() if dw is None else dw)
+    return _gradients(*operands, dy, needs, geometry)
 
 
 class _Convolution(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(x: Tensor, w: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
-        output = _output_layout(x, w)
-        layout = (layout_of(x, output), layout_of(w, output), output)
-        operands = (*map(as_array, (x, w), layout), None if bias is None else as_array(bias))
-        return as_tensor(sync.forward(*operands, layout=layout, **geometry), output)
+    def forward(*arguments: Any) -> Any:
+        return convolution(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, w, _, ctx.geometry = inputs
+        x, w, bias, *ctx.geometry = inputs
+        ctx.shape, ctx.has_bias = output.shape, bias is not None
         ctx.save_for_backward(x, w)
+        ctx.save_for_forward(x, w)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, w), geometry = ctx.saved_tensors, ctx.geometry
+        needs = (*ctx.needs_input_grad[:2], ctx.has_bias and ctx.needs_input_grad[2])
+        return *_gradients(x, w, dy, needs, geometry), *[None] * len(geometry)
+
+    @staticmethod
+    def jvp(ctx: Any, *changes: Any) -> Tensor | None:
         x, w = ctx.saved_tensors
-        return *_gradients(x, w, dy, ctx.geometry, ctx.needs_input_grad[:3]), None
+        return _change_of_y(x, w, changes[:3], ctx.shape, ctx.geometry)
 
 
 class _Gradients(torch.autograd.Function):
-    @staticmethod
-    def forward(x: Tensor, w: Tensor, dy: Tensor, geometry: Geometry, needs: Needs) -> Gradients:
-        output = _output_layout(x, w)
-        layout = (layout_of(x, output), layout_of(w, output), layout_of(dy, output))
-        operands = map(as_array, (x, w, dy), layout)
-        dx, dw, db = sync.backward(*operands, needs=needs, layout=layout, **geometry)
-        return (
-            None if dx is None else as_tensor(dx, layout[0], like=x),
-            None if dw is None else as_tensor(dw, layout[1], like=w),
-            None if db is None else as_tensor(db),
-        )
+    generate_vmap_rule = True
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
-        x, w, dy, ctx.geometry, _ = inputs
+    def forward(*arguments: Any) -> Any:
+        return tuple(convolution_backward(*arguments))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        x, w, dy, ctx.needs, *ctx.geometry = inputs
         ctx.save_for_backward(x, w, dy)
+        ctx.save_for_forward(x, w, dy)
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(
-        ctx: Any, ddx: Tensor | None, ddw: Tensor | None, ddb: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         """dx is bilinear in dy and w, and dw in x and dy."""
-        (x, w, dy), geometry = ctx.saved_tensors, ctx.geometry
-        wants_x, wants_w, wants_dy = ctx.needs_input_grad[:3]
-        needs = (wants_x and ddw is not None, wants_w and ddx is not None, False)
-        # In the place of a missing one, x or w gives only the shape.
-        operands = (x.detach() if ddx is None else ddx, w.detach() if ddw is None else ddw)
-        for_x, for_w, _ = _gradients(*operands, dy, geometry, needs)
-        terms = []
-        if wants_dy and ddx is not None:
-            terms.append(convolve(ddx, w, None, geometry))
-        if wants_dy and ddw is not None:
-            terms.append(convolve(x, ddw, None, geometry))
-        if wants_dy and ddb is not None:
-            terms.append(ddb.reshape(-1, *[1] * (dy.dim() - 2)).expand_as(dy))
-        return for_x, for_w, sum(terms[1:], terms[0]) if terms else None, None, None
+        saved, geometry, changes = ctx.saved_tensors, ctx.geometry, _spread(given, ctx.needs)
+        (x, w, dy), wants = saved, ctx.needs_input_grad
+        for_x, for_w, _ = _crossed(saved, changes[0], changes[1], wants, geometry)
+        for_dy = _change_of_y(x, w, changes, dy.shape, geometry) if wants[2] else None
+        return for_x, for_w, for_dy, None, *[None] * len(geometry)
+
+    @staticmethod
+    def jvp(ctx: Any, *changes: Any) -> tuple[Tensor | None, ...]:
+        saved, needs, geometry = ctx.saved_tensors, ctx.needs, ctx.geometry
+        (x, w, dy), (dx, dw, ddy) = saved, changes[:3]
+        direct = [None] * 3 if ddy is None else _gradients(x, w, ddy, needs, geometry)
+        totals = map(_total, zip(direct, _crossed(saved, dx, dw, needs, geometry), strict=True))
+        shapes = x.shape, w.shape, dy.shape[1:2]
+        return tuple(
+            x.new_zeros(shape) if total is None else total
+            for total, shape, is_needed in zip(totals, shapes, needs, strict=True)
+            if is_needed
+        )
+
+
+convolution.register_autograd(_Convolution.backward, setup_context=_Convolution.setup_context)
+convolution_backward.register_autograd(
+    lambda ctx, given: _Gradients.backward(ctx, *given), setup_context=_Gradients.setup_context
+)

@@ -2,13 +2,17 @@
 
 import re
 import warnings
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, jit, nn
 from torch.nn.modules.conv import _ConvNd, _ConvTransposeNd
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
+from torch.overrides import TorchFunctionMode
 
 from graphconv.errors import ProblemError
 from graphconv.torch.functional import Convolution, TransposedConvolution
@@ -59,6 +63,25 @@ _TWINS: dict[type, type] = {
 }
 
 
+_FUNCTIONS = {
+    getattr(torch, ours.__name__): ours
+    for rank in (1, 2, 3)
+    for ours in (Convolution(rank), TransposedConvolution(rank))
+}
+
+
+class _Redirection(TorchFunctionMode):
+    """Within it, PyTorch's convolution functions are ours."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _FUNCTIONS.get(func, func)(*args, **(kwargs or {}))
+
+
+def _redirected(forward: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    with _Redirection():
+        return forward(*arguments, **named)
+
+
 def convert(model: Model) -> Model:
     """Make every convolution module in `model` run on graphconv, in place, and return `model`.
 
@@ -78,7 +101,28 @@ def convert(model: Model) -> Model:
         if isinstance(module, LazyModuleMixin) and module.cls_to_become is not None:
             final: type = module.cls_to_become
             module.cls_to_become = _twin(final)
+        if wrapper := vars(module).get("forward"):  # it holds a method of the old class
+            vars(module)["forward"] = partial(_redirected, wrapper)
     return model
+
+
+def _register_fusions() -> None:
+    """`fuse_modules` looks its patterns up by their exact classes."""
+    with suppress(ImportError):  # PyTorch means to remove it
+        from torch.ao.quantization.fuser_method_mappings import _DEFAULT_OP_LIST_TO_FUSER_METHOD
+
+        methods: Any = _DEFAULT_OP_LIST_TO_FUSER_METHOD
+        for (first, *rest), method in list(methods.items()):
+            if first in _TWINS:
+                methods[_TWINS[first], *rest] = partial(_fuse, method, first)
+
+
+def _fuse(method: Any, kind: type, is_qat: bool, layer: nn.Module, *rest: nn.Module) -> Any:
+    layer.__class__ = kind
+    try:
+        return convert(method(is_qat, layer, *rest))
+    finally:
+        convert(layer)
 
 
 def _check_scripts(model: nn.Module) -> None:
@@ -104,7 +148,7 @@ def _check_scripts(model: nn.Module) -> None:
 
 @cache
 def _twin(kind: type) -> Any:
-    """A user's subclass keeps its own methods, and reaches ours where it reached PyTorch's."""
+    """A user's subclass keeps its methods, and reaches our kernels where it reached PyTorch's."""
     if kind in _TWINS:
         return _TWINS[kind]
     ours = next(twin for theirs, twin in _TWINS.items() if issubclass(kind, theirs))
@@ -112,9 +156,19 @@ def _twin(kind: type) -> Any:
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank_twin, (kind,), *object.__reduce_ex__(module, 2)[2:]
 
-    return type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce})
+    twin: Any = type(kind.__name__, (kind, ours), {"__reduce_ex__": reduce})
+
+    @wraps(inherited := twin.forward)
+    def forward(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
+        return _redirected(inherited, module, *arguments, **named)
+
+    twin.forward = forward
+    return twin
 
 
 def _blank_twin(kind: type) -> Any:
     """Pickle cannot find a class that was made at run time by its name."""
     return object.__new__(_twin(kind))
+
+
+_register_fusions()

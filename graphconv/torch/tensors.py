@@ -1,5 +1,6 @@
 """Views of tensors as arrays, and back. Nothing here copies."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,16 +42,27 @@ def as_array(tensor: Tensor, layout: str = "NCHW") -> NDArray[Any]:
 
 
 def as_tensor(array: NDArray[Any], layout: str = "NCHW", like: Tensor | None = None) -> Tensor:
-    """A gradient takes the strides of the tensor it is `like`, as DistributedDataParallel wants."""
-    if layout == "NHWC":
-        array = np.moveaxis(array, -1, 1)
-    if array.dtype == BFLOAT16:
-        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    else:
-        tensor = torch.from_numpy(array)
-    if like is not None and _is_dense(like, layout):
-        tensor = tensor.as_strided(like.shape, like.stride())
+    """Of a C-contiguous array, with the strides of `strides_for`."""
+    tensor = tensor_of(np.moveaxis(array, -1, 1) if layout == "NHWC" else array)
+    tensor = tensor.as_strided(tensor.shape, strides_for(tensor.shape, layout, like))
     return tensor.detach()  # autograd forbids changing a function's result in place if it is a view
+
+
+def tensor_of(array: NDArray[Any]) -> Tensor:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
+    return torch.from_numpy(array)
+
+
+def strides_for(shape: Sequence[int], layout: str, like: Tensor | None = None) -> Sequence[int]:
+    """A gradient takes the strides of the tensor it is `like`, as DistributedDataParallel wants."""
+    if like is not None and _is_dense(like, layout):
+        return like.stride()
+    rank = len(shape)
+    strides, span = [0] * rank, 1
+    for axis in (1, *range(rank - 1, 1, -1), 0) if layout == "NHWC" else reversed(range(rank)):
+        strides[axis], span = span, span * torch.sym_max(shape[axis], 1)  # type: ignore[no-untyped-call]
+    return strides
 
 
 def _is_dense(tensor: Tensor, layout: str) -> bool:

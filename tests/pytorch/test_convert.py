@@ -20,6 +20,11 @@ class Doubled(nn.Conv2d):
         return 2 * super().forward(x)
 
 
+class Centred(nn.Conv3d):
+    def forward(self, x):
+        return nn.functional.conv3d(x, weight=self.weight - self.weight.mean(), bias=self.bias)
+
+
 def convolutions_run(model, x, **options):
     with graphconv.profile() as profile:
         y = model(x, **options)
@@ -103,3 +108,44 @@ def test_a_parameter_can_be_freed_after_use_as_sharding_does():
 def test_only_modules_can_be_converted():
     with pytest.raises(graphconv.ProblemError, match=r"torch\.nn\.Module"):
         convert(nn.Conv2d(1, 1, 1).state_dict())
+
+
+def test_a_subclass_that_calls_the_function_itself():
+    original = Centred(2, 2, 2).double()
+    converted = convert(copy.deepcopy(original))
+    for model in (converted, pickle.loads(pickle.dumps(converted))):
+        assert_same(model, original, (1, 2, 4, 4, 4))
+    x = torch.ones(1, 2, 4, 4, 4).double()
+    y, count = convolutions_run(torch.compile(converted, backend="eager", fullgraph=True), x)
+    assert count == 1
+    torch.testing.assert_close(y, original(x))
+
+
+def test_a_forward_that_was_wrapped_on_the_instance():
+    def wrapped(module):
+        inner = module.forward
+        module.forward = lambda x: inner(x) + 1
+        return module
+
+    plain = nn.ConvTranspose2d(3, 2, 2, stride=2).double()
+    assert_same(convert(wrapped(copy.deepcopy(plain))), wrapped(plain), (2, 3, 3, 2))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("names", [["0", "1"], ["0", "1", "2"]])
+def test_modules_can_be_fused_afterwards(names):
+    original = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU()).double().eval()
+    original[1].running_mean += 0.5
+    fuse = torch.ao.quantization.fuse_modules
+    assert_same(fuse(convert(copy.deepcopy(original)), names), fuse(original, names), (2, 2, 5, 4))
+
+
+def test_a_complex_layer():
+    original = nn.Conv2d(2, 3, 3, dtype=torch.complex128)
+    x = torch.randn(2, 2, 5, 4, dtype=torch.complex128, requires_grad=True)
+    results = []
+    for model, convolutions in ((convert(copy.deepcopy(original)), 4), (original, 0)):
+        y, count = convolutions_run(model, x)
+        assert count == convolutions
+        results.append((y, *torch.autograd.grad(y.abs().sum(), [x, *model.parameters()])))
+    torch.testing.assert_close(*results)
