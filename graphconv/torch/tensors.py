@@ -10,6 +10,11 @@ from torch import Tensor
 
 from graphconv.kernels.common.dtypes import BFLOAT16
 
+_TYPE_NAMES = "float16 float32 float64 bool uint8 int8 int16 int32 int64"
+NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _TYPE_NAMES.split()}
+NUMPY_TYPES[torch.bfloat16] = BFLOAT16
+TORCH_TYPES = {ours: theirs for theirs, ours in NUMPY_TYPES.items()}
+
 
 def is_channels_last(tensor: Tensor) -> bool:
     """As PyTorch reads strides: channels, cells and images must each step over the one before."""

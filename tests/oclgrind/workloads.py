@@ -13,9 +13,13 @@ import graphconv
 from graphconv.graph.lowering.lower import lower
 from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
+from graphconv.kernels.common.expression import Operand, apply
 from graphconv.kernels.common.source import program
+from graphconv.kernels.common.strided import dense
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import NO_EPILOGUE
+from graphconv.kernels.training.paired_sums import emit_paired_sums
+from graphconv.kernels.training.taps import Taps, emit_taps
 from graphconv.scheduler.plan.tasks import Node, Role, TaskGraph
 from graphconv.selection.candidates import build
 from graphconv.selection.choose import choose
@@ -197,6 +201,24 @@ def tensor_operations(target):
     yield fully_written(lower(graph._flow(), target).tasks)
 
 
+def training(target):
+    tasks, shape, dtype = TaskGraph(), (2, 5, 7, 8), np.dtype("float32")
+    x, y, dx, sums = (
+        dense(tasks.tensor(name, each, dtype, Role.INPUT if name == "x" else Role.OUTPUT))
+        for name, each in {"x": shape, "y": (2, 3, 7, 8), "dx": shape, "s": (2, 1, 1, 1, 8)}.items()
+    )
+    cell, positions = Operand(0, dtype), dense(tasks.temporary("positions", (2, 3, 7, 8), INT32))
+    squares = apply("square", cell)
+    emit_paired_sums(tasks, "sums", shape, (0, 1, 2), (cell, squares), [x], sums, target)
+    table = Taps.of(5, np.arange(3)[:, None] * 2 + np.arange(-1, 2))
+    emit_taps(tasks, "blend", y.tensor.shape, {1: table}, [x], y, target)
+    emit_taps(tasks, "choose", y.tensor.shape, {1: table}, [x], positions, target, mode="choose")
+    emit_taps(
+        tasks, "route", shape, {1: table.transposed}, [y, positions], dx, target, mode="route"
+    )
+    yield fully_written(tasks)
+
+
 def measuring(target):
     problem, tasks = make_problem("forward", 3, 5, 2, (7, 9), (1, 1), "float16"), TaskGraph()
     pattern = make_probe(problem).operands["x"]
@@ -217,6 +239,7 @@ WORKLOADS = {
     f"{backend}-{family.__name__}": partial(family, target_for(backend))
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
+        (("cpu", "portable"), (training,)),
         (("cpu",), (measuring, small_groups, dot_products, wide_vectors)),
         (("mma",), (packing,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),

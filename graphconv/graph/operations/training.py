@@ -1,0 +1,104 @@
+"""The primitives that only training needs. `Graph` has no methods for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from graphconv.graph.operations.map import spread
+from graphconv.graph.operations.operation import Arrangement, Site, StridedComputation
+from graphconv.graph.operations.views import View
+from graphconv.graph.strides import Order, Strides, is_whole, natural, order_of, strides_in
+from graphconv.graph.tensor import GraphTensor
+from graphconv.kernels.common.expression import Expression
+from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.training.paired_sums import emit_paired_sums
+from graphconv.kernels.training.taps import Taps, emit_taps
+from graphconv.problem.options import Shape
+from graphconv.scheduler.plan.tasks import TaskGraph
+
+if TYPE_CHECKING:
+    from graphconv.graph.lowering.emitter import Emitter
+    from graphconv.graph.passes.layouts import Layouts
+    from graphconv.graph.passes.rewriter import Rewriter
+
+
+@dataclass(frozen=True, eq=False)
+class PairedSums(StridedComputation):
+    """The result keeps every axis, after a first one for the two sums."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+    expressions: tuple[Expression, Expression]
+
+    def arranged(self, layouts: Layouts) -> Arrangement:
+        strides = strides_in(self.result.shape, natural(self.result.ndim))
+        return Arrangement(self, (None,) * len(self.inputs), (strides,))
+
+    def takes_gaps(self, index: int, view: Strided) -> bool:
+        return index < len(self.inputs)
+
+    def add_nodes(
+        self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site
+    ) -> None:
+        emit = partial(
+            emit_paired_sums,
+            name="",
+            shape=self.shape,
+            axes=self.axes,
+            expressions=self.expressions,
+            operands=spread(self.inputs, inputs, len(self.shape)),
+            destination=outputs[0],
+            target=site.target,
+        )
+        emit(tasks, split=site.has_room(emit))
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(StridedComputation):
+    tables: tuple[tuple[int, Taps], ...]
+    """Each with its axis."""
+    mode: str
+
+    def add_nodes(
+        self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site
+    ) -> None:
+        shape, tables = self.result.shape, dict(self.tables)
+        emit_taps(tasks, "", shape, tables, inputs, outputs[0], site.target, mode=self.mode)
+
+
+@dataclass(eq=False)
+class Stored:
+    """Planning notes here in which order a value's cells were handed over."""
+
+    order: Order = ()
+
+
+@dataclass(frozen=True, eq=False)
+class InMemoryOrder(View):
+    """The cells as they happen to lie, on one axis, so that a later plan gets them with no copy."""
+
+    stored: Stored
+    order: Order = ()
+
+    def strides(self, source: Strides) -> Strides:
+        return (1,)
+
+    def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
+        return None
+
+    def arranged(self, layouts: Layouts) -> Arrangement:
+        chosen = self.changed(order=order_of(layouts.strides[self.source]))
+        return Arrangement(chosen, (None,), ((1,),))
+
+    def places(self, emitter: Emitter) -> Iterable[tuple[GraphTensor, Strided]]:
+        if place := emitter.offers.get(self.result):
+            yield self.source, replace(place, strides=strides_in(self.source.shape, self.order))
+
+    def emit(self, emitter: Emitter) -> None:
+        view, self.stored.order = emitter.views[self.source], self.order
+        if not is_whole(view, self.source.shape, self.order):
+            view = emitter.copied(self.source, self.order)
+        emitter.views[self.result] = replace(view, strides=(1,))

@@ -1,0 +1,152 @@
+"""Batch, layer and group norms, and their gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from graphconv.graph.tensor import GraphTensor
+from graphconv.torch.aten.builder import Builder
+from graphconv.torch.aten.reductions import moments
+from graphconv.torch.aten.table import rule
+from graphconv.torch.aten.terms import Term, call, wide
+
+Optional: TypeAlias = GraphTensor | None
+
+
+def _times(value: Term, weight: Optional) -> Term:
+    return value if weight is None else value * wide(weight)
+
+
+def _plus(value: Term, bias: Optional) -> Term:
+    return value if bias is None else value + wide(bias)
+
+
+def _by_channel(g: Builder, x: GraphTensor, *vectors: Optional) -> list[Any]:
+    return [None if v is None else g.along(v, 1, x.ndim) for v in vectors]
+
+
+def _other_axes(x: GraphTensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _known_batch_norm(g: Builder, x: GraphTensor, *arguments: Any) -> list[Optional]:
+    weight, bias, mean, variance, _, eps = arguments
+    return [g.batch_norm(x, mean, variance, weight, bias, eps=eps), None, None]
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def _unrecorded_batch_norm(g: Builder, x: GraphTensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    return _batch_norm(g, x, weight, bias, None, None, *rest)
+
+
+@rule("_native_batch_norm_legit_functional")
+def _batch_norm(g: Builder, x: GraphTensor, *arguments: Any) -> list[Any]:
+    """The result, the batch's mean and reciprocal spread, and the new running statistics."""
+    *vectors, is_training, momentum, eps = arguments
+    if not is_training:
+        return [*_known_batch_norm(g, x, *vectors, momentum, eps), *vectors[2:]]
+    weight, bias, *running = _by_channel(g, x, *vectors)
+    found = moments(g, x, _other_axes(x))
+    mean, precision = g.store(found.mean), g.store(call("rsqrt", found.variance + eps))
+    factor = g.store(_times(wide(precision), weight))
+    if x.dtype.itemsize == 2:  # one operand fewer, and 32 bits leave room for the cancellation
+        y = wide(x) * factor + g.store(_plus(0 - wide(mean) * factor, bias))
+    else:
+        y = _plus((wide(x) - mean) * factor, bias)
+    updated = [
+        g.store(wide(old) * (1 - momentum) + new * momentum)
+        for old, new in zip(running, (found.mean, found.corrected(1)), strict=True)
+        if old is not None
+    ]
+    return [y, mean, precision, *updated]
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward(g: Builder, dy: GraphTensor, x: GraphTensor, *arguments: Any) -> list[Any]:
+    weight, *statistics, is_training, eps, _ = arguments
+    weight, mean, spread = _by_channel(g, x, weight, *statistics[2 * is_training :][:2])
+    precision = wide(spread) if is_training else call("rsqrt", wide(spread) + eps)
+    centred, count = wide(x) - wide(mean), x.size // x.shape[1]
+    total, product = g.sums(wide(dy), wide(dy) * centred, _other_axes(x))
+    factor = g.store(_times(precision, weight))
+    dx = wide(dy) * factor
+    if is_training:
+        slope = _times(precision * precision * precision * product / count, weight)
+        shift = _times(precision * total / count, weight)
+        if x.dtype.itemsize == 2:
+            dx -= wide(x) * g.store(slope) + g.store(shift - wide(mean) * slope)
+        else:
+            dx -= centred * g.store(slope) + g.store(shift)
+    return [dx, g.store(precision * product), total]
+
+
+def _normalized(
+    g: Builder, x: GraphTensor, axes: Sequence[int], weight: Optional, bias: Optional, eps: float
+) -> list[GraphTensor]:
+    found = moments(g, x, axes)
+    mean, precision = g.store(found.mean), g.store(call("rsqrt", found.variance + eps))
+    y = _plus(_times((wide(x) - mean) * precision, weight), bias)
+    return [g.store(y.to(x.dtype)), mean, precision]
+
+
+def _normalized_backward(
+    g: Builder,
+    dy: GraphTensor,
+    x: GraphTensor,
+    statistics: Sequence[GraphTensor],
+    weight: Optional,
+    axes: Sequence[int],
+    shared: Sequence[int],
+) -> list[GraphTensor]:
+    """The statistics are over `axes`, and each parameter serves all of the `shared` ones."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    mean, precision = (wide(g.shaped(each, shape)) for each in statistics)
+    normal, scaled = (wide(x) - mean) * precision, _times(wide(dy), weight)
+    total, product = g.sums(scaled, scaled * normal, axes)
+    share = 1 / math.prod(x.shape[axis] for axis in axes)
+    dx = (scaled - (normal * product + total) * share) * precision
+    for_bias, for_weight = g.sums(wide(dy), wide(dy) * normal, shared)
+    return [g.store(dx.to(x.dtype)), for_weight, for_bias]
+
+
+@rule("native_layer_norm")
+def _layer_norm(g: Builder, x: GraphTensor, shape: Sequence[int], *arguments: Any) -> list[Any]:
+    weight, bias, eps = arguments
+    axes = range(x.ndim - len(shape), x.ndim)
+    # The result alone takes one kernel, and the others run only if a gradient reads them.
+    _, *statistics = _normalized(g, x, axes, weight, bias, eps)
+    return [g.layer_norm(x, weight, bias, axis=tuple(axes), eps=eps), *statistics]
+
+
+@rule("native_layer_norm_backward")
+def _layer_norm_backward(
+    g: Builder, dy: GraphTensor, x: GraphTensor, shape: Sequence[int], *arguments: Any
+) -> list[GraphTensor]:
+    *statistics, weight, _, _ = arguments
+    outer = x.ndim - len(shape)
+    return _normalized_backward(g, dy, x, statistics, weight, range(outer, x.ndim), range(outer))
+
+
+def _grouped(g: Builder, groups: int, *tensors: Optional) -> list[Any]:
+    """As (images, groups, channels of a group, cells). A parameter has one image and one cell."""
+
+    def regrouped(x: GraphTensor) -> GraphTensor:
+        images, channels = (1, x.size) if x.ndim == 1 else x.shape[:2]
+        return g.reshape(x, (images, groups, channels // groups, -1))
+
+    return [None if x is None else regrouped(x) for x in tensors]
+
+
+@rule("native_group_norm")
+def _group_norm(g: Builder, x: GraphTensor, weight: Any, bias: Any, *rest: Any) -> list[Any]:
+    *_, groups, eps = rest
+    x, weight, bias = _grouped(g, groups, x, weight, bias)
+    return _normalized(g, x, (2, 3), weight, bias, eps)
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward(g: Builder, dy: GraphTensor, x: GraphTensor, *arguments: Any) -> list[Any]:
+    mean, precision, weight, *_, groups, _ = arguments
+    dy, x, weight = _grouped(g, groups, dy, x, weight)
+    return _normalized_backward(g, dy, x, (mean, precision), weight, (2, 3), (0, 3))

@@ -1,0 +1,106 @@
+"""Operators that fold axes."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from graphconv.graph.tensor import GraphTensor
+from graphconv.kernels.common.dtypes import BOOL, is_float
+from graphconv.torch.aten.builder import Builder, axes_of
+from graphconv.torch.aten.table import RULES, Unsupported, rule
+from graphconv.torch.aten.terms import Term, call, term, wide
+
+_SAMPLED_SHARE = 8
+_LEAST_SAMPLED_CELLS = 4096
+
+
+def _fold(kind: str, g: Builder, x: GraphTensor, dims: Any = None, *_: Any) -> GraphTensor:
+    """In the result's type, which is how `dtype=` and the promotion of integers show."""
+    x = g.store(term(x).to(g.result.dtype))
+    folded: GraphTensor = getattr(g, kind)(x, axes_of(dims, x.ndim), keepdims=True) if x.ndim else x
+    return folded
+
+
+def _fold_all(kind: str, g: Builder, x: GraphTensor, *_: Any) -> GraphTensor:
+    return _fold(kind, g, x)
+
+
+def _truth(kind: str, g: Builder, x: GraphTensor, dims: Any = None, *_: Any) -> GraphTensor:
+    x = g.store(term(x).to(BOOL))
+    return x if dims == [] else _fold(kind, g, x, dims)
+
+
+def _position(kind: str, g: Builder, x: GraphTensor, axis: int | None, _: bool) -> GraphTensor:
+    found: GraphTensor = getattr(g, f"arg{kind}")(x, axis if x.ndim else None, keepdims=True)
+    return found
+
+
+def _extreme(kind: str, g: Builder, x: GraphTensor, *arguments: Any) -> list[GraphTensor]:
+    return [_fold(kind, g, x, *arguments), _position(kind, g, x, *arguments)]
+
+
+for _kind, _overload in (("sum", "dim_IntList"), ("mean", "dim"), ("prod", "dim_int")):
+    RULES[f"{_kind}.default"] = partial(_fold_all, _kind)
+    RULES[f"{_kind}.{_overload}"] = partial(_fold, _kind)
+for _kind, _logical in (("max", "any"), ("min", "all")):
+    RULES[f"{_kind}.default"] = RULES[f"a{_kind}"] = partial(_fold, _kind)
+    RULES[f"{_kind}.dim"] = partial(_extreme, _kind)
+    RULES[f"arg{_kind}"] = partial(_position, _kind)
+    RULES[_logical] = partial(_truth, _kind)
+
+
+def _rows(kind: str, g: Builder, x: GraphTensor, axis: int, _: bool) -> GraphTensor:
+    rows: GraphTensor = getattr(g, kind)(g.shaped(x, x.shape or (1,)), axis)
+    return rows
+
+
+RULES["_softmax"], RULES["_log_softmax"] = partial(_rows, "softmax"), partial(_rows, "log_softmax")
+
+
+class Moments(NamedTuple):
+    """Terms of a few small tensors, which keep every axis."""
+
+    mean: Term
+    variance: Term
+    cells: int
+
+    def corrected(self, correction: float) -> Term:
+        freedom = self.cells - correction
+        return self.variance * (self.cells / freedom if freedom > 0 else math.inf)
+
+
+def moments(g: Builder, x: GraphTensor, axes: Sequence[int]) -> Moments:
+    """In one pass, relative to the mean of an eighth of the cells.
+
+    That is within three standard deviations of the whole's, so a large mean costs no precision.
+    """
+    count, sample = math.prod(x.shape[axis] for axis in axes), x
+    if not x.size or not axes or not is_float(x.dtype):
+        raise Unsupported
+    long = [axis for axis in axes if x.shape[axis] >= _SAMPLED_SHARE]
+    if long and (count >= _LEAST_SAMPLED_CELLS or long[0] == 0):
+        sample = g.cut(x, long[0], -(-x.shape[long[0]] // _SAMPLED_SHARE))
+    centre = g.fold("mean", wide(sample), axes)
+    apart = wide(x) - centre
+    offset, squares = (term(total) / count for total in g.sums(apart, apart * apart, axes))
+    return Moments(offset + centre, call("maximum", squares - offset * offset, 0), count)
+
+
+@rule("var_mean.correction")
+def _var_mean(g: Builder, x: GraphTensor, dims: Any, correction: Any, _: bool) -> list[GraphTensor]:
+    found = moments(g, x, axes_of(dims, x.ndim))
+    return [g.store(found.corrected(1 if correction is None else correction)), g.store(found.mean)]
+
+
+rule("var.correction")(lambda g, *arguments: _var_mean(g, *arguments)[0])
+rule("std.correction")(lambda g, *arguments: g.sqrt(_var_mean(g, *arguments)[0]))
+
+
+@rule("linalg_vector_norm")
+def _norm(g: Builder, x: GraphTensor, order: float, dims: Any, *_: Any) -> GraphTensor:
+    if order not in (1, 2) or not x.size or not x.ndim:
+        raise Unsupported
+    cells = wide(term(x).to(g.result.dtype))
+    total = g.fold("sum", call("abs" if order == 1 else "square", cells), axes_of(dims, x.ndim))
+    return total if order == 1 else g.sqrt(total)
