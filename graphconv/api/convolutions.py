@@ -197,7 +197,7 @@ def _convolve(
         problem = _problem(direction, inputs, argument, options)
         return _plan_and_convolve(problem, inputs, out, runtime, (argument, options), key)
     if out is None:
-        return plan._run(operands, sole_result=plan._data.result)
+        return plan._run(operands, None, plan._data.result)
     return plan(*operands, out=out)
 
 

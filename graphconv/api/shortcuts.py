@@ -13,6 +13,7 @@ from graphconv.api.planning import log_problem, logger, read_config, read_disabl
 from graphconv.api.plans import Plan
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
+from graphconv.scheduler.device.forks import refuse_if_forked
 from graphconv.scheduler.run.results import WatchedArray
 from graphconv.tuning.records import generation
 
@@ -33,28 +34,27 @@ def look_up(
         spelled: object = repr(arguments)
     except Exception:
         spelled = object()
-    key = [function, spelled, read_disabled(), read_config(), generation()]
+    key: tuple[object, ...] = function, spelled, read_disabled(), read_config(), generation()
     context = None
-    for index, array in enumerate(operands):
+    for array in operands:
         kind = type(array)
         if kind is WatchedArray or kind is Array:
-            context = context or array.context
+            context = array.context
         elif kind is not np.ndarray:
+            index = next(index for index, other in enumerate(operands) if other is array)
             array = operands[index] = as_array(names[index], array)
-            context = context or getattr(array, "context", None)
-        key += (type(array) is np.ndarray, array.shape, array.dtype)
-    for out in outs:
-        if isinstance(out, Array):
-            context = context or out.context
-    whole_key = tuple(key)
+            context = getattr(array, "context", context)
+        key += type(array) is np.ndarray, array.shape, array.dtype
+    if context is None:
+        context = next((out.context for out in outs if isinstance(out, Array)), None)
     state = current_runtime(runtime, context)._state
-    if state is None or (known := state.plans.shortcuts.get(whole_key)) is None:
-        return None, whole_key
-    state.check_usable()
+    if state is None or (known := state.plans.shortcuts.get(key)) is None:
+        return None, key
+    refuse_if_forked()
     if logger.isEnabledFor(logging.DEBUG):
         for problem in known[1]:
             log_problem(problem)
-    return known[0], whole_key
+    return known[0], key
 
 
 def shortcuts_for(state: RuntimeState, arguments: tuple[object, ...]) -> dict[Hashable, Any]:
@@ -63,7 +63,7 @@ def shortcuts_for(state: RuntimeState, arguments: tuple[object, ...]) -> dict[Ha
     An argument such as an iterator has a `repr` that does not say what it holds.
     """
     values = [list(a.values()) if isinstance(a, Mapping) else a for a in arguments]
-    if any(spelling(value) != spelling(value) for value in values):
+    if state.closed or any(spelling(value) != spelling(value) for value in values):
         return {}
     if len(state.plans.shortcuts) >= MAX_SHORTCUTS:
         state.plans.shortcuts.clear()

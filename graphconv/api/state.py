@@ -58,6 +58,7 @@ class RuntimeState:
     def close(self) -> None:
         """Refuse new calls, and the plans and builds that have not started."""
         self.closed = True
+        self.plans.shortcuts = {}
         self.planner.refuse(closed_error)
         self.engine.programs.workers.refuse(closed_error)
 

@@ -10,7 +10,7 @@ from graphconv.scheduler.run.pool import Pool
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.work import BACKLOG_S
 
-_SHORT_S = 1e-3
+SHORT_S = 1e-3
 
 
 class Admission:
@@ -39,7 +39,7 @@ class Admission:
                 return True
         if run.is_slow_to_finish and len(monitor.delivering) >= MOST_DELIVERIES:
             return True
-        if estimate_s > _SHORT_S and len(monitor.busy) > (queue in monitor.busy):
+        if estimate_s > SHORT_S and len(monitor.busy) > (queue in monitor.busy):
             # An overdue run may be held up by its caller, and then it keeps no device busy.
             now = perf_counter()
             ahead = [
@@ -50,7 +50,7 @@ class Admission:
 
     def admit(self, run: Run, *, may_block: bool) -> bool:
         """Under the lock: lease the memory, and put `run` on its queue. False if it must wait."""
-        pool, work, lease = self.pool, run.work, Lease(run.queue)
+        pool, work, run.lease = self.pool, run.work, Lease()
         lacks_constants = not self._constants.holds(work)
         if not may_block and (lacks_constants or self.is_full(run)):
             return False
@@ -60,10 +60,10 @@ class Admission:
         allocations = pool.reuse(needs, run.queue, new) or []
         if new or lacks_constants:
             in_use = self.constants_in_use()
-            if not pool.grow(allocations, lease, work.constants, in_use, may_block=may_block):
+            if not pool.grow(allocations, run.lease, work.constants, in_use, may_block=may_block):
                 return False
             self._on_growth()
-        self._monitor.enter(run, lease, allocations)
+        self._monitor.enter(run, allocations)
         run.queue.account_for(run)
         return True
 

@@ -2,7 +2,6 @@
 
 import weakref
 from enum import Enum, auto
-from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,13 +44,10 @@ def size_class(size: int, largest: int) -> int:
 class Lease:
     """A run's hold on its memory. Setting `is_over` returns all of it, in one step."""
 
-    __slots__ = ("began", "is_over", "queue")
-
-    def __init__(self, queue: object) -> None:
-        self.queue = queue
-        self.began = perf_counter()
-        self.is_over = True
-        """Also before its run is on a queue."""
+    queue: object = None
+    began = 0.0
+    is_over = True
+    """Also before its run is on a queue."""
 
 
 class Allocation:

@@ -19,12 +19,15 @@ from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.run import streams
 from graphconv.scheduler.run.admission import Admission
 from graphconv.scheduler.run.allocations import Allocator
-from graphconv.scheduler.run.monitor import SPIN_S, Monitor, nap
+from graphconv.scheduler.run.monitor import Monitor
 from graphconv.scheduler.run.ordering import follow_callers
 from graphconv.scheduler.run.run import Run, status_of
 from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.waiting import checkpoint, until_done, wait_uninterrupted
-from graphconv.scheduler.threads.workers import Workers, is_exiting
+from graphconv.scheduler.threads.workers import Workers, is_exiting, nap
+
+_MARKER_S = 50e-6
+"""Long enough for a marker on an idle queue."""
 
 
 class Dispatcher:
@@ -311,8 +314,7 @@ class Dispatcher:
 
 
 def _end_at_once(events: Sequence[cl.Event]) -> bool:
-    """As markers on idle queues do."""
-    deadline = perf_counter() + SPIN_S
+    deadline = perf_counter() + _MARKER_S
     for event in events:
         while (status := status_of(event)) != 0:
             if status < 0 or perf_counter() > deadline:

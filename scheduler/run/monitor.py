@@ -1,7 +1,6 @@
 """Sees runs through to their end: polled by their callers, or else by a thread for each queue."""
 
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -11,25 +10,20 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import keep_for_ever
-from graphconv.scheduler.run.allocations import Allocation, Lease
+from graphconv.scheduler.run.allocations import Allocation
 from graphconv.scheduler.run.queues import Queue
 from graphconv.scheduler.run.run import STATUS, Run, status_of
 from graphconv.scheduler.threads.waiting import checkpoint, until_done
-from graphconv.scheduler.threads.workers import Workers, is_exiting
+from graphconv.scheduler.threads.workers import Workers, is_exiting, nap
 
 GPU_POLL_S = 5e-3
 CPU_POLL_S = 200e-6
 """A caller polls for a run that should end this soon. On a CPU, that takes the kernels' core."""
-SPIN_S = 50e-6
+SPIN_S = 200e-6
 """How long a poller keeps the event loop's turn."""
 MOST_DELIVERIES = 6
 _EXIT_GRACE_S = 2.0
 _LONGEST_WATCH_S = 0.01
-
-
-def nap(waited_s: float) -> None:
-    """Sleep between polls, for a time that is small beside the whole wait."""
-    time.sleep(min(max(waited_s / 32, 20e-6), 1e-3))
 
 
 class Monitor:
@@ -66,11 +60,11 @@ class Monitor:
         queued = [run for queue in list(self.busy) for run in list(queue.runs)]
         return [run for run in {*queued, *self.delivering} if not run.is_done]
 
-    def enter(self, run: Run, lease: Lease, allocations: list[Allocation]) -> None:
+    def enter(self, run: Run, allocations: list[Allocation]) -> None:
         """Under the lock. In this order, what is leased has a run that some sweep will finish."""
-        run.lease, run.allocations = lease, allocations
-        self.busy[run.queue] = None
-        run.queue.runs.append(run)
+        lease, queue, run.allocations = run.lease, run.queue, allocations
+        self.busy[queue], lease.queue = None, queue
+        queue.runs.append(run)
         lease.is_over = False
         for allocation in allocations:
             allocation.lease = lease
@@ -93,7 +87,10 @@ class Monitor:
                 break
             if pause > deadline:
                 return False
-        if not self.is_held_long:
+        if run.may_stay and not (status or self.is_needed):
+            run.lease.is_over = run.is_done = True
+            run.arrays, run.buffers = [], {}
+        elif not self.is_held_long:
             with self.lock:
                 self.sweep(run.queue)
             if self.is_needed:

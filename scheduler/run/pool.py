@@ -21,7 +21,7 @@ from graphconv.scheduler.run.allocations import (
 from graphconv.scheduler.run.constants import Constant, Constants
 
 INLINE_BYTES = 256 << 10
-"""The caller's thread allocates or copies no more than this."""
+"""The caller's thread allocates on the host, frees or copies no more than this."""
 MOST_STAGING_BYTES = 2 << 30
 """Host memory for the copies of a discrete device. A run that is alone may take more."""
 _MOST_OF_ONE_SIZE = 128
@@ -96,7 +96,7 @@ class Pool:
         """
         new = [allocation for allocation in wanted if not allocation.is_reusable]
         if not may_block and (
-            sum(a.size for a in new) > INLINE_BYTES
+            sum(a.size for a in new if a.kind is Kind.HOST) > INLINE_BYTES
             or any(a.kind in (Kind.PINNED, _WORKSPACE) for a in new)
         ):
             return False

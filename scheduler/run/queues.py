@@ -38,7 +38,8 @@ class Queue:
     def account_for(self, run: "Run") -> None:
         """Work out the backlog of `run`, which is the last on this queue."""
         run.backlog, run.backlog_s = run.load, run.work.estimate_s
-        run.due = perf_counter() + run.backlog_s
+        run.lease.began = perf_counter()
+        run.due = run.lease.began + run.backlog_s
         if len(runs := self.runs) > 1:
             head, tail = runs[0], runs[-2]
             run.backlog += tail.backlog

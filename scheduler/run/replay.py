@@ -13,6 +13,7 @@ import pyopencl as cl
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.run import streams
+from graphconv.scheduler.run.admission import SHORT_S
 from graphconv.scheduler.run.allocations import Lease
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
@@ -29,14 +30,17 @@ class Replay:
         self, engine: Engine, binding: Binding, operands: Sequence[Operand], fills_outs: bool
     ) -> None:
         """With `fills_outs`, calls bring an array for every output. Otherwise they bring none."""
-        self._engine, self._binding = engine, binding
-        self._given = [operand for operand in operands if fills_outs or not operand.is_output]
+        self._engine, self._monitor, self._binding = engine, engine.monitor, binding
+        self._spare: Run | None = None
+        """Made for the next call while the last one's kernels ran."""
+        self._given = [(n, o) for n, o in enumerate(operands) if fills_outs or not o.is_output]
         self._new = operands[len(self._given) :]
         needs = [*binding.needs, *(operand.need for operand in self._new)]
         self._needs = [(kind, engine.pool.size_class(size)) for kind, size in needs]
         self._places = [(n, operand) for n, operand in enumerate(self._new, len(binding.needs))]
         self._load = binding.load + sum(operand.load for operand in self._new)
         self._size = sum(size for _, size in needs)
+        self._is_long = binding.estimate_s > SHORT_S
         self.is_possible = bool(
             operands
             and not (operands[0].is_output or binding.is_slow_to_enqueue or engine.driver.simulated)
@@ -50,18 +54,19 @@ class Replay:
         otherwise: Callable[[list[Any], str | None], Awaitable[Any]],
     ) -> Any:
         """As `Dispatcher.execute`. The first of `arrays` is on the device."""
-        engine = self._engine
-        monitor, run = engine.monitor, Run(engine, self._binding)
+        monitor = self._monitor
+        run, self._spare = self._spare, None
+        run = run or self._new_run()
         try:
             if not (monitor.is_held_long or is_held_here(monitor.lock)):
                 with monitor.lock:
                     results = self._start(run, arrays)
-            if run.streams and run.failure is None:
+            if not run.has_begun:
+                pass
+            elif run.streams:
                 if (now := perf_counter()) > run.streams[-1].next_turn:
                     await checkpoint()
                     run.streams[-1].next_turn = now + _TURN_S
-            elif not run.has_begun:
-                pass
             elif run.backlog > run.load or not await monitor.poll(run, self._binding.estimate_s):
                 monitor.watch(run)
                 await until_done(run)
@@ -69,45 +74,47 @@ class Replay:
                 raise run.error
         except BaseException as error:
             run.is_cancelled = True
-            await engine.dispatcher.abandon(run, error)
+            await self._engine.dispatcher.abandon(run, error)
             raise
         if not run.has_begun:
             return await otherwise(arrays, sole_result)
         return results if sole_result is None else results[sole_result]
 
+    def _new_run(self) -> Run:
+        run = Run(self._engine, self._binding)
+        run.load, run.size, run.lease = self._load, self._size, Lease()
+        return run
+
     def _start(self, run: Run, arrays: list[Any]) -> dict[str, Any]:
         """Under the lock. Returns the new results, if the run `has_begun`."""
-        engine, binding, home = self._engine, self._binding, arrays[0].queue
-        monitor, buffers, written = engine.monitor, run.buffers, run.written
+        engine, monitor, binding, home = self._engine, self._monitor, self._binding, arrays[0].queue
         if home is None or monitor.is_needed or monitor.fault:
             return {}
         queue = run.queue = engine.queues[home.int_ptr]
         if not queue.is_usable or (binding.constants and not engine.constants.holds(binding)):
             return {}
-        if queue.runs:
-            monitor.sweep(queue)
-        for index, operand in enumerate(self._given):
+        run.arrays, buffers = arrays, run.buffers
+        for index, operand in self._given:
             array = arrays[index]
             buffer = buffers[operand.name] = operand.buffer_of(array)
             if buffer is None or array.queue is not home:
                 return {}
-            if operand.is_output:
-                written.add(id(array.events))
             for event in array.events:
                 if event.get_info(STATUS):
                     if (earlier := queue.run_of(event)) is None:
                         return {}
                     if id(array.events) in earlier.written:
-                        written.add(id(array.events))
-        run.arrays, run.load, run.size = arrays, self._load, self._size
-        if monitor.busy and engine.admission.is_full(run):
-            return {}
+                        run.written.add(id(array.events))
+        if len(queue.runs) > 1 or self._is_long:
+            monitor.sweep(queue)
+            if engine.admission.is_full(run):
+                return {}
         allocations = engine.pool.reuse(self._needs, queue)
         if allocations is None:
             return {}
         for index, operand in self._places:
             buffers[operand.name] = allocations[index].buffer
-        monitor.enter(run, Lease(queue), allocations)
+        monitor.enter(run, allocations)
         run.has_begun = True
         try:
             binding.enqueue(run)
@@ -115,18 +122,24 @@ class Replay:
         except (cl.Error, DeviceError) as error:
             engine.dispatcher.give_up(run, error)
             return {}
+        return self._follow_up(run, home)
 
-        queue.account_for(run)
+    def _follow_up(self, run: Run, home: cl.CommandQueue) -> dict[str, Any]:
+        self._monitor.sweep(run.queue)
+        run.queue.account_for(run)
         last, results = run.commands[-1][1], {}
-        for array in arrays:
-            array.events[:] = (last,)  # the others have ended, or are earlier on this queue
+        for index, operand in self._given:
+            events = run.arrays[index].events
+            events[:] = (last,)  # the others have ended, or are earlier on this queue
+            if operand.is_output:
+                run.written.add(id(events))
         if blocks := streams.entered.get():
             streams.join(run, blocks)
         for index, operand in self._places:
-            written.add(id(events := [last] if run.streams else []))
-            allocation = allocations[index]
-            results[operand.name] = lend_to_device(
-                operand, allocation, home, events, engine.array_type
-            )
+            run.written.add(id(events := [last] if run.streams else []))
+            allocation, kind = run.allocations[index], self._engine.array_type
+            results[operand.name] = lend_to_device(operand, allocation, home, events, kind)
+        run.may_stay = bool(results) and len(run.commands) == 1 and not run.streams
         run.last = last
+        self._spare = self._new_run()
         return results

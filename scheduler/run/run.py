@@ -76,7 +76,7 @@ class Run(Promise[None]):
 
     ticket = 0
     has_exact_sizes = False
-    lease: Lease | None = None
+    lease = Lease()
     allocations: Sequence[Allocation] = ()
     backlog = 0.0
     """The loads of its queue's runs since that was last empty, its own included."""
@@ -87,6 +87,8 @@ class Run(Promise[None]):
     last: cl.Event | None = None
     """Follows all its commands. Set only once enqueueing has ended."""
     has_begun = False
+    may_stay = False
+    """Whether its poller need only mark it done, and can leave the rest to a later sweep."""
     is_cancelled = False
     is_awaited = False
     """Whether a thread must see it through, since no caller polls it."""
@@ -231,8 +233,7 @@ class Run(Promise[None]):
 
     def finish(self, error: BaseException | None = None) -> None:
         """Return the memory, and wake whoever waits. Repeating it does no harm."""
-        if self.lease is not None:
-            self.lease.is_over = True
+        self.lease.is_over = True
         if not self.is_done:
             self.error = self.failure or error
         for stream in self.streams:

@@ -1,6 +1,7 @@
 """How an operand that kernels cannot use as it is gets to a buffer, or back from one."""
 
 from collections.abc import Sequence
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from pyopencl.array import Array
 from graphconv.scheduler.run.allocations import Allocation, Kind, Need
 from graphconv.scheduler.run.host_copy import HostArray
 from graphconv.scheduler.run.results import Operand, lend_to_host, memory_of
+from graphconv.scheduler.threads.workers import nap
 
 if TYPE_CHECKING:
     from graphconv.scheduler.run.binding import Binding
@@ -58,11 +60,18 @@ class Transfer:
             cl.enqueue_barrier(run.queue.handle, [event])
         return event
 
-    def _download(self, run: "Run", target: HostArray, *, is_blocking: bool) -> None:
-        index, name = run.engine.download_queue if is_blocking else 0, self.operand.name
-        queue = run.queue.companion(index)
-        event = cl.enqueue_copy(queue, target, run.buffers[name], is_blocking=is_blocking)
+    def _download(self, run: "Run", target: HostArray) -> None:
+        """A slow one has a queue of its own, and is awaited here."""
+        index, name = run.engine.download_queue * self.is_slow_to_deliver, self.operand.name
+        queue, since = run.queue.companion(index), perf_counter()
+        event = cl.enqueue_copy(queue, target, run.buffers[name], is_blocking=False)
         run.note("download", name, event, index)
+        if index:
+            queue.flush()
+            # NVIDIA's own wait spins, and holds up other threads' uploads.
+            while event.command_execution_status > cl.command_execution_status.RUNNING:
+                nap(perf_counter() - since)
+            event.wait()
 
 
 class BorrowedInput(Transfer):
@@ -124,12 +133,12 @@ class HostOutput(Transfer):
 
     def after(self, run: "Run") -> None:
         if self._staging.kind is Kind.PINNED and not self.is_slow_to_deliver:
-            self._download(run, self._staging.host[: self.operand.nbytes], is_blocking=False)
+            self._download(run, self._staging.host[: self.operand.nbytes])
 
     def deliver(self, run: "Run") -> Any:
         staging = self._staging
         if staging.kind is Kind.PINNED and self.is_slow_to_deliver:
-            self._download(run, staging.host[: self.operand.nbytes], is_blocking=True)
+            self._download(run, staging.host[: self.operand.nbytes])
         result = lend_to_host(self.operand, self._result) if self._lends else self.array
         if result is None:
             return self._view(staging).copy()
@@ -147,7 +156,7 @@ class PinnedOutput(Transfer):
         self.operand, self.array, self.needs = operand, out, [operand.need]
 
     def deliver(self, run: "Run") -> Any:
-        self._download(run, _as_bytes(self.array), is_blocking=True)
+        self._download(run, _as_bytes(self.array))
         return self.array
 
 

@@ -37,6 +37,11 @@ def is_exiting(for_s: float = 0.0) -> bool:
     return since is not None and time.monotonic() - since >= for_s
 
 
+def nap(waited_s: float) -> None:
+    """Sleep between polls, for a time that is small beside the whole wait."""
+    time.sleep(min(max(waited_s / 32, 20e-6), 1e-3))
+
+
 def is_posting() -> bool:
     """Whether a signal handler has interrupted this thread while it holds every pool up."""
     return is_held_here(_lock)

@@ -53,7 +53,7 @@ async def test_a_warm_call_takes_at_most_45_frames(patient, direction):
 
 async def test_a_warm_graph_takes_as_many_frames_whatever_its_size(patient):
     x, counts = await patient.to_device(np.ones(64, FLOAT32)), []
-    for nodes in (2, 200):
+    for nodes in (2, 180, 250):
         tasks = TaskGraph()
         first = last = tasks.tensor("x", (64,), FLOAT32, Role.INPUT)
         for index in range(nodes):
@@ -62,4 +62,5 @@ async def test_a_warm_graph_takes_as_many_frames_whatever_its_size(patient):
         count, y = await frames_of(plan_of(patient, tasks), x)
         assert_array_equal(y.get(), np.full(64, nodes + 1))
         counts.append(count)
-    assert counts[1] <= counts[0] <= 45
+    assert counts[2] <= counts[1]  # a long run also looks at the device's backlog
+    assert max(counts) <= 45
