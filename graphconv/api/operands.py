@@ -24,6 +24,7 @@ from graphconv.scheduler.run.transfers import (
     SMALL_COPY_BYTES,
     BorrowedInput,
     DeviceView,
+    EarlyOutput,
     HostOutput,
     PinnedInput,
     PinnedOutput,
@@ -52,12 +53,23 @@ async def bind_operands(state: RuntimeState, run: Run, unbound: list[tuple[Opera
                 if array is None:
                     run.results[operand.name] = np.empty(operand.shape, operand.dtype)
             elif not is_shared and array is not None and _is_pinned(array, state.engine.context):
-                run.add((PinnedOutput if operand.is_output else PinnedInput)(operand, array))
+                _bind_pinned(run, operand, array)
             elif operand.is_output:
                 run.add(HostOutput(operand, array, is_shared))
             else:
                 _bind_host_input(run, operand, array, is_shared)
     return uses_host
+
+
+def _bind_pinned(run: Run, operand: Operand, array: HostArray) -> None:
+    if not operand.is_output:
+        run.add(PinnedInput(operand, array))
+    # Such a download cannot be called off, so an interrupted call waits for the kernels.
+    elif is_blocking() and run.work.overlaps_copies and run.home is run.engine.queues.for_arrays:
+        run.add(EarlyOutput(operand, array))
+        run.holds_host_arrays = True
+    else:
+        run.add(PinnedOutput(operand, array))
 
 
 def _bind_host_input(run: Run, operand: Operand, array: HostArray, is_shared: bool) -> None:
@@ -72,7 +84,7 @@ def _bind_host_input(run: Run, operand: Operand, array: HostArray, is_shared: bo
         and (not revocable or (is_blocking() and not run.arrays))
     ):
         run.add(BorrowedInput(operand, array))
-        run.borrows_revocable |= revocable
+        run.holds_host_arrays |= revocable
     else:
         run.add(StagedInput(operand, array, is_shared))
         run.reads_revocable |= revocable

@@ -36,6 +36,8 @@ class Launch(NamedTuple):
 class Binding(Work):
     """One thread at a time may use it. For a plan's own, the dispatcher's lock sees to that."""
 
+    overlaps_copies = True
+
     def __init__(self, executable: Executable, role: str = "node") -> None:
         keep_in_children(self)
         self.executable = executable
@@ -76,7 +78,8 @@ class Binding(Work):
         buffers = run.buffers
         for set_arg, index, name in self._operands:
             set_arg(index, buffers[name])
-        if self._is_serial and not run.is_profiled:
+        has_copies = run.transfers and (run.uploads or run.writers)
+        if self._is_serial and not (run.is_profiled or has_copies):
             self.launch(self.launches, run.queue.handle, run.queue.pointer, run.commands)
         else:
             self.launch_across_queues(run)
@@ -120,14 +123,22 @@ class Binding(Work):
             for queue in queues[1:]:
                 cl.enqueue_barrier(queue, [start])
         events: dict[int, cl.Event] = {}
+        uploads, writers = (run.uploads, run.writers) if run.transfers else ({}, {})
         for index, (step, launch) in enumerate(zip(steps, self.launches, strict=True)):
-            is_awaited = index in self._awaited or tails[step.queue] == index
-            if is_awaited or step.waits or run.is_profiled:
+            queue, waits, written = queues[step.queue], [events[n] for n in step.waits], []
+            for use in step.node.accesses:
+                if use.tensor.name in uploads:
+                    waits.append(uploads[use.tensor.name])
+                elif use.writes and use.tensor.name in writers:
+                    written.append(writers[use.tensor.name])
+            is_awaited = index in self._awaited or tails[step.queue] == index or written
+            if is_awaited or waits or run.is_profiled:
                 launch = Launch(*launch[:-1], None)
-            queue, waits = queues[step.queue], [events[earlier] for earlier in step.waits]
             self.launch([launch], queue, pointers[step.queue], run.commands, waits or None)
             if is_awaited:
                 events[index] = run.commands[-1][1]
+                for others in written:
+                    others.append(events[index])
                 queue.flush()  # or a wait on another queue may never end
         ends = [events[i] for queue, i in tails.items() if queue and i not in self._awaited]
         if ends or not steps:

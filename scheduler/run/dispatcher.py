@@ -79,7 +79,7 @@ class Dispatcher:
         if not run.is_done:
             self._abandoned.append(run)
             self.wake()
-        if run.borrows_revocable:
+        if run.holds_host_arrays:
             ended: Promise[None] = run
         elif run.guard is not None and (run.guard.locked() or run.direct_uploads):
             ended = self._monitor.watchers.submit(run.wait_for_arrays)

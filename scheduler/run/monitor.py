@@ -232,8 +232,10 @@ class Monitor:
             if now > until:
                 return
             nap(now - since)
-        if status_of(first) >= 0:
+        if status_of(run.last) > 0 <= status_of(first):
             run.last.wait()
+        elif any(status_of(event) > 0 for _, event in run.commands):
+            nap(perf_counter() - since)
 
     def _deliver(self, run: Run) -> None:
         error = self._try_delivery(run)

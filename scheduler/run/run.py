@@ -56,8 +56,12 @@ class Run(Promise[None]):
     is_slow_to_finish = False
     reads_revocable = False
     """Whether staging reads host memory that the caller may free once its call has raised."""
-    borrows_revocable = False
-    """Whether the kernels do."""
+    holds_host_arrays = False
+    """Whether its commands use such memory until it is done."""
+    uploads: dict[str, cl.Event]
+    """Those on a queue of their own, by operand. Kernels that do not read one need not wait."""
+    writers: dict[str, list[cl.Event]]
+    """The kernels that write each operand that is downloaded before the last kernel ends."""
     direct_uploads: Sequence[cl.Event] = ()
     guard: "threading.Lock | None" = None
     """Held around each use of the caller's arrays that a cancelled call must outlast."""
@@ -145,7 +149,7 @@ class Run(Promise[None]):
     def add(self, transfer: Transfer) -> None:
         if not self.transfers:
             self.transfers, self.guard = [], threading.Lock()
-            self._copied_in = 0
+            self.uploads, self.writers, self._copied_in = {}, {}, 0
         self.transfers.append(transfer)  # type: ignore[attr-defined]
         self.needs += transfer.needs
         self.load += transfer.operand.load * bool(transfer.needs)
@@ -170,6 +174,8 @@ class Run(Promise[None]):
             cl.enqueue_barrier(queue.handle, self.dependencies)
         for transfer in self.transfers:
             transfer.before(self)
+        if self.transfers and self.uploads and not self.work.overlaps_copies:
+            cl.enqueue_barrier(queue.handle, list(self.uploads.values()))
         self.work.enqueue(self)
         for transfer in self.transfers:
             transfer.after(self)

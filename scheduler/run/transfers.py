@@ -57,7 +57,7 @@ class Transfer:
         run.note("upload", name, event, index)
         if index:
             queue.flush()
-            cl.enqueue_barrier(run.queue.handle, [event])
+            run.uploads[name] = event
         return event
 
     def _download(self, run: "Run", target: HostArray) -> None:
@@ -158,6 +158,24 @@ class PinnedOutput(Transfer):
     def deliver(self, run: "Run") -> Any:
         self._download(run, _as_bytes(self.array))
         return self.array
+
+
+class EarlyOutput(Transfer):
+    """A pinned `out` that is downloaded as soon as it is written, beside the later kernels."""
+
+    def __init__(self, operand: Operand, out: HostArray) -> None:
+        self.operand, self.array, self.needs = operand, out, [operand.need]
+
+    def before(self, run: "Run") -> None:
+        run.writers[self.operand.name] = []
+
+    def after(self, run: "Run") -> None:
+        index, name = run.engine.download_queue, self.operand.name
+        queue, waits = run.queue.companion(index), run.writers[name] or None
+        target, source = _as_bytes(self.array), run.buffers[name]
+        event = cl.enqueue_copy(queue, target, source, wait_for=waits, is_blocking=False)
+        run.commands.insert(-1, (("download", name, index), event))  # the last is the kernels' end
+        queue.flush()
 
 
 class DeviceView(Transfer):

@@ -39,6 +39,8 @@ class Work:
     estimate_s = 0.0
     load = load_of(0)
     is_slow_to_enqueue = False
+    overlaps_copies = False
+    """Whether `enqueue` itself waits for `run.uploads`, and fills `run.writers`."""
     has_review = False
     has_exact_sizes = False
     """Whether allocations may not be larger than asked, so that an overrun leaves them."""

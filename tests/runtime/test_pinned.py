@@ -1,5 +1,6 @@
 import asyncio
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import ml_dtypes
@@ -9,14 +10,20 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
+from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.scheduler.run.transfers import PinnedOutput
+from graphconv.sync import BlockingPlan
 from tests.support.runtimes import (
+    FLOAT32,
     Gate,
     case,
     drained,
     holding,
     holding_kernels,
+    integers,
     open_runtime,
+    plan_of,
+    step,
     until,
 )
 
@@ -108,3 +115,29 @@ def test_a_bad_shape_or_type_is_refused(runtime, shape, dtype):
 def test_a_size_beyond_the_device_is_refused(runtime):
     with pytest.raises(graphconv.DeviceError, match="largest allocation"):
         runtime.empty_pinned((1 << 20, 1 << 20), "float32")
+
+
+@pytest.mark.parametrize("queues", [1, 4])
+def test_a_blocking_calls_copies_overlap_the_kernels_that_do_not_need_them(queues, monkeypatch):
+    monkeypatch.delenv("GRAPHCONV_CHECK", raising=False)
+    tasks, shape, enqueue_copy = TaskGraph(), (50_000,), cl.enqueue_copy
+    early, late = (tasks.tensor(name, shape, FLOAT32, Role.INPUT) for name in ("early", "late"))
+    first, last = (tasks.tensor(name, shape, FLOAT32, Role.OUTPUT) for name in ("first", "last"))
+    step(tasks, "double", early, None, first, 2)
+    step(tasks, "sum", first, late, last)
+
+    def holding_late(queue, target, source, **options):
+        if isinstance(source, np.ndarray) and np.shares_memory(source, inputs[1]):
+            options["wait_for"] = [gate.event]
+        return enqueue_copy(queue, target, source, **options)
+
+    with open_runtime(staged=True, queues=queues) as runtime, ThreadPoolExecutor(1) as thread:
+        plan = BlockingPlan(plan_of(runtime, tasks, result=None))
+        inputs = [pinned(runtime, integers(shape, seed)) for seed in range(2)]
+        outs = {name: pinned(runtime, np.full(shape, 99, FLOAT32)) for name in ("first", "last")}
+        with Gate(runtime.context) as gate, mock.patch.object(cl, "enqueue_copy", holding_late):
+            call = thread.submit(plan, *inputs, out=outs)
+            asyncio.run(until(lambda: (outs["first"] == 2 * inputs[0]).all()))
+            assert (outs["last"] == 99).all()
+        call.result()
+        assert_array_equal(outs["last"], 2 * inputs[0] + inputs[1])

@@ -98,10 +98,10 @@ def diamond_result(x):
     return 5 * x + np.arange(x.size, dtype=FLOAT32)
 
 
-def plan_of(runtime, tasks):
+def plan_of(runtime, tasks, result="y"):
     """A plan that takes the graph's inputs and returns its output "y"."""
     operands = {t.name: (t.shape, t.dtype) for t in tasks.tensors.values() if t.role is Role.INPUT}
-    return build_plan(runtime._opened(), lambda _: PlanData("test", tasks, operands, "y"))
+    return build_plan(runtime._opened(), lambda _: PlanData("test", tasks, operands, result))
 
 
 class Hold:
