@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
-from graphconv.selection import choose
+from graphconv.api import planning
 from tests.support.runtimes import case, holding, holding_kernels, open_runtime, run_script, until
 
 
@@ -68,7 +68,7 @@ def test_exit_with_work_in_flight_is_clean():
         tasks = [loop.create_task(call) for call in calls]
         loop.set_exception_handler(lambda *_: None)
         loop.run_until_complete(tasks[0])
-        print(runtime.stats().runs_in_flight > 0)
+        print((stats := runtime.stats()).runs_in_flight + stats.runs_waiting > 0)
     """)
     assert (finished.returncode, finished.stdout, finished.stderr) == (0, "True\n", "")
 
@@ -230,13 +230,13 @@ def test_use_after_fork_raises_if_only_pyopencl_loaded_the_driver():
 async def test_closing_drops_the_plans_and_builds_that_have_not_started():
     runtime = open_runtime()
     state, cases = runtime._state, [case(size=size) for size in range(5, 25)]
-    with holding(choose, "choose") as hold:
+    with holding(planning, "small_plan_data") as hold:
         calls = [graphconv.forward(c.x, c.w, padding=1, runtime=runtime) for c in cases]
         outcomes = asyncio.gather(*calls, return_exceptions=True)
         await until(lambda: state.planner.pending == len(cases))
         closing = asyncio.create_task(runtime.aclose())
         await until(lambda: state.closed)
-        with mock.patch.object(choose, "choose") as late:
+        with mock.patch.object(planning, "small_plan_data") as late:
             hold.release()
             await closing
     assert not late.called

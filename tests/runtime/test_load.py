@@ -29,7 +29,7 @@ from tests.support.runtimes import (
 
 @pytest.mark.parametrize("staged", [False, True])
 async def test_concurrent_calls_finish_in_order_inside_the_limit(sized, staged):
-    count, limit = sized(400, 2000), 400_000
+    count, limit = sized(400, 2000), 150_000
     cases = [case(seed, batch) for seed, batch in enumerate((1, 1, 2, 40))]
     finished, held, finish = [], [], Run.finish
 
