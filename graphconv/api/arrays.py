@@ -12,8 +12,8 @@ from graphconv.errors import ProblemError
 from graphconv.kernels.common.dtypes import BFLOAT16
 from graphconv.problem.options import Shape
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.run.host_copy import HostArray
-from graphconv.scheduler.run.results import memory_of
+from graphconv.scheduler.run.memory.host_copy import HostArray
+from graphconv.scheduler.run.memory.results import memory_of
 from graphconv.scheduler.run.transfers import AnyArray
 
 

@@ -12,7 +12,7 @@ from graphconv.api.runtime import Runtime, entered
 from graphconv.errors import ProblemError
 from graphconv.problem.options import shown
 from graphconv.scheduler.device.forks import refuse_if_forked
-from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.memory.host_copy import HostArray
 
 MAX_KEPT = 8
 

@@ -15,10 +15,10 @@ from graphconv.kernels.common.strided import MAX_DIMENSIONS, Strided, dense_stri
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
-from graphconv.scheduler.run.allocations import PinnedMemory
 from graphconv.scheduler.run.binding import Binding
-from graphconv.scheduler.run.host_copy import HostArray, is_revocable, owner_of
-from graphconv.scheduler.run.results import Operand, memory_of
+from graphconv.scheduler.run.memory.allocations import PinnedMemory
+from graphconv.scheduler.run.memory.host_copy import HostArray, is_revocable, owner_of
+from graphconv.scheduler.run.memory.results import Operand, memory_of
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.transfers import (
     SMALL_COPY_BYTES,

@@ -10,8 +10,8 @@ from pyopencl.array import Array
 
 from graphconv.api.arrays import byte_range
 from graphconv.errors import ProblemError
-from graphconv.scheduler.run.host_copy import HostArray
-from graphconv.scheduler.run.results import memory_of
+from graphconv.scheduler.run.memory.host_copy import HostArray
+from graphconv.scheduler.run.memory.results import memory_of
 from graphconv.scheduler.run.transfers import AnyArray
 
 _MOST_WORK: Any = 100_000

@@ -19,7 +19,7 @@ from graphconv.kernels.common.dtypes import accumulator
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.run.host_copy import HostArray, owner_of
+from graphconv.scheduler.run.memory.host_copy import HostArray, owner_of
 from graphconv.scheduler.threads.waiting import wait, wait_uninterrupted
 
 _BATCHED = ("x", "y", "dx", "dy")

@@ -23,8 +23,8 @@ from graphconv.scheduler.plan.tasks import DType, Node, Role, TaskGraph
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.executable import Executable
 from graphconv.scheduler.run.inspection import CheckedWork, DebugReport, DebugWork
+from graphconv.scheduler.run.memory.results import Operand, WatchedArray
 from graphconv.scheduler.run.replay import Replay
-from graphconv.scheduler.run.results import Operand, WatchedArray
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.timing import TimedWork
 from graphconv.scheduler.run.transfers import AnyArray

@@ -8,7 +8,7 @@ from graphconv.api.operands import bind_operands
 from graphconv.api.recording import Record, open_recorders, recorders
 from graphconv.api.state import RuntimeState
 from graphconv.scheduler.run import streams
-from graphconv.scheduler.run.results import Operand
+from graphconv.scheduler.run.memory.results import Operand
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.transfers import AnyArray
 from graphconv.scheduler.run.work import CopyWork

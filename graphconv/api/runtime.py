@@ -25,7 +25,7 @@ from graphconv.scheduler.device.choice import DeviceSpec, candidates, open_devic
 from graphconv.scheduler.device.forks import is_forked, refuse_if_forked
 from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.run.engine import Engine
-from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.waiting import run_blocking, wait
 from graphconv.scheduler.threads.workers import Workers, is_posting

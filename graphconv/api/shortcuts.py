@@ -14,7 +14,7 @@ from graphconv.api.plans import Plan
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
 from graphconv.scheduler.device.forks import refuse_if_forked
-from graphconv.scheduler.run.results import WatchedArray
+from graphconv.scheduler.run.memory.results import WatchedArray
 from graphconv.tuning.records import generation
 
 MAX_SHORTCUTS = 4096

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from time import perf_counter
 
-from graphconv.scheduler.run.allocations import Allocation, Lease
-from graphconv.scheduler.run.constants import Constant, Constants
+from graphconv.scheduler.run.memory.allocations import Allocation, Lease
+from graphconv.scheduler.run.memory.constants import Constant, Constants
+from graphconv.scheduler.run.memory.pool import Pool
 from graphconv.scheduler.run.monitor import MOST_DELIVERIES, Monitor
-from graphconv.scheduler.run.pool import Pool
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.work import BACKLOG_S
 

@@ -10,8 +10,8 @@ from graphconv.scheduler.device import native
 from graphconv.scheduler.device.forks import keep_in_children
 from graphconv.scheduler.device.programs import make_kernel
 from graphconv.scheduler.plan.tasks import Access, Node, Role
-from graphconv.scheduler.run.allocations import Allocation, Kind
 from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.memory.allocations import Allocation, Kind
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.work import BACKLOG_S, Work, load_of
 

@@ -18,7 +18,7 @@ from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.run import streams
 from graphconv.scheduler.run.admission import Admission
-from graphconv.scheduler.run.allocations import Allocator
+from graphconv.scheduler.run.memory.allocations import Allocator
 from graphconv.scheduler.run.monitor import Monitor
 from graphconv.scheduler.run.ordering import follow_callers
 from graphconv.scheduler.run.run import Run, status_of

@@ -14,15 +14,15 @@ from graphconv.scheduler.device.programs import Programs
 from graphconv.scheduler.plan.schedule import Schedule, make_schedule
 from graphconv.scheduler.plan.tasks import DeviceData, TaskGraph
 from graphconv.scheduler.run.admission import Admission
-from graphconv.scheduler.run.allocations import Allocator
-from graphconv.scheduler.run.constants import Constants
 from graphconv.scheduler.run.dispatcher import Dispatcher
 from graphconv.scheduler.run.executable import Executable
-from graphconv.scheduler.run.host_copy import HostCopier
+from graphconv.scheduler.run.memory.allocations import Allocator
+from graphconv.scheduler.run.memory.constants import Constants
+from graphconv.scheduler.run.memory.host_copy import HostCopier
+from graphconv.scheduler.run.memory.pool import Pool
+from graphconv.scheduler.run.memory.results import WatchedArray, take_over
 from graphconv.scheduler.run.monitor import Monitor
-from graphconv.scheduler.run.pool import Pool
 from graphconv.scheduler.run.queues import Queues
-from graphconv.scheduler.run.results import WatchedArray, take_over
 from graphconv.scheduler.threads.workers import Workers
 
 IDLE_MEMORY_S = 5.0

@@ -10,7 +10,7 @@ from graphconv.scheduler.device.forks import keep_in_children
 from graphconv.scheduler.device.programs import Programs, RetargetError
 from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.plan.tasks import Program, Role
-from graphconv.scheduler.run.constants import Constant, Constants
+from graphconv.scheduler.run.memory.constants import Constant, Constants
 
 
 class Executable:

@@ -9,11 +9,11 @@ import pyopencl as cl
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import queue_pointer
 from graphconv.scheduler.plan.tasks import Node, Role, Tensor
-from graphconv.scheduler.run.allocations import Kind
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.executable import Executable
-from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.memory.allocations import Kind
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.work import Work
 

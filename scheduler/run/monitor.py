@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import keep_for_ever
-from graphconv.scheduler.run.allocations import Allocation
+from graphconv.scheduler.run.memory.allocations import Allocation
 from graphconv.scheduler.run.queues import Queue
 from graphconv.scheduler.run.run import STATUS, Run, status_of
 from graphconv.scheduler.threads.waiting import checkpoint, until_done

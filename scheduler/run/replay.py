@@ -14,10 +14,10 @@ from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.run import streams
 from graphconv.scheduler.run.admission import SHORT_S
-from graphconv.scheduler.run.allocations import Lease
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
-from graphconv.scheduler.run.results import Operand, lend_to_device
+from graphconv.scheduler.run.memory.allocations import Lease
+from graphconv.scheduler.run.memory.results import Operand, lend_to_device
 from graphconv.scheduler.run.run import STATUS, Run
 from graphconv.scheduler.threads.waiting import checkpoint, until_done
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.scheduler.run.allocations import Allocation, Lease, Need
-from graphconv.scheduler.run.pool import INLINE_BYTES
+from graphconv.scheduler.run.memory.allocations import Allocation, Lease, Need
+from graphconv.scheduler.run.memory.pool import INLINE_BYTES
+from graphconv.scheduler.run.memory.results import Operand, lend_to_device
 from graphconv.scheduler.run.queues import Queue
-from graphconv.scheduler.run.results import Operand, lend_to_device
 from graphconv.scheduler.run.transfers import Transfer
 from graphconv.scheduler.run.work import Work
 from graphconv.scheduler.threads.promise import Promise

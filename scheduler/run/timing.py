@@ -9,9 +9,9 @@ from typing import Any
 import pyopencl as cl
 
 from graphconv.scheduler.device.native import eventless_launch, queue_pointer
-from graphconv.scheduler.run.allocations import Kind
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.executable import Executable
+from graphconv.scheduler.run.memory.allocations import Kind
 from graphconv.scheduler.run.run import Run, status_of
 from graphconv.scheduler.run.work import Work
 

@@ -8,9 +8,9 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.scheduler.run.allocations import Allocation, Kind, Need
-from graphconv.scheduler.run.host_copy import HostArray
-from graphconv.scheduler.run.results import Operand, lend_to_host, memory_of
+from graphconv.scheduler.run.memory.allocations import Allocation, Kind, Need
+from graphconv.scheduler.run.memory.host_copy import HostArray
+from graphconv.scheduler.run.memory.results import Operand, lend_to_host, memory_of
 from graphconv.scheduler.threads.workers import nap
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import pyopencl as cl
 
-from graphconv.scheduler.run.allocations import Need
-from graphconv.scheduler.run.constants import Constant
+from graphconv.scheduler.run.memory.allocations import Need
+from graphconv.scheduler.run.memory.constants import Constant
 
 if TYPE_CHECKING:
     from graphconv.scheduler.run.run import Run

@@ -12,7 +12,7 @@ from pyopencl.array import Array, to_device
 import graphconv
 from graphconv import ProblemError
 from graphconv.problem.reference import reference
-from graphconv.scheduler.run import host_copy
+from graphconv.scheduler.run.memory import host_copy
 from tests.support.runtimes import Gate, case, integers, run_script, until
 
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.scheduler.run import dispatcher
-from graphconv.scheduler.run.host_copy import is_revocable
+from graphconv.scheduler.run.memory.host_copy import is_revocable
 from graphconv.scheduler.run.transfers import StagedInput
 from graphconv.scheduler.threads import waiting
 from tests.support.runtimes import case, drained, holding_kernels, until

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.scheduler.device import programs
-from graphconv.scheduler.run.host_copy import HostCopier
+from graphconv.scheduler.run.memory.host_copy import HostCopier
 from tests.support.runtimes import (
     case,
     drained,

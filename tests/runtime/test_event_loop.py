@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.scheduler.device import programs
-from graphconv.scheduler.run.allocations import Allocator
-from graphconv.scheduler.run.host_copy import HostCopier
+from graphconv.scheduler.run.memory.allocations import Allocator
+from graphconv.scheduler.run.memory.host_copy import HostCopier
 from tests.support.runtimes import case, holding, holding_kernels, open_runtime, run_loop, until
 
 

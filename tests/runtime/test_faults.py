@@ -18,7 +18,7 @@ from graphconv.api.planning import build_plan
 from graphconv.api.plans import PlanData
 from graphconv.scheduler.device import programs
 from graphconv.scheduler.device.compiler import BuildError
-from graphconv.scheduler.run.allocations import Allocator
+from graphconv.scheduler.run.memory.allocations import Allocator
 from tests.support.runtimes import (
     FLOAT32,
     PATIENCE_S,

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import graphconv
 from graphconv.api import shortcuts, state
 from graphconv.scheduler.run import admission, engine
-from graphconv.scheduler.run.allocations import Allocator, size_class
+from graphconv.scheduler.run.memory.allocations import Allocator, size_class
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.work import load_of
 from tests.support.runtimes import (

@@ -13,7 +13,7 @@ import graphconv
 from graphconv.scheduler.device.native import NULL_POINTER
 from graphconv.scheduler.device.programs import compile_program
 from graphconv.scheduler.plan.tasks import Program
-from graphconv.scheduler.run.allocations import Allocator
+from graphconv.scheduler.run.memory.allocations import Allocator
 from tests.support.runtimes import ARITHMETIC, STEP, Gate, case
 
 SLOW = Program("""kernel void slow(global uint *cell) {

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pyopencl as cl
 
-from graphconv.scheduler.run.allocations import SubBuffers
+from graphconv.scheduler.run.memory.allocations import SubBuffers
 from tests.support import serial
 
 

@@ -21,7 +21,7 @@ from graphconv.errors import ProblemError
 from graphconv.graph.building import checks
 from graphconv.problem.options import Shape, integer, is_sequence, shown
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.run.results import WatchedArray
+from graphconv.scheduler.run.memory.results import WatchedArray
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
 from graphconv.tuning.finding import find

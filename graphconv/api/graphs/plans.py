@@ -19,8 +19,8 @@ from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.plan.tasks import DeviceData
-from graphconv.scheduler.run.host_copy import HostArray
 from graphconv.scheduler.run.inspection import DebugReport
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import run_blocking, wait
 
 _VALUE_SUFFIX = ".value"

@@ -13,7 +13,7 @@ from graphconv.graph.operations.operation import Operation
 from graphconv.graph.operations.views import reshape, sliced, transpose
 from graphconv.graph.strides import Order, agree, inverse, permuted, strides_in
 from graphconv.graph.tensor import GraphTensor
-from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.torch.backend.stages import Transfer
 from graphconv.torch.tensors import tensor_of
 

@@ -9,7 +9,7 @@ import torch
 from graphconv.api.planning import graph_plan
 from graphconv.api.plans import Plan
 from graphconv.api.state import RuntimeState
-from graphconv.scheduler.run.host_copy import HostArray
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import run_blocking, wait
 from graphconv.torch.backend.cutting import Handover, Piece, cut

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from graphconv.api.state import RuntimeState
-from graphconv.scheduler.run.host_copy import HostArray, LastingMemory
+from graphconv.scheduler.run.memory.host_copy import HostArray, LastingMemory
 from graphconv.torch.backend.packing import Bundle
 
 _MOST_BYTES = 4 << 30

@@ -11,7 +11,7 @@ import pyopencl as cl
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.driver import Driver
 from graphconv.scheduler.device.forks import keep_in_children
-from graphconv.scheduler.run.host_copy import HostArray, LastingMemory
+from graphconv.scheduler.run.memory.host_copy import HostArray, LastingMemory
 
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 

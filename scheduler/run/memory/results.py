@@ -11,8 +11,8 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.run.allocations import Allocation, Kind
-from graphconv.scheduler.run.host_copy import HostArray, LastingMemory
+from graphconv.scheduler.run.memory.allocations import Allocation, Kind
+from graphconv.scheduler.run.memory.host_copy import HostArray, LastingMemory
 from graphconv.scheduler.run.work import load_of_bytes
 
 _BUFFER: Any = cl.Buffer

@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.driver import Driver
 from graphconv.scheduler.plan.device_info import DeviceInfo
-from graphconv.scheduler.run.allocations import (
+from graphconv.scheduler.run.memory.allocations import (
     REFERENCE_COUNT,
     Allocation,
     Kind,
@@ -18,7 +18,7 @@ from graphconv.scheduler.run.allocations import (
     Need,
     size_class,
 )
-from graphconv.scheduler.run.constants import Constant, Constants
+from graphconv.scheduler.run.memory.constants import Constant, Constants
 
 INLINE_BYTES = 256 << 10
 """The caller's thread allocates on the host, frees or copies no more than this."""

@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from graphconv.scheduler.device.forks import keep_in_children
 from graphconv.scheduler.plan.tasks import DeviceData
-from graphconv.scheduler.run.allocations import Allocator, Bytes
+from graphconv.scheduler.run.memory.allocations import Allocator, Bytes
 
 if TYPE_CHECKING:
     from graphconv.scheduler.run.work import Work

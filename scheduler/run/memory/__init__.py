@@ -1,0 +1,1 @@
+"""The pool, and the allocations, constants and results that it holds."""
