@@ -45,7 +45,7 @@ class Roofline:
 def measure(device: cl.Device, peer_device: torch.device, dtype: str, tf32: bool) -> Roofline:
     """The arithmetic is the faster of bare float32 multiply-adds and a large product in `dtype`."""
     flops = max(_multiply_add_flops(device), _product_flops(peer_device, dtype, tf32))
-    return Roofline(flops, _bandwidth(peer_device))
+    return Roofline(flops, bandwidth(peer_device))
 
 
 @cache
@@ -77,7 +77,7 @@ def _product_flops(device: torch.device, dtype: str, tf32: bool) -> float:
 
 
 @cache
-def _bandwidth(device: torch.device) -> float:
+def bandwidth(device: torch.device) -> float:
     size = 1 << (30 if device.type == "cuda" else 28)
     source = torch.ones(size // 4, device=device)
     copy = torch.empty_like(source)

@@ -7,12 +7,16 @@ from graphconv.cli.status import Status
 from graphconv.cli.terminal import print_table, printable
 from graphconv.errors import Error, ProblemError
 from graphconv.problem.arguments import quoted
+from graphconv.scheduler.device.choice import devices
+from graphconv.scheduler.device.description import describe
 from graphconv.scheduler.device.disk_cache import cache_root
 from graphconv.scheduler.device.programs import KERNEL_STORE
+from graphconv.selection.stored import applies_on
 from graphconv.tuning import records
-from graphconv.tuning.record_format import Record
+from graphconv.tuning.record_format import Record, parse_records
 
 _HEADER = ("device", "winner", "ms", "allow", "workspace limit", "problem")
+_STALE, _ELSEWHERE = "stale", "another device or driver"
 
 
 def run_cache(words: Sequence[str]) -> Status:
@@ -44,27 +48,50 @@ def _show() -> None:
     print(f"Compiled kernels: {len(sizes)} ({sum(sizes) / 2**20:.1f} MiB)")
     print(f"Tuning records: {len(stored)}")
     if stored:
-        print_table(_HEADER, [[printable(cell) for cell in _row(record)] for record in stored])
+        pairs = zip(stored, _obstacles(stored), strict=True)
+        print_table(_HEADER, [[printable(cell) for cell in _row(*pair)] for pair in pairs])
 
 
-def _row(record: Record) -> tuple[str, ...]:
+def _obstacles(stored: Sequence[Record]) -> list[str]:
+    """For each record, why it does not apply on this machine, or nothing."""
+    try:
+        here = [describe(device) for device in devices()] if stored else []
+    except Error:
+        here = []
+    named = {(info.name, info.compute_units, info.driver): info for info in here}
+
+    def obstacle(record: Record) -> str:
+        key = record.key
+        if (info := named.get((key.device, key.compute_units, key.driver))) is None:
+            return _ELSEWHERE
+        return "" if applies_on(record, info) else _STALE
+
+    return list(map(obstacle, stored))
+
+
+def _row(record: Record, obstacle: str) -> tuple[str, ...]:
     key, winner = record.key, record.winner
-    age = "" if record.is_current else " (other kernels; unused)"
     return (
         key.device,
-        f"{winner.solver if winner else '-'}{age}",
+        (winner.solver if winner else "-") + (obstacle and f" ({obstacle}; unused)"),
         f"{winner.time_ms:.4f}" if winner else "-",
         ",".join(sorted(key.allow)) or "-",
         "-" if key.workspace_limit is None else str(key.workspace_limit),
-        key.problem,
+        key.problem + " (constant filter)" * key.constant_filter,
     )
 
 
 def _import(file: str) -> None:
+    text = Path(file).read_bytes()
     try:
-        count = records.import_records(Path(file).read_bytes())
+        count = records.import_records(text)
     except Error as error:
         raise Error(f"cannot import {file}: {error}") from None
+    obstacles = _obstacles(parse_records(text))
     print(f"Tuning records imported: {count}")
-    if unused := sum(not record.is_current for record in records.list_records()):
-        print(f"Records for other kernels, which are not used: {unused}. Run find again for those.")
+    if any(obstacles):
+        print(f"Of those, {obstacles.count('')} apply here.")
+    if elsewhere := obstacles.count(_ELSEWHERE):
+        print(f"Records for another device or driver, which are kept but not used: {elsewhere}.")
+    if stale := obstacles.count(_STALE):
+        print(f"Records for other kernels, which are not used: {stale}. Run find again for those.")

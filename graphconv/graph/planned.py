@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from graphconv.problem.problem import Problem
-from graphconv.selection.solution import Solution
+from graphconv.selection.solution import Solution, SolverChoice
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,11 @@ class PlannedOperation:
     """Whether its solution is the winner of a `find`, and not the best estimate."""
     allow: frozenset[str] = field(repr=False)
     solution: Solution
+    named_solver: SolverChoice = field(default=None, repr=False)
+    """The one that it had to take."""
+    workspace_limit: int | None = field(default=None, repr=False)
+    """For its own temporaries."""
+    constant_filter: bool = field(default=False, repr=False)
 
     @property
     def solver(self) -> str:

@@ -18,7 +18,7 @@ from graphconv.selection.request import (
     solver_named,
 )
 from graphconv.selection.solution import Allow, Solution, SolverChoice
-from graphconv.selection.stored import measured_first, stored_choice, stored_record, wrong_solvers
+from graphconv.selection.stored import Stored, measured_first
 from graphconv.solvers.builder import Builder, Tally
 from graphconv.solvers.convolution import convolution_of
 from graphconv.solvers.registry import SOLVERS
@@ -33,21 +33,23 @@ def choose(
     solver: SolverChoice = None,
     allow: Allow = (),
     workspace_limit: int | None = None,
+    constant_filter: bool = False,
 ) -> Choice:
     """The stored winner, or else the best estimate, among the graphs that the options permit."""
-    request = make_request(problem, target, allow, workspace_limit)
+    request = make_request(problem, target, allow, workspace_limit, constant_filter)
     if solver is None:
         solvers = request.solvers()
         if forced := forced_choice(request, solvers):
             return forced
-        record = stored_record(request)
-        return stored_choice(request, record) or _fastest(request, solvers, wrong_solvers(record))
+        stored = Stored(request)
+        winner = stored.winner()
+        return winner.choice if winner else _fastest(request, solvers, stored.wrong_solvers)
     named = solver_named(solver)
     if refusal := request.refusal(named, named=True):
         others = ", ".join(other.name for other in request.solvers()) or "none"
         raise SolverError(f"solver {named.name!r} does not apply: {refusal}; these do: {others}")
-    record = stored_record(request)
-    if named.name in wrong_solvers(record):
+    stored = Stored(request, named)
+    if named.name in stored.wrong_solvers:
         message = f"{named.name} gave a wrong result for this problem when find checked it"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     if isinstance(solver, Solution):
@@ -55,8 +57,10 @@ def choose(
         if not exact.fits(request.room):
             raise _too_large(request, f"this solution of {named.name}", exact.workspace_bytes)
         return exact
-    known = forced_choice(request, [named]) or stored_choice(request, record, named)
-    if choice := known or default_choice(request, [named]):
+    if forced := forced_choice(request, [named]):
+        return forced
+    winner = stored.winner()
+    if choice := winner.choice if winner else default_choice(request, [named]):
         return choice
     raise _too_large(request, f"solver {named.name!r}", least_workspace(request, named))
 

@@ -31,6 +31,8 @@ class Request:
     allow: frozenset[str]
     workspace_limit: int | None
     disabled: frozenset[str]
+    constant_filter: bool = False
+    """Whether the second operand is a graph's constant. Only measurements depend on this."""
 
     @property
     def room(self) -> int:
@@ -71,12 +73,18 @@ class Request:
         return [solver for solver in SOLVERS if self.refusal(solver) is None]
 
 
-def make_request(problem: Problem, target: Target, allow: Allow, workspace_limit: Any) -> Request:
+def make_request(
+    problem: Problem,
+    target: Target,
+    allow: Allow,
+    workspace_limit: Any,
+    constant_filter: bool = False,
+) -> Request:
     if not isinstance(problem, Problem):
         raise ProblemError(f"problem is {shown(problem)}; give a graphconv.Problem")
     check_dtype(problem.dtype, target)
     limit = checked_limit(workspace_limit)
-    return Request(problem, target, checked_allow(allow), limit, _disabled())
+    return Request(problem, target, checked_allow(allow), limit, _disabled(), constant_filter)
 
 
 def check_dtype(dtype: DType, target: Target) -> None:

@@ -1,16 +1,18 @@
-"""Measures the solvers for a problem, on a thread of its own."""
+"""Measures the solvers for a problem or a graph, on a thread of its own."""
 
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack, overload
 
 import numpy as np
 
 from graphconv.api.current import current_runtime
-from graphconv.api.planning import RankingOptions, check_problem, log_problem
+from graphconv.api.graphs.graph import Graph
+from graphconv.api.planning import RankingOptions, check_problem, log_problem, selection_of
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
+from graphconv.graph.planned import PlannedOperation
 from graphconv.kernels.common.target import Target
 from graphconv.problem.keywords import check_keywords
 from graphconv.problem.options import shown
@@ -27,30 +29,89 @@ if TYPE_CHECKING:
 _searchers: dict[int, Workers] = {}
 """One thread for each device: searches that ran side by side would time one another."""
 
+Tune: TypeAlias = bool | Literal["quick", "full"]
 
+
+@overload
 async def find(
-    problem: Problem,
-    tune: bool | Literal["quick", "full"] = False,
-    **options: Unpack[RankingOptions],
-) -> list[Solution]:
+    problem: Problem, tune: Tune = False, **options: Unpack[RankingOptions]
+) -> list[Solution]: ...
+@overload
+async def find(
+    problem: Graph, tune: Tune = False, **options: Unpack[RankingOptions]
+) -> list[PlannedOperation]: ...
+async def find(
+    problem: Problem | Graph, tune: Tune = False, **options: Unpack[RankingOptions]
+) -> list[Solution] | list[PlannedOperation]:
     """Check and time each solver that applies. Returns their solutions, fastest first.
 
+    For a graph, do so for each convolution and product as the graph runs it, and return the
+    `operations` of the plan that it will then have.
+
     `tune` also searches their configurations: briefly if True or "quick", at length if "full".
-    The times are kept on disk, those of a cancelled search too, and later calls with the same
-    options use the winner.
+    The times are kept on disk, those of a cancelled search too, and later calls use the winner.
     """
     check_keywords("find", options, RankingOptions.__optional_keys__)
+    if isinstance(problem, Graph):
+        return await _find_graph(problem, _depth(tune), options)
     check_problem(problem)
     depth = _depth(tune)
-    log_problem(problem)
     state = await current_runtime(options.get("runtime"))._ready()
     await checkpoint()
-    from graphconv.selection.request import make_request  # both were loaded with the device
-    from graphconv.tuning.search import Search
+    from graphconv.selection.request import make_request  # loaded with the device
 
-    request = make_request(
-        problem, state.target, options.get("allow"), options.get("workspace_limit")
-    )
+    allow, limit = options.get("allow"), options.get("workspace_limit")
+    return await _find(state, make_request(problem, state.target, allow, limit), depth)
+
+
+async def _find_graph(
+    graph: Graph, depth: Depth, options: RankingOptions
+) -> list[PlannedOperation]:
+    flow = graph._flow()
+    state = await current_runtime(options.get("runtime"), graph._context)._ready(graph._context)
+    await checkpoint()
+
+    def planned(trusts_records: bool) -> tuple[list[PlannedOperation], list["Request"]]:
+        from graphconv.graph.lowering.lower import Passes, lower  # the passes are slow to import
+
+        target, passes = state.target, Passes(records=trusts_records)
+        operations = lower(flow, target, passes=passes, **selection_of(options)).operations
+        return list(operations), [r for each in operations if (r := _request_of(each, target))]
+
+    operations, requests = await wait(state.planner.submit(planned, True))
+    if not all(operation.measured for operation in operations):
+        # The layouts that estimates choose must compete, or the graph could end up slower.
+        requests += (await wait(state.planner.submit(planned, False)))[1]
+    done: set[Request] = set()
+    # New times may change a layout, and so bring in problems that are yet to be measured.
+    while new := [request for request in dict.fromkeys(requests) if request not in done]:
+        for request in new:
+            await _find(state, request, depth)
+        done.update(new)
+        operations, requests = await wait(state.planner.submit(planned, True))
+    return operations
+
+
+def _request_of(operation: PlannedOperation, target: Target) -> "Request | None":
+    """None if there is nothing to choose."""
+    from graphconv.selection.request import make_request, solver_named
+
+    if isinstance(operation.named_solver, Solution):
+        return None
+    problem, limit = operation.problem, operation.workspace_limit
+    request = make_request(problem, target, operation.allow, limit, operation.constant_filter)
+    if operation.named_solver is None:
+        return request
+    named = solver_named(operation.named_solver)
+    request = replace(request, allow=request.allow | named.needs)
+    others = {solver.name for solver in request.solvers() if solver is not named}
+    return None if named.named_only else replace(request, disabled=request.disabled | others)
+
+
+async def _find(state: RuntimeState, request: "Request", depth: Depth) -> list[Solution]:
+    from graphconv.tuning.search import Search  # loaded with the device
+
+    log_problem(request.problem)
     known = await wait(state.planner.submit(lambda: Search(request, depth).known_answer()))
     if known is not None:
         return known

@@ -3,21 +3,19 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
 from importlib.resources import files
 from importlib.resources.abc import Traversable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphconv.errors import Error
-
-if TYPE_CHECKING:
-    from graphconv.selection.request import Request
 
 FORMAT = "graphconv tuning records"
 VERSION = 1
 _LONGEST_TEXT = 2000
+_OPTIONAL = ("constant_filter", "programs")
 
 
 class Depth(IntEnum):
@@ -34,7 +32,7 @@ class Key:
     compute_units: int
     driver: str
     problem: str
-    """As a driver line."""
+    """As a driver line, with no bias or activation."""
     allow: tuple[str, ...]
     workspace_limit: int | None
     backend: str | None
@@ -42,10 +40,19 @@ class Key:
     excluded: tuple[str, ...]
     """Back ends that the driver could not build."""
     kernels: str
+    """A digest of the sources that took the measurements."""
+    constant_filter: bool = False
+    """Whether it ran as in a graph, where work on the filter alone is done beforehand."""
 
     @property
     def text(self) -> str:
-        return json.dumps(vars(self), sort_keys=True)
+        return json.dumps(_without_defaults(vars(self)), sort_keys=True)
+
+    @property
+    def subject(self) -> str:
+        """What is left without the options of a search. Its records share a file."""
+        fields = (self.device, self.compute_units, self.driver, self.backend, self.excluded)
+        return json.dumps([*fields, self.problem])
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,8 @@ class Measurement:
     config: str
     time_ms: float | None
     """None if the result was wrong."""
+    programs: str | None = None
+    """A digest of what ran. Without one, the time holds only for the sources in its key."""
 
 
 @dataclass(frozen=True)
@@ -73,34 +82,15 @@ class Record:
     def winner(self) -> Measurement | None:
         return next(iter(self.ranking), None)
 
-    @property
-    def is_current(self) -> bool:
-        return self.key.kernels == kernels_version()
-
     def merged(self, newer: "Record") -> "Record":
         both = {(m.solver, m.config): m for m in (*self.measurements, *newer.measurements)}
         depths = sorted([*self.searched.items(), *newer.searched.items()])
         return Record(self.key, tuple(both.values()), dict(depths))
 
 
-def key_of(request: "Request") -> Key:
-    target, device = request.target, request.target.device
-    return Key(
-        device=device.name,
-        compute_units=device.compute_units,
-        driver=device.driver,
-        problem=request.problem.command,
-        allow=tuple(sorted(request.allow)),
-        workspace_limit=None if request.room == device.max_allocation_bytes else request.room,
-        backend=target.backend,
-        excluded=tuple(sorted(target.excluded)),
-        kernels=kernels_version(),
-    )
-
-
 @cache
 def kernels_version() -> str:
-    """A digest of the kernels and solvers, so that no edit can leave a stale time in force."""
+    """A digest of the kernels and solvers, which keeps the records of releases apart."""
     digest = hashlib.sha256()
     for package in ("graphconv.kernels", "graphconv.solvers"):
         for source in _sources(files(package)):
@@ -116,9 +106,17 @@ def _sources(folder: Traversable) -> Iterator[Traversable]:
             yield from _sources(entry)
 
 
+def _without_defaults(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
+
+
 def format_records(records: Iterable[Record]) -> str:
     entries = [
-        asdict(record) | {"searched": {s: d.name.lower() for s, d in record.searched.items()}}
+        {
+            "key": _without_defaults(vars(record.key)),
+            "measurements": [_without_defaults(vars(entry)) for entry in record.measurements],
+            "searched": {solver: depth.name.lower() for solver, depth in record.searched.items()},
+        }
         for record in records
     ]
     return json.dumps({"format": FORMAT, "version": VERSION, "records": entries}, indent=1) + "\n"
@@ -157,17 +155,19 @@ def _record(entry: object) -> Record:
             backend=_field(key, "backend", str, type(None)) and _text(key, "backend"),
             excluded=_texts(key, "excluded"),
             kernels=_text(key, "kernels"),
+            constant_filter="constant_filter" in key and _field(key, "constant_filter", bool),
         ),
         tuple(map(_measurement, _field(entry, "measurements", list))),
         {solver: depths[name] for solver, name in searched.items()},
     )
 
 
-def _measurement(entry: object) -> Measurement:
+def _measurement(entry: Any) -> Measurement:
     time_ms = _field(entry, "time_ms", float, int, type(None))
     if time_ms is not None and not 0 <= time_ms < 2**64:
         raise _damaged("time_ms", "a time in milliseconds")
-    return Measurement(_text(entry, "solver"), _text(entry, "config"), time_ms)
+    programs = _text(entry, "programs") or None if "programs" in entry else None
+    return Measurement(_text(entry, "solver"), _text(entry, "config"), time_ms, programs)
 
 
 def _field(owner: object, name: str, *kinds: type) -> Any:

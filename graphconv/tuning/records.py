@@ -1,18 +1,22 @@
-"""Keeps tuning records in the cache folder, one file for each key."""
+"""Keeps tuning records in the cache folder: one file for each problem on each device."""
 
 import itertools
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from graphconv.errors import Error
 from graphconv.scheduler.device.disk_cache import DiskCache
-from graphconv.tuning.record_format import VERSION, Key, Record, format_records, parse_records
+from graphconv.tuning.record_format import Key, Measurement, Record, format_records, parse_records
 
-RECORD_STORE = DiskCache("tuning", VERSION)
+RECORD_STORE = DiskCache("tuning", 2)
+FIRST_STORE = DiskCache("tuning", 1)
+"""It has a file for each record, and no digests of programs: so it is listed, but never applies."""
 MAX_REMEMBERED = 4096
 
-_unwritten: dict[tuple[Path, Key], Record] = {}
+_unwritten: dict[tuple[Path, str], list[Record]] = {}
 """What the folder refused. It still serves this process."""
-_announced: dict[Key, int] = {}
+_announced: dict[str, int] = {}
 _generations = itertools.count(1)
 _generation = 0
 
@@ -22,42 +26,46 @@ def generation() -> int:
     return _generation
 
 
-def load_record(key: Key) -> Record:
-    """An empty record if none is stored, or none that can be read."""
-    if _unwritten and (record := _unwritten.get((RECORD_STORE.folder, key))):
-        return record
-    value = RECORD_STORE.get(key.text)
-    return (None if value is None else _parsed(key.text, value)) or Record(key)
+def load_records(subject: str) -> list[Record]:
+    """Those that can be read, the last saved last."""
+    if _unwritten and (records := _unwritten.get((RECORD_STORE.folder, subject))):
+        return records
+    value = RECORD_STORE.get(subject)
+    return [] if value is None else _parsed(RECORD_STORE, subject, value)
 
 
-def save_record(record: Record) -> None:
-    """Add `record` to what is stored. Between processes that race, the last one wins."""
-    record = load_record(record.key).merged(record)
-    place = (RECORD_STORE.folder, record.key)
-    if _write(record):
+def save_record(record: Record, outdated: Collection[Measurement] = ()) -> None:
+    """Add `record` to what is stored under its key, of which `outdated` goes.
+
+    Between processes that race, the last one wins.
+    """
+    subject = record.key.subject
+    stored = load_records(subject)
+    kept = (_without(old, outdated) if old.key == record.key else old for old in stored)
+    records, place = _merged([*kept, record]), (RECORD_STORE.folder, subject)
+    if _write(subject, records):
         _unwritten.pop(place, None)
     else:
         if len(_unwritten) >= MAX_REMEMBERED:
             _unwritten.clear()
-        _unwritten[place] = record
-    announce(record)
+        _unwritten[place] = records
+    _announce(subject, records)
 
 
-def announce(record: Record) -> None:
-    """Make later calls use `record`, although they may have plans from before it."""
-    winners = {entry.solver: entry.config for entry in reversed(record.ranking)}
-    summary = hash((record.winner, *sorted(winners.items()), RECORD_STORE.folder))
-    if _announced.get(record.key) != summary:
-        if len(_announced) >= MAX_REMEMBERED:
-            _announced.clear()
-        _announced[record.key] = summary
-        _renew_plans()
+def announce(key: Key) -> None:
+    """Make later calls use what is stored, although they may have plans from before it."""
+    _announce(key.subject, load_records(key.subject))
 
 
 def list_records() -> list[Record]:
     """Every readable record in the folder, for any device and any version of the kernels."""
-    records = (_parsed(entry.key, entry.value) for entry in RECORD_STORE.entries())
-    return sorted(filter(None, records), key=lambda r: (r.key.device, r.key.problem, r.key.text))
+    records = _merged(
+        record
+        for store in (FIRST_STORE, RECORD_STORE)
+        for entry in store.entries()
+        for record in _parsed(store, entry.key, entry.value)
+    )
+    return sorted(records, key=lambda r: (r.key.device, r.key.problem, r.key.text))
 
 
 def export_records() -> str:
@@ -67,25 +75,54 @@ def export_records() -> str:
 def import_records(text: str | bytes) -> int:
     """Add what `export_records` gave, and count it. Of a damaged text, nothing is added."""
     records = parse_records(text)
+    by_subject: dict[str, list[Record]] = {}
+    for record in records:
+        by_subject.setdefault(record.key.subject, []).append(record)
     try:
-        for record in records:
-            if not _write(load_record(record.key).merged(record)):
+        for subject, new in by_subject.items():
+            if not _write(subject, _merged([*load_records(subject), *new])):
                 raise Error(
                     f"cannot write tuning records to {RECORD_STORE.folder}; "
                     "set GRAPHCONV_CACHE_DIR to a folder that can be written"
                 )
-            _unwritten.pop((RECORD_STORE.folder, record.key), None)
+            _unwritten.pop((RECORD_STORE.folder, subject), None)
     finally:
         _renew_plans()
     return len(records)
 
 
 def clear_records() -> int:
-    removed = RECORD_STORE.clear()
+    count = len(list_records())
+    RECORD_STORE.clear()
+    FIRST_STORE.clear()
     _unwritten.clear()
     _announced.clear()
     _renew_plans()
-    return removed
+    return count - len(list_records())
+
+
+def _without(record: Record, outdated: Collection[Measurement]) -> Record:
+    searched = {s: d for s, d in record.searched.items() if all(m.solver != s for m in outdated)}
+    kept = tuple(entry for entry in record.measurements if entry not in outdated)
+    return replace(record, measurements=kept, searched=searched)
+
+
+def _merged(records: Iterable[Record]) -> list[Record]:
+    by_key: dict[Key, Record] = {}
+    for record in records:
+        older = by_key.pop(record.key, None)
+        by_key[record.key] = older.merged(record) if older else record
+    return list(by_key.values())
+
+
+def _announce(subject: str, records: Iterable[Record]) -> None:
+    orders = ((r.key, *((m.solver, m.config) for m in r.ranking)) for r in records)
+    summary = hash((frozenset(orders), RECORD_STORE.folder))
+    if _announced.get(subject) != summary:
+        if len(_announced) >= MAX_REMEMBERED:
+            _announced.clear()
+        _announced[subject] = summary
+        _renew_plans()
 
 
 def _renew_plans() -> None:
@@ -93,18 +130,18 @@ def _renew_plans() -> None:
     _generation = next(_generations)
 
 
-def _write(record: Record) -> bool:
-    return RECORD_STORE.put(record.key.text, format_records([record]).encode())
+def _write(subject: str, records: Iterable[Record]) -> bool:
+    return RECORD_STORE.put(subject, format_records(records).encode())
 
 
-def _parsed(key_text: str, value: bytes) -> Record | None:
+def _parsed(store: DiskCache, name: str, value: bytes) -> list[Record]:
     try:
         records = parse_records(value)
     except Error as error:
         reason = str(error)
     else:
-        if [record.key.text for record in records] == [key_text]:
-            return records[0]
+        if {r.key.text if store is FIRST_STORE else r.key.subject for r in records} == {name}:
+            return records
         reason = "it holds the record of another key"
-    RECORD_STORE.reject(key_text, reason)
-    return None
+    store.reject(name, reason)
+    return []

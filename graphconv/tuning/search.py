@@ -11,14 +11,8 @@ from graphconv.selection.candidates import Choice, tuning_choices
 from graphconv.selection.choose import choose, forced_choice, ranked_choices
 from graphconv.selection.request import Request
 from graphconv.selection.solution import Solution
-from graphconv.selection.stored import (
-    as_measured,
-    measured_choices,
-    measured_solutions,
-    stored_record,
-    wrong_solvers,
-)
-from graphconv.tuning.record_format import Depth, Measurement, Record
+from graphconv.selection.stored import Stored, Timed, key_of, measurement_of, spelled
+from graphconv.tuning.record_format import Depth, Record
 from graphconv.tuning.records import announce, save_record
 
 HOPELESS = 3.0
@@ -57,7 +51,9 @@ class Search:
         if not self._defaults:  # this raises, with the reason
             limit = request.workspace_limit
             choose(request.problem, request.target, allow=request.allow, workspace_limit=limit)
-        self._record = stored_record(request)
+        self._stored = Stored(request, strict=True)
+        self._record = Record(key_of(request))
+        """What this search has added."""
         self._times: dict[str, float] = {}
         """Each solver's best."""
         self._failure: CannotRunError | None = None
@@ -71,8 +67,7 @@ class Search:
         self._reload()
         if not self._times or self._unmeasured() or self._untuned():
             return None
-        announce(self._record)
-        return measured_solutions(self._request, self._record)
+        return self._answer()
 
     def run(self, bench: Bench, report: Callable[[float], None]) -> list[Solution]:
         if (answer := self.known_answer()) is not None:
@@ -81,7 +76,7 @@ class Search:
             time_ms = bench.measure(self._forced, math.inf)
             if time_ms is None:
                 raise self._nothing_right()
-            return [as_measured(self._forced, time_ms)]
+            return [Timed(self._forced, time_ms).solution]
         defaults = self._unmeasured()
         bench.compile(defaults)
         for done, choice in enumerate(defaults):
@@ -98,25 +93,25 @@ class Search:
             self._tune(bench, untuned, report)
             # The hopeless ones too: against the leader's newest time they may look hopeful.
             self._save(Record(self._record.key, (), dict.fromkeys(self._times, self._depth)))
-        announce(self._record)
-        return measured_solutions(self._request, self._record)
+        return self._answer()
 
     def _reload(self) -> None:
-        self._record = stored_record(self._request)
-        found = measured_choices(self._request, self._record)
-        self._times = {choice.solver.name: time_ms for choice, time_ms in found}
+        self._stored = Stored(self._request, strict=True)
+        self._times = {choice.solver.name: time_ms for choice, time_ms in self._stored.timed()}
+
+    def _answer(self) -> list[Solution]:
+        announce(self._record.key)
+        return [timed.solution for timed in Stored(self._request, strict=True).timed()]
 
     def _unmeasured(self) -> list[Choice]:
-        known = self._times.keys() | (wrong_solvers(self._record) if self._times else set())
-        return [choice for choice in self._defaults if choice.solver.name not in known]
+        return [c for c in self._defaults if not (self._times and self._stored.has_tried(c))]
 
     def _untuned(self) -> list[Choice]:
         """The defaults of the solvers that are worth a deeper search, fastest first."""
         worthy = [
             choice
             for choice in self._defaults
-            if self._is_hopeful(choice)
-            and self._record.searched.get(choice.solver.name, Depth.DEFAULT) < self._depth
+            if self._is_hopeful(choice) and self._stored.depth(choice.solver) < self._depth
         ]
         return sorted(worthy, key=lambda choice: self._times[choice.solver.name])
 
@@ -129,7 +124,7 @@ class Search:
     def _tune(self, bench: Bench, defaults: list[Choice], report: Callable[[float], None]) -> None:
         start, budget_s = time.monotonic(), BUDGET_S[self._depth]
         names = {choice.solver.name for choice in defaults}
-        stored = [choice for choice, _ in measured_choices(self._request, self._record)]
+        stored = [choice for choice, _ in Stored(self._request, strict=True).timed()]
         # Stored times may be from a busier hour, so the holders are timed again.
         holders = [choice for choice in stored if choice.solver.name in names]
         candidates = chain(holders, self._candidates(defaults))
@@ -152,8 +147,9 @@ class Search:
         tried = {(entry.solver, entry.config) for entry in self._record.measurements}
         for turn in zip_longest(*queues):
             for choice in filter(None, turn):
-                identity = (choice.solver.name, choice.solution.config)
-                if identity not in tried and choice.config.needs <= self._request.allow:
+                identity = (choice.solver.name, spelled(self._request, choice))
+                is_new = identity not in tried and not self._stored.has_tried(choice)
+                if is_new and choice.config.needs <= self._request.allow:
                     tried.add(identity)
                     yield choice
 
@@ -166,12 +162,12 @@ class Search:
             return
         if time_ms is not None:
             self._times[name] = min(time_ms, self._times.get(name, math.inf))
-        self._save(Record(self._record.key, (Measurement(name, choice.solution.config, time_ms),)))
+        self._save(Record(self._record.key, (measurement_of(self._request, choice, time_ms),)))
 
     def _save(self, news: Record) -> None:
         self._record = self._record.merged(news)
         if self._times:  # a record always offers something in place of what was wrong
-            save_record(self._record)
+            save_record(self._record, self._stored.outdated)
 
     def _nothing_right(self) -> DeviceError:
         names = ", ".join(choice.solver.name for choice in self._defaults)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,15 +11,19 @@ import numpy as np
 from graphconv.api.plans import Plan, PlanData
 from graphconv.api.state import RuntimeState
 from graphconv.errors import DeviceError
+from graphconv.graph.lowering.constants import hoist_constants, with_constants
+from graphconv.graph.lowering.packing import PackingBuilder
+from graphconv.graph.lowering.sharing import graph_of, rebound
 from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
 from graphconv.scheduler.device.programs import RetargetError
-from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph
+from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph, Tensor
 from graphconv.scheduler.run.inspection import PoisonedWork
 from graphconv.scheduler.threads.waiting import run_blocking
 from graphconv.scheduler.threads.workers import is_exiting
 from graphconv.selection.candidates import Choice
 from graphconv.selection.request import Request
+from graphconv.solvers.slicing import emit_sliced
 from graphconv.tuning.probe import Probe, make_probe
 from graphconv.tuning.search import CannotRunError
 
@@ -49,7 +54,7 @@ class Trial:
             state.engine.check_allocation(f"{tensor.name} of shape {tensor.shape}", tensor.nbytes)
 
     def compile(self, choices: Sequence[Choice]) -> None:
-        programs = {node.program for choice in choices for node in choice.tasks.nodes.values()}
+        programs = {n.program for choice in choices for n in self._tasks(choice).nodes.values()}
         builds = [self._state.engine.programs.get(program) for program in programs]
         for build in builds:
             while not build.wait(_HEARTBEAT_S):
@@ -57,7 +62,7 @@ class Trial:
 
     def measure(self, choice: Choice, hopeless_ms: float, passes: int = 1) -> float | None:
         """Solvers that emit the same graph share its timings."""
-        launches = _launches(choice.tasks)
+        launches = _launches(self._tasks(choice))
         try:
             if launches not in self._entrants:
                 plan = self.plan(choice)
@@ -79,7 +84,48 @@ class Trial:
         return None
 
     def plan(self, choice: Choice) -> Plan:
-        return self._plan(choice.tasks, choice.solver.name, self._request.workspace_limit)
+        tasks = self._tasks(choice)
+        if self._request.constant_filter:
+            tasks = self._with_constant_filter(tasks)
+        return self._plan(tasks, choice.solver.name, self._request.workspace_limit)
+
+    def _tasks(self, choice: Choice) -> TaskGraph:
+        request = self._request
+        if not request.constant_filter:
+            return choice.tasks
+        tasks = TaskGraph()
+        tasks.tensors.update(request.tensors)
+        builder = PackingBuilder(tasks, request.target, choice.config, weights=self._filter)
+        emit_sliced(builder, choice.solver, request.conv)
+        return tasks
+
+    def _with_constant_filter(self, tasks: TaskGraph) -> TaskGraph:
+        """What a graph's plan runs: the nodes that read only the filter have run already."""
+        constant = {self._filter.name: self._constant_filter}
+        nodes = [rebound(node, constant) for node in tasks.nodes.values()]
+        tensors = (tasks.tensors | constant).values()
+        setup, rest = hoist_constants(graph_of(nodes, tensors), {self._filter.name: 0}, ())
+        derived = {
+            name: self._state.engine.keep_constant(array)
+            for graph in setup.graphs(setup.recipes)
+            for name, array in self._results(graph, "constants").items()
+        }
+        return with_constants(rest, derived)
+
+    @property
+    def _filter(self) -> Tensor:
+        return self._request.tensors[list(self._request.problem.operands)[1]]
+
+    @cached_property
+    def _constant_filter(self) -> Tensor:
+        data = self._state.engine.keep_constant(self.operands.pop(self._filter.name))
+        return replace(self._filter, role=Role.CONSTANT, data=data)
+
+    def _results(self, tasks: TaskGraph, title: str) -> dict[str, Any]:
+        """Of a graph with no inputs, on the device."""
+        return dict(
+            run_blocking(self._plan(tasks, title, None)._dispatch([], None, on_device=True))
+        )
 
     def _is_right(self, choice: Choice, plan: Plan) -> bool:
         """Run `plan` once, and compare every cell of its result."""
@@ -115,9 +161,7 @@ class Trial:
         for name, (shape, dtype) in self._request.problem.operands.items():
             tensor = tasks.tensor(name, shape, dtype, Role.OUTPUT)
             emit_low_rank(tasks, tensor, self._probe.operands[name], self._request.target)
-        return dict(
-            run_blocking(self._plan(tasks, "operands", None)._dispatch([], None, on_device=True))
-        )
+        return self._results(tasks, "operands")
 
     @cached_property
     def _probe(self) -> Probe:

@@ -28,7 +28,8 @@ def test_import_says_that_an_older_release_s_records_are_not_used(cli):
     older = Path(__file__).parents[1] / "tuning" / "records_version_1.json"
     status, out, _ = cli(f"cache import {older}")
     assert status == 0
-    assert "imported: 1\nRecords for other kernels, which are not used: 1." in out
+    assert "imported: 1\nOf those, 0 apply here.\n" in out
+    assert "; unused)" in cli("cache").out
 
 
 def test_clear_removes_kernels_and_nothing_foreign(cli):

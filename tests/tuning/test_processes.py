@@ -81,7 +81,11 @@ def test_eight_processes_share_a_folder_and_some_are_killed_while_writing(caplog
             assert tuner.returncode == (-9 if fatal else 0)
 
         assert list(RECORD_STORE.folder.parent.rglob("*.partial"))
-        assert len(list_records()) == len(list(RECORD_STORE.folder.glob("*.entry"))) >= 6
+        assert (
+            len(list_records())
+            == len({record.key.workspace_limit for record in list_records()})
+            > 1
+        )
         assert graphconv.solutions(example.problem)[0].measured
         found = graphconv.sync.find(example.problem)
         assert all(solution.measured for solution in found)

@@ -10,20 +10,21 @@ from hypothesis import strategies as st
 
 import graphconv
 from graphconv.kernels.common.target import Target
+from graphconv.selection import stored
 from graphconv.selection.candidates import tuning_choices
 from graphconv.selection.choose import choose, explain_problem, rank_solutions
 from graphconv.selection.request import make_request, solver_named
+from graphconv.selection.stored import applies_on, key_of
 from graphconv.solvers.config import parse_solver_config
-from graphconv.tuning import record_format
 from graphconv.tuning.record_format import (
     Depth,
     Measurement,
     Record,
     format_records,
-    key_of,
     parse_records,
 )
 from graphconv.tuning.records import (
+    FIRST_STORE,
     RECORD_STORE,
     clear_records,
     export_records,
@@ -56,11 +57,11 @@ def chosen(target=CPU, problem=WEIGHTS, **options):
 
 
 def test_version_1_is_still_read_and_its_winner_used(monkeypatch):
-    monkeypatch.setattr(record_format, "kernels_version", lambda: "0123456789abcdef")
+    monkeypatch.setattr(stored, "kernels_version", lambda: "0123456789abcdef")
     options = {"allow": "atomics", "workspace_limit": 2**26}
     assert import_records(VERSION_1) == 1
     (record,) = list_records()
-    assert (record.is_current, record.searched) == (True, {"gemm_im2col": Depth.QUICK})
+    assert (applies_on(record, AVX2_CPU), record.searched) == (True, {"gemm_im2col": Depth.QUICK})
     assert json.loads(export_records()) == json.loads(VERSION_1)
     assert choose(WEIGHTS, CPU, **options).config == parse_solver_config(record.winner.config)
     ranked = [(s.solver, s.time_ms, s.measured) for s in rank_solutions(WEIGHTS, CPU, **options)]
@@ -68,6 +69,15 @@ def test_version_1_is_still_read_and_its_winner_used(monkeypatch):
     lines = explain_problem(WEIGHTS, CPU, **options).splitlines()
     assert lines[2].split()[:4] == ["1.", "gemm_im2col", "measured", "2.2500"]
     assert any("implicit_gemm_nhwc" in line and "was wrong" in line for line in lines)
+
+
+def test_a_folder_of_the_first_release_is_listed_exported_and_cleared_whole():
+    fields = json.loads(VERSION_1)["records"][0]["key"]
+    FIRST_STORE.put(json.dumps(fields, sort_keys=True), VERSION_1.encode())
+    assert json.loads(export_records()) == json.loads(VERSION_1)
+    assert not applies_on(list_records()[0], AVX2_CPU)
+    assert import_records(VERSION_1) == len(list_records()) == clear_records() == 1
+    assert list_records() == []
 
 
 def test_records_move_to_another_folder_and_can_be_cleared(tmp_path, monkeypatch):
@@ -92,7 +102,7 @@ def test_an_import_with_one_damaged_record_adds_nothing():
     assert list_records() == []
 
 
-def test_a_record_serves_its_own_key_only(monkeypatch):
+def test_a_record_serves_its_own_device_and_problem_only(monkeypatch):
     store(OUTSIDER)
     assert chosen() == "gemm_im2col"
     others = [
@@ -100,10 +110,8 @@ def test_a_record_serves_its_own_key_only(monkeypatch):
         chosen(Target(replace(AVX2_CPU, driver="another"))),
         chosen(Target(AVX2_CPU, backend="portable")),
         chosen(problem=replace(WEIGHTS, input_shape=(9, 64, 28, 28))),
-        chosen(allow="atomics"),
-        chosen(workspace_limit=2**30),
     ]
-    monkeypatch.setattr(record_format, "kernels_version", lambda: "edited")
+    monkeypatch.setattr(stored, "kernels_version", lambda: "edited")
     assert "gemm_im2col" not in [*others, chosen()]
 
 
@@ -140,11 +148,11 @@ def test_a_record_cannot_bring_in_what_allow_forbids(solver, config, opt_in, cap
     assert opt_in in permitted.solver.needs | permitted.config.needs
     assert not caplog.records
 
-    store(favourite, OUTSIDER, target=GPU)
+    store(OUTSIDER, target=GPU)
     assert chosen(GPU) == "gemm_im2col"
     assert [s.solver for s in rank_solutions(WEIGHTS, GPU) if s.measured] == ["gemm_im2col"]
     assert not choose(WEIGHTS, GPU, solver="implicit_gemm").config.needs
-    assert len(caplog.records) == 1
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -180,7 +188,7 @@ def test_a_damaged_or_foreign_entry_is_ignored_with_one_warning(damage, caplog):
         path.write_bytes(path.read_bytes()[:-9])
     else:
         foreign = format_records([Record(key(GPU), (OUTSIDER,))])
-        RECORD_STORE.put(key().text, b"[1, 2]" if damage == "not a record" else foreign.encode())
+        RECORD_STORE.put(key().subject, b"[1, 2]" if damage == "not a record" else foreign.encode())
     assert "gemm_im2col" not in (chosen(), chosen())
     assert list_records() == []
     assert len(caplog.records) == 1

@@ -1,12 +1,14 @@
 """The order and the extent of a search, against a bench whose times are made up."""
 
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 import graphconv
 from graphconv.kernels.common.target import Target
+from graphconv.selection import stored
 from graphconv.selection.choose import choose, explain_problem, rank_solutions
 from graphconv.selection.request import make_request
 from graphconv.tuning import search
@@ -43,9 +45,9 @@ class Bench:
         return Counter(solver for solver, _ in self.measured)
 
 
-def run(depth=Depth.DEFAULT, report=lambda _: None, **times):
+def run(depth=Depth.DEFAULT, report=lambda _: None, allow=(), limit=None, **times):
     bench = Bench(**times)
-    return bench, Search(make_request(PROBLEM, GPU, (), None), depth).run(bench, report)
+    return bench, Search(make_request(PROBLEM, GPU, allow, limit), depth).run(bench, report)
 
 
 def test_each_depth_adds_to_the_last_and_a_repeat_measures_nothing():
@@ -139,3 +141,48 @@ def test_a_forced_configuration_is_measured_alone_and_not_stored(monkeypatch):
     assert rank_solutions(PROBLEM, GPU)[0] == choose(PROBLEM, GPU).solution
     assert explain_problem(PROBLEM, GPU).splitlines()[2].endswith("(forced by GRAPHCONV_CONFIG)")
     assert list_records() == []
+
+
+def test_a_measurement_counts_for_any_options_that_permit_it():
+    winograd = dict.fromkeys((f"winograd_wrw_f3x{tile}" for tile in range(2, 7)), 0.5)
+    _, found = run(allow="winograd", gemm_im2col=0.7, **winograd)
+    assert found[0].solver in winograd
+    bench, exact = run()
+    assert (bench.measured, exact[0].solver) == ({}, "gemm_im2col")
+    assert choose(PROBLEM, GPU).solver.name == "gemm_im2col"
+    assert (
+        choose(PROBLEM, GPU, workspace_limit=exact[0].workspace_bytes).solver.name == "gemm_im2col"
+    )
+    assert choose(PROBLEM, GPU, workspace_limit=0).workspace_bytes == 0
+
+
+def test_a_narrow_search_does_not_hold_back_what_it_could_not_try():
+    free = choose(PROBLEM, GPU).solution
+    run(limit=0)
+    assert choose(PROBLEM, GPU).solution == rank_solutions(PROBLEM, GPU)[0] == free
+    assert free.solver in run()[0].counts
+
+
+@pytest.mark.parametrize(
+    ("edit", "lasts"), [("/* a\n remark */\n", True), ("typedef int x;", False)]
+)
+def test_a_record_lasts_while_its_winner_s_programs_do(edit, lasts, monkeypatch):
+    run(gemm_im2col=0.5)
+    build = stored.build_from_text
+
+    def edited(*arguments):
+        choice = build(*arguments)
+        for name, node in choice.tasks.nodes.items():
+            program = replace(node.program, body=node.program.body + edit)
+            choice.tasks.nodes[name] = replace(node, program=program)
+        return choice
+
+    monkeypatch.setattr(stored, "build_from_text", edited)
+    monkeypatch.setattr(stored, "kernels_version", lambda: "edited")
+    monkeypatch.setattr(stored, "_programs", stored._programs.__wrapped__)
+    (record,) = list_records()
+    assert stored.applies_on(record, H100) == lasts
+    assert (choose(PROBLEM, GPU).solver.name == "gemm_im2col") == lasts
+    assert bool(run()[0].measured) != lasts
+    assert record in list_records()
+    assert rank_solutions(PROBLEM, GPU)[0].measured

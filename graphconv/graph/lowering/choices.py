@@ -1,6 +1,6 @@
 """Each distinct product's solver, chosen once. Networks repeat their layers."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from functools import cache
 
 from graphconv.errors import SolverError, WorkspaceError
@@ -9,6 +9,7 @@ from graphconv.graph.lowering.packing import PackingBuilder
 from graphconv.graph.operations.convolve import Convolve
 from graphconv.graph.operations.product import Product
 from graphconv.graph.planned import PlannedOperation
+from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.target import Target
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import TaskGraph, Tensor
@@ -16,18 +17,21 @@ from graphconv.selection.candidates import Choice, build_from_text
 from graphconv.selection.choose import choose
 from graphconv.selection.request import make_request, solver_named
 from graphconv.selection.solution import Solution, SolverChoice
-from graphconv.selection.stored import measured_choices, stored_record
+from graphconv.selection.stored import Stored, Timed
 from graphconv.solvers.convolution import Convolution
 from graphconv.solvers.slicing import emit_sliced
 
 
 class Choices:
-    def __init__(self, target: Target, is_alone: bool = False) -> None:
+    def __init__(
+        self, target: Target, is_alone: bool = False, fixed: Container[GraphTensor] = ()
+    ) -> None:
+        self._fixed = fixed
         self.target = target
         self._is_alone = is_alone
         """Whether the one product has the whole workspace, so that its refusal is the graph's."""
         self._chosen: dict[Hashable, Choice] = {}
-        self._measured: dict[Hashable, tuple[Choice, float] | None] = {}
+        self._measured: dict[Hashable, Timed | None] = {}
 
     def estimate_s(self, product: Product) -> float:
         """Infinite if its solver does not apply."""
@@ -38,7 +42,7 @@ class Choices:
 
     def measured_s(self, product: Product) -> float | None:
         winner = self._winner(product, None)
-        return winner and winner[1] / 1e3
+        return winner and winner.time_ms / 1e3
 
     def choice(self, product: Product, limit: int | None) -> Choice:
         """The fastest within `limit`, or else the smallest."""
@@ -52,12 +56,21 @@ class Choices:
 
     def planned(self, product: Product, limit: int | None) -> PlannedOperation:
         choice, winner = self.choice(product, limit), self._winner(product, limit)
-        is_winner = winner is not None and (winner[0].solver, winner[0].config) == (
+        is_winner = winner is not None and (winner.choice.solver, winner.choice.config) == (
             choice.solver,
             choice.config,
         )
         name = product.name or product.problem.direction
-        return PlannedOperation(name, product.problem, is_winner, product.allow, choice.solution)
+        return PlannedOperation(
+            name,
+            product.problem,
+            is_winner,
+            product.allow,
+            choice.solution,
+            named_solver=product.solver,
+            workspace_limit=limit,
+            constant_filter=product.inputs[1] in self._fixed,
+        )
 
     def emit(
         self,
@@ -73,11 +86,18 @@ class Choices:
         emit_sliced(builder, choice.solver, conv)
 
     def _choose(self, product: Product, limit: int | None) -> Choice:
-        problem, solver, allow, _ = key = product.problem, product.solver, product.allow, limit
+        problem, solver, allow = product.problem, product.solver, product.allow
+        is_constant = product.inputs[1] in self._fixed
+        key = problem, solver, allow, limit, is_constant
         if key not in self._chosen:
             try:
                 made = choose(
-                    problem, self.target, solver=solver, allow=allow, workspace_limit=limit
+                    problem,
+                    self.target,
+                    solver=solver,
+                    allow=allow,
+                    workspace_limit=limit,
+                    constant_filter=is_constant,
                 )
             except WorkspaceError as error:
                 if self._is_alone or limit is None or error.required_bytes <= limit:
@@ -86,14 +106,14 @@ class Choices:
             self._chosen[key] = made
         return self._chosen[key]
 
-    def _winner(self, product: Product, limit: int | None) -> tuple[Choice, float] | None:
-        problem, solver, allow, _ = key = product.problem, product.solver, product.allow, limit
+    def _winner(self, product: Product, limit: int | None) -> Timed | None:
+        problem, solver, allow = product.problem, product.solver, product.allow
+        is_constant = product.inputs[1] in self._fixed
+        key = problem, solver, allow, limit, is_constant
         if key not in self._measured:
-            request = make_request(problem, self.target, allow, limit)
+            request = make_request(problem, self.target, allow, limit, is_constant)
             named = None if solver is None else solver_named(solver)
-            self._measured[key] = next(
-                measured_choices(request, stored_record(request), named), None
-            )
+            self._measured[key] = Stored(request, named).winner()
         return self._measured[key]
 
 

@@ -67,8 +67,8 @@ def lower(
     flow = with_selection(flow, target, solver, checked_allow(allow))
     is_alone = len(flow.operations) == 1 and not flow.constants
     flow = flow if is_alone else optimised(flow, passes)
-    choices, certain = Choices(target, is_alone), []
     hoists = passes.constants and bool(flow.constants)
+    choices, certain = Choices(target, is_alone, flow.fixed if hoists else ()), []
     # The second form is slower, but its values may be live for less long.
     for is_free in (True, False) if passes.layouts and not is_alone else (False,):
         arrangements = arrange(flow, choices, may_move=is_free, trusts_records=passes.records)
