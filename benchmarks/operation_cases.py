@@ -20,12 +20,11 @@ class Case:
     """Takes a graph and its inputs."""
     theirs: Callable[..., Any]
     """Takes the module `torch` and the inputs."""
-    is_product: bool = False
 
     def sized(self, cells: int) -> list[Shape]:
         """The shapes, with the batch that gives the first about this many cells."""
         first = self.shapes[0]
-        batch = first[0] if self.is_product else max(cells // math.prod(first[1:]), first[0])
+        batch = max(cells // math.prod(first[1:]), first[0])
         return [(batch, *shape[1:]) if shape == first else shape for shape in self.shapes]
 
     def graph(self, cells: int, dtype: str) -> graphconv.Graph:
@@ -114,39 +113,11 @@ def _images(layout: str) -> Iterator[Case]:
         )
 
 
-def _products(tokens: int) -> Iterator[Case]:
-    def product(name: str, left: Shape, right: Shape) -> Case:
-        return Case(name, [left, right], lambda g, a, b: a @ b, lambda t, a, b: a @ b, True)
-
-    def by_rows(name: str, left: Shape, right: Shape) -> Case:
-        """The right matrix has a row for each column of the result, as a linear layer's has."""
-        axes = (*range(len(right) - 2), len(right) - 1, len(right) - 2)
-        return Case(
-            name,
-            [left, right],
-            lambda g, a, b: a @ g.transpose(b, axes),
-            lambda t, a, b: a @ b.mT,
-            True,
-        )
-
-    yield by_rows("q, k and v", (tokens, 768), (2304, 768))
-    yield by_rows("feed-forward, up", (tokens, 768), (3072, 768))
-    yield by_rows("feed-forward, down", (tokens, 3072), (768, 3072))
-    yield product("projection", (tokens, 768), (768, 768))
-    for length in (197, 512):
-        heads = 12 * max(tokens // length, 1)
-        yield by_rows(f"scores of {length}", (heads, length, 64), (heads, length, 64))
-        yield product(f"values of {length}", (heads, length, length), (heads, length, 64))
-    for batch in (1, 32, 256):
-        yield by_rows(f"classifier at {batch}", (batch, 2048), (1000, 2048))
+CASES = [*_rows(), *_images("NCHW"), *_images("NHWC")]
 
 
-def all_cases(tokens: int) -> list[Case]:
-    return [*_rows(), *_images("NCHW"), *_images("NHWC"), *_products(tokens)]
-
-
-def _compile(dtype: str, cells: str, tokens: str, *names: str) -> None:
-    for case in all_cases(int(tokens)):
+def _compile(dtype: str, cells: str, *names: str) -> None:
+    for case in CASES:
         if case.name in names:
             for size in (0, int(cells)):
                 graphconv.sync.plan(case.graph(size, dtype))

@@ -1,8 +1,8 @@
-"""Times a graph's operations other than convolution, beside PyTorch's on the same device.
+"""Times a graph's operations other than products, beside PyTorch's on the same device.
 
     python benchmarks/operations.py --dtype float16 --json operations.json
 
-Memory-bound ones run on tensors past the caches, and are judged by their share of the measured copy
+They run on tensors past the caches, and are judged by their share of the measured copy
 bandwidth, counting each input and the result once. They also run, and are checked, at batch 1.
 """
 
@@ -25,7 +25,7 @@ import pyopencl as cl
 import pyopencl.array as cl_array
 import roofline
 import torch
-from operation_cases import Case, all_cases
+from operation_cases import CASES, Case
 
 import graphconv
 
@@ -83,7 +83,6 @@ def _arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--dtype", nargs="+", choices=_TOLERANCES, default=["float32"])
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     parser.add_argument("--megabytes", type=float, help="of a large tensor: 256; 96 on a CPU")
-    parser.add_argument("--tokens", type=int, help="rows of a product: 6304; 394 on a CPU")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile first")
     parser.add_argument("--json", type=Path)
     return parser.parse_args(words)
@@ -95,8 +94,7 @@ def main(words: Sequence[str] | None = None) -> None:
         queue = graphconv.sync.to_device(np.zeros(1)).queue
         is_gpu = bool(runtime.device.type & cl.device_type.GPU)
         device = torch.device("cuda" if is_gpu else "cpu")
-        tokens = options.tokens or (6304 if is_gpu else 394)
-        cases = [case for case in all_cases(tokens) if re.search(options.only, case.name)]
+        cases = [case for case in CASES if re.search(options.only, case.name)]
         bandwidth = roofline.bandwidth(device)
         print(
             f"{runtime.device.name}: copies at {bandwidth / 1e9:,.1f} GB/s; {peer.describe(device)}"
@@ -105,21 +103,20 @@ def main(words: Sequence[str] | None = None) -> None:
             megabytes = options.megabytes or (256 if is_gpu else 96)
             cells = int(megabytes * 2**20) // getattr(torch, dtype).itemsize
             if options.jobs > 1:
-                _compile(cases, options.jobs, dtype, cells, tokens)
+                _compile(cases, options.jobs, dtype, cells)
             size = max(math.prod(shape) for case in cases for shape in case.sized(cells))
             bench = Bench(queue, device, dtype, size)
             print(f"\n{dtype:26}{'ms':>9}{'of copy':>9}{'x peer':>8}{'us at 1':>9}{'x peer':>8}")
             for case in cases:
-                row = bench.measure(case, cells, checks=case.is_product)
-                line = f"{case.name:26}{row['ms']:9.3f}"
-                if case.is_product:
-                    line += f"{'':9}{row['peer_ms'] / row['ms']:8.2f}"
-                else:
-                    row["share"] = 1e3 * row["bytes"] / row["ms"] / bandwidth
-                    row["small"] = small = bench.measure(case, 0, checks=True)
-                    line += f"{row['share']:9.0%}{row['peer_ms'] / row['ms']:8.2f}"
-                    line += f"{1e3 * small['ms']:9.1f}{small['peer_ms'] / small['ms']:8.2f}"
-                print(line, flush=True)
+                row = bench.measure(case, cells, checks=False)
+                row["share"] = 1e3 * row["bytes"] / row["ms"] / bandwidth
+                row["small"] = small = bench.measure(case, 0, checks=True)
+                print(
+                    f"{case.name:26}{row['ms']:9.3f}{row['share']:9.0%}"
+                    f"{row['peer_ms'] / row['ms']:8.2f}"
+                    f"{1e3 * small['ms']:9.1f}{small['peer_ms'] / small['ms']:8.2f}",
+                    flush=True,
+                )
                 rows.append({"name": case.name, "dtype": dtype, **row})
                 if options.json:
                     options.json.write_text(json.dumps({"bandwidth": bandwidth, "rows": rows}))
