@@ -8,6 +8,7 @@
  * ACROSS     the resized axis that the lanes lie along, or -1
  * WINDOWED   1 if, on that axis, a packet's taps are always among WIDTH cells in a row
  * REAL       the type of weights
+ * ROWS_SHARE_BLENDS   1 if the first axis is not resized, or is that of the lanes
  * VALUE_BITS 32 or 64
  */
 
@@ -34,10 +35,15 @@ typedef struct {
     REAL weight;
 } Blend;
 
+typedef struct {
+    Blend of[BLENDS];
+} Blends;
+
+#define EACH_BLEND UNROLL for (int number = 0; number < BLENDS; number++)
+
 /* One choice of a tap on each axis but that of the lanes. */
-INLINE Blend blend_of(SOURCES TABLES, const Job *job, Offsets at, int number) {
-    Blend blend = {at.of[1], 1};
-    const bool is_last = number == BLENDS - 1;
+INLINE Blend blend_of(TABLES, const Job *job, Offsets at, int number) {
+    Blend blend = {0, 1};
     UNROLL for (int axis = 0; axis < AXES; axis++) {
         if (axis == ACROSS) continue;
         const int tap = number % TAPS, first = firsts[AT(ROW(axis))];
@@ -46,8 +52,13 @@ INLINE Blend blend_of(SOURCES TABLES, const Job *job, Offsets at, int number) {
         blend.offset += cell * (index_t)job->stride[axis];
         if (TAPS > 1) blend.weight *= weights[AT(ROW(axis) + tap * (index_t)job->rows)];
     }
-    if (is_last) PREFETCH_AHEAD(view1 + blend.offset);
     return blend;
+}
+
+INLINE Blends blends_of(TABLES, const Job *job, Offsets at) {
+    Blends blends;
+    EACH_BLEND blends.of[number] = blend_of(firsts, weights, job, at, number);
+    return blends;
 }
 
 #if ACROSS >= 0
@@ -88,8 +99,10 @@ INLINE values1 permuted(values1 window, cells_t cells) {
 
 #if TAPS == 1
 
-INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at) {
-    const index_t offset = blend_of(PASS_SOURCES firsts, weights, job, at, 0).offset;
+INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at,
+                     Blends blends) {
+    const index_t offset = at.of[1] + blends.of[0].offset;
+    PREFETCH_AHEAD(view1 + offset);
 #if ACROSS < 0
     return fetch1(view1, offset, walk->lane_stride[1]);
 #elif WINDOWED
@@ -106,14 +119,15 @@ INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offs
 
 #else
 
-#define EACH_BLEND UNROLL for (int number = 0; number < BLENDS; number++)
 #define BLENDED(total, term) EACH_BLEND { \
-    const Blend blend = blend_of(PASS_SOURCES firsts, weights, job, at, number); \
+    const Blend blend = {at.of[1] + blends.of[number].offset, blends.of[number].weight}; \
     total = number ? fma((values1)blend.weight, term, total) : blend.weight * term; \
 }
 
-INLINE values1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at) {
+INLINE values1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at,
+                       Blends blends) {
     values1 total = 0;
+    PREFETCH_AHEAD(view1 + at.of[1] + blends.of[BLENDS - 1].offset);
 #if ACROSS < 0
     BLENDED(total, widen1(fetch1(view1, blend.offset, walk->lane_stride[1])))
 #else
@@ -141,7 +155,14 @@ INLINE values1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Of
 
 #endif
 
+#define BLENDS_AT blends_of(firsts, weights, &job, at)
+#define SAMPLED(blends) sampled(PASS_SOURCES firsts, weights, walk, &job, at, blends)
+
 KERNEL resize(VIEW_PARAMETERS, TABLES, const Job job) {
     const Traversal *walk = &traversal;
-    SWEEP(Sampled, sampled(PASS_SOURCES firsts, weights, walk, &job, at), FINISHED)
+#if ROWS_SHARE_BLENDS
+    PREPARED_SWEEP(Sampled, const Blends blends = BLENDS_AT;, SAMPLED(blends), FINISHED)
+#else
+    SWEEP(Sampled, SAMPLED(BLENDS_AT), FINISHED)
+#endif
 }

@@ -85,6 +85,7 @@ def emit_resize(
     if sweep.counter_of_lanes >= 0 and not gpu_style(target):
         sweep = Sweep.over(shape, views, most_lanes=cpu_width(target, dtype))
     across, width = sweep.counter_of_lanes, sweep.traversal.width
+    first_steps = sweep.traversal.axes[0].strides[len(views.tensors) :]
     windowed = (
         not gpu_style(target)
         and across >= 0
@@ -112,6 +113,7 @@ def emit_resize(
             "BLENDS": taps ** (len(resized) - (across >= 0)),
             "ACROSS": across,
             "WINDOWED": windowed,
+            "ROWS_SHARE_BLENDS": not any(s for i, s in enumerate(first_steps) if i != across),
             "REAL": value_type(real),
             "VALUE_BITS": max(8 * dtype.itemsize, 32),
         },

@@ -32,16 +32,15 @@ class Sampling:
         """Of each output among the inputs. One division comes last, so that ties are exact."""
         cells = np.arange(self.outputs, dtype=np.float64)
         inputs, outputs = (self.inputs, self.outputs) if self.scale is None else (1, self.scale)
-        length = self.inputs * outputs / inputs
         if self.coordinates == "asymmetric":
             return cells * inputs / outputs
         if self.coordinates == "align_corners":
-            return cells * (self.inputs - 1) / (length - 1) if length > 1 else 0 * cells
+            return cells * (self.inputs - 1) / max(self.outputs - 1, 1)
         if self.coordinates == "pytorch_half_pixel" and self.outputs == 1:
             return 0 * cells
         centred = ((2 * cells + 1) * inputs - outputs) / (2 * outputs)
         if self.coordinates == "half_pixel_symmetric":
-            return centred + self.inputs / 2 * (1 - self.outputs / length)
+            return centred + (self.inputs - self.outputs * inputs / outputs) / 2
         return centred
 
     @property

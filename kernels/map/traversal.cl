@@ -22,7 +22,9 @@
 #if defined(__clang__) && defined(__x86_64__)
 #pragma clang diagnostic ignored "-Wpsabi" /* vectors of two registers fill a cache line */
 #define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
+#define RARELY(condition) __builtin_expect((condition) != 0, 0)
 #else
+#define RARELY(condition) (condition)
 #define PREFETCH(p)
 #endif
 /* A CPU's own prefetching stops at each page, and falls behind while it computes. */
@@ -89,7 +91,7 @@ INLINE int overhang(Offsets at, const Traversal *walk) {
 
 INLINE Offsets pulled_back(Offsets at, const Traversal *walk) {
     const int lanes = overhang(at, walk);
-    if (lanes) at = stepped(at, walk, -1, -lanes);
+    if (RARELY(lanes)) at = stepped(at, walk, -1, -lanes);
     return at;
 }
 
@@ -185,10 +187,14 @@ typedef struct {
 /* The body of a kernel that writes each packet once. `fetch` is an expression of `at` that gives a
  * `Type`, and `finish` an expression of that `fetched` that gives the values to store.
  *
+ * `prepare` is statements that come before `fetch`. On a CPU they run once for each row along the
+ * first axis, so they may use only the offsets of `at` that stay the same along it.
+ *
  * PACKETS   packets that a work-item takes, at most
  */
+#define SWEEP(Type, fetch, finish) PREPARED_SWEEP(Type, , fetch, finish)
 #if GROUP > 1
-#define SWEEP(Type, fetch, finish) \
+#define PREPARED_SWEEP(Type, prepare, fetch, finish) \
     Type all[PACKETS]; \
     index_t places[PACKETS]; \
     const index_t first = get_global_id(0), apart = get_global_size(0), count = walk->count; \
@@ -196,6 +202,7 @@ typedef struct {
         if (first + packet * apart >= count) continue; \
         const Offsets at = advanced(origin(walk), walk, 0, RANK, first + packet * apart); \
         places[packet] = at.of[0]; \
+        prepare \
         all[packet] = fetch; \
     } \
     UNROLL for (int packet = 0; packet < PACKETS; packet++) { \
@@ -204,12 +211,14 @@ typedef struct {
         store0(view0, places[packet], walk->lane_stride[0], finish); \
     }
 #else
-#define SWEEP(Type, fetch, finish) \
+#define PREPARED_SWEEP(Type, prepare, fetch, finish) \
     index_t index = (index_t)get_global_id(0) * PACKETS; \
     const index_t end = min(index + PACKETS, (index_t)walk->count), length = walk->axis[0].count; \
     for (index_t row = quotient(index, &walk->axis[0]); index < end; row++) { \
         Offsets next = advanced(origin(walk), walk, 1, RANK, row); \
         next = stepped(next, walk, 0, index - row * length); \
+        const Offsets at = next; \
+        prepare \
         const index_t stop = min((row + 1) * length, end); \
         _Pragma("nounroll") for (; index < stop; index++) { \
             const Offsets at = pulled_back(next, walk); \

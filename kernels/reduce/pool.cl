@@ -106,12 +106,17 @@ INLINE values1 mean_of(values1 total, const Job *job, Offsets at) {
     const REAL rows = (REAL)(AXES < 3 ? 1 : counted(&job->axis[0], START(0), TAPS(0))) *
                       (REAL)(AXES < 2 ? 1 : counted(&job->axis[1], START(1), TAPS(1)));
 #if STEP
-    cells_t columns = 0;
-    EACH_TAP(2, tap) {
-        const cells_t cells = lane_cells(START(2) + tap * DILATION);
-        columns -= (cells >= job->axis[2].low) & (cells < job->axis[2].high);
+    values1 count = rows * TAPS(2), share = 1 / (rows * TAPS(2));
+    const int last = START(2) + (WIDTH - 1) * STEP + (TAPS(2) - 1) * DILATION;
+    if (START(2) < job->axis[2].low || last >= job->axis[2].high) {
+        cells_t columns = 0;
+        EACH_TAP(2, tap) {
+            const cells_t cells = lane_cells(START(2) + tap * DILATION);
+            columns -= (cells >= job->axis[2].low) & (cells < job->axis[2].high);
+        }
+        count = rows * PASTE(convert_, VECTOR(REAL, WIDTH))(columns);
+        share = 1 / count;
     }
-    const values1 count = rows * PASTE(convert_, VECTOR(REAL, WIDTH))(columns), share = 1 / count;
 #else
     const REAL cells = rows * (REAL)counted(&job->axis[2], START(2), TAPS(2));
     const values1 count = cells, share = 1 / cells;
@@ -210,12 +215,14 @@ INLINE values1 folded_vectors(SOURCES const Job *job, Offsets at) {
             fold(&columns[column], 0, term);
         }
     }
-    EACH_TAP(2, column) {
+    const int last = START(2) + (WIDTH - 1) * STEP + (TAPS2 - 1) * DILATION;
+    if (START(2) < 0 || last >= job->axis[2].size) EACH_TAP(2, column) {
         const cells_t cells = lane_cells(START(2) + column * DILATION);
         const cells_t inside = (cells >= 0) & (cells < job->axis[2].size);
         const values1 term = columns[column];
-        fold(&total, 0, PASTE(convert_, VECTOR(MASK, WIDTH))(inside) ? term : (values1)NEUTRAL);
+        columns[column] = PASTE(convert_, VECTOR(MASK, WIDTH))(inside) ? term : (values1)NEUTRAL;
     }
+    EACH_TAP(2, column) fold(&total, 0, columns[column]);
     return total;
 }
 

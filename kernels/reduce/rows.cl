@@ -108,10 +108,18 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
                 PREFETCH(view1 + term.at.of[1] + (CACHE && ALONG ? job.next_row : teams.ahead));
                 if (STAGE == WHOLE && CACHE) PREFETCH(view0 + term.at.of[0]);
                 if (CACHE && FORM != SOFTMAX) cache[SLOT] = values;
+                const indices_t is_largest = values == 0;
                 if (FORM <= LOG_SOFTMAX) values = exponential(walk, values);
                 if (CACHE && FORM == SOFTMAX) cache[SLOT] = values;
                 totals_t square = values * values;
-                if (STAGE == MERGE && FORM <= LOG_SOFTMAX) {
+                if (FORM == LOG_SOFTMAX) {
+                    /* The largest cells are counted in place of squares: their ones would round
+                     * a tiny sum away. */
+                    const totals_t ones = STAGE == MERGE ? PLANE(2) : (totals_t)1;
+                    const totals_t rest = STAGE == MERGE ? PLANE(1) : (totals_t)0;
+                    square = is_largest ? ones : (totals_t)0;
+                    values = is_largest ? rest : STAGE == MERGE ? values * (rest + ones) : values;
+                } else if (STAGE == MERGE && FORM == SOFTMAX) {
                     values *= PLANE(1);
                 } else if (STAGE == MERGE) {
                     square = PLANE(2) + values * (2 * PLANE(1) + PLANE(3) * values);
@@ -125,7 +133,7 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
         }
         const totals_t total = FORM == RMS ? (totals_t)0 : total_of(sum, &member, shares);
         const totals_t total_squares =
-            FORM <= LOG_SOFTMAX ? (totals_t)0 : total_of(squares, &member, shares);
+            FORM == SOFTMAX ? (totals_t)0 : total_of(squares, &member, shares);
 
 #if STAGE == PART
         if (member.is_live && member.rank == 0) {
@@ -137,14 +145,14 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
         }
 #else
         const TOTAL share = 1 / (TOTAL)job.cells;
-        const Totals totals = {total}, mean_squares = {total_squares * share};
+        const Totals totals = {total}, seconds = {total_squares};
         Totals offsets = {(totals_t)0}, factors = {(totals_t)1};
         UNROLL for (int i = 0; i < (ALONG ? 1 : WIDTH); i++) {
             if (FORM == SOFTMAX) factors.lane[i] = 1 / totals.lane[i];
-            if (FORM == LOG_SOFTMAX) offsets.lane[i] = log(totals.lane[i]);
+            if (FORM == LOG_SOFTMAX) offsets.lane[i] = log1p(totals.lane[i] + (seconds.lane[i] - 1));
             if (FORM <= LOG_SOFTMAX) continue;
             offsets.lane[i] = totals.lane[i] * share;
-            const TOTAL variance = mean_squares.lane[i] - offsets.lane[i] * offsets.lane[i];
+            const TOTAL variance = seconds.lane[i] * share - offsets.lane[i] * offsets.lane[i];
             factors.lane[i] = rsqrt((variance < 0 ? 0 : variance) + epsilon);
         }
         const totals_t offset = ALONG ? (totals_t)offsets.lane[0] : offsets.whole;

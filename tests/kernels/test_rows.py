@@ -54,6 +54,15 @@ def test_masked_and_spoilt_rows(style):
     check(target_of(style), x, (1,), "softmax")
 
 
+@long
+def test_log_softmax_keeps_a_tiny_remainder(style):
+    x, bench = np.array([[0, -18, -18], [3, 3, -np.inf]], "f4"), Bench()
+    views = [bench.input(x)], bench.output(np.empty_like(x))
+    body = Operand(0, x.dtype)
+    emit_rows(bench.tasks, "r", x.shape, [1], "log_softmax", body, *views, target_of(style))
+    np.testing.assert_allclose(bench.run(), reference(x, (1,), "log_softmax").astype(float), 1e-6)
+
+
 def test_groups_with_channels_last(style):
     x = stored(data((1, 4, 10, 83, 81)), (0, 3, 4, 1, 2))
     x[0, 1, 0, 0, 0], x[0, 2, 3] = 11_000, 9_990
