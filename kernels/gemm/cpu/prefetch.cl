@@ -15,7 +15,7 @@
 
 #define CACHE_LINE 64
 #define PREFETCH_STEPS (16 / TILE_VECTORS) /* of the depth, in one pass of the inner loop */
-#define PREFETCH_LINES (WIDTH > 8 ? 2 : 1) /* in each pass: wider vectors use lines up sooner */
+#define PREFETCH_LINES 2 /* in each pass: one would fall behind a result of few columns */
 #define LINES(steps) ((steps) / (PREFETCH_STEPS / PREFETCH_LINES))
 
 typedef struct {
