@@ -1,10 +1,10 @@
 """Every solver. Between equal estimates, the earlier one wins.
 
-Numbers are never reused: 1008 is `depthwise`, 1009 is `winograd`, and 1010 to 1022 are the
-`winograd_wrw_*` solvers.
+Numbers are never reused: 1008 is `depthwise`, 1009 is `winograd`, 1010 to 1022 are the
+`winograd_wrw_*` solvers, and 1023 is `direct`.
 """
 
-from graphconv.solvers.depthwise import DepthwiseSolver
+from graphconv.solvers.direct import DepthwiseSolver, DirectSolver
 from graphconv.solvers.explicit_gemm import GemmCol2im, GemmIm2col
 from graphconv.solvers.implicit_gemm import ImplicitGemm, ImplicitGemmTilda
 from graphconv.solvers.implicit_gemm_nhwc.solver import ImplicitGemmNhwc
@@ -25,6 +25,7 @@ SOLVERS: tuple[Solver, ...] = (
     DepthwiseSolver(),
     Winograd(),
     *WINOGRAD_WRW,
+    DirectSolver(),
 )
 
 

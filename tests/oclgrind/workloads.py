@@ -162,6 +162,16 @@ def depthwise(target):
         options = {"groups": 11, "padding": 1, "stride": stride, "layout": layout}
         for direction in DIRECTIONS:
             yield convolution(target, "depthwise", direction, 2, 11, 11, (5, 9), (3, 3), **options)
+    run = partial(convolution, target, "depthwise", groups=4, padding=3, layout="NHWC")
+    yield run("backward_weights", 1, 4, 4, (5, 6), (7, 7), "float16")
+    yield run("forward", 1, 4, 8, (2, 14), (2, 18), "float16", bias=True)
+    yield run("backward_data", 1, 4, 4, (4, 7), (2, 9), stride=3)
+
+
+def few_channels(target):
+    run = partial(convolution, target, "direct", padding=1, stride=2)
+    for direction, layout in zip(DIRECTIONS, ("NCHW", "NHWC", "NCHW"), strict=True):
+        yield run(direction, 1, 3, 5, (21, 9), (3, 3), layout=layout, bias=direction == "forward")
 
 
 def winograd(target):
@@ -240,7 +250,7 @@ WORKLOADS = {
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
         (("cpu", "portable"), (training,)),
-        (("cpu",), (measuring, small_groups, dot_products, wide_vectors)),
+        (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
         (("mma",), (packing,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
     )

@@ -187,7 +187,7 @@ def test_a_cpu_avoids_a_page_for_every_term_and_transposes_for_three_rows():
     stem = make_problem(
         "backward_data", 16, 3, 64, (224, 224), (7, 7), stride=2, padding=3, layout="NHWC"
     )
-    assert choose(stem, target).solver.name == "gemm_col2im"
+    assert [found.solver for found in rank_solutions(stem, target)[:2]] == ["direct", "gemm_col2im"]
     assert choose(deep, target).solver.name == "implicit_gemm_nhwc"
     assert choose(deep, target, solver="implicit_gemm").time_s > 1.1 * choose(deep, target).time_s
 
@@ -285,7 +285,7 @@ def test_explain_accounts_for_every_solver():
 
 
 def test_disabled_solvers_are_never_used(monkeypatch):
-    monkeypatch.setenv("GRAPHCONV_DISABLE", "implicit_gemm, implicit_gemm_nhwc 1002")
+    monkeypatch.setenv("GRAPHCONV_DISABLE", "implicit_gemm, implicit_gemm_nhwc 1002,direct")
     assert [solution.solver for solution in rank_solutions(STRIDED, CPU)] == ["gemm_col2im"]
     with pytest.raises(SolverError, match="GRAPHCONV_DISABLE"):
         choose(STRIDED, CPU, solver="implicit_gemm")

@@ -1,1 +1,0 @@
-"""Direct kernels for convolutions whose groups have one input channel each."""

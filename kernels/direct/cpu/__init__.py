@@ -1,0 +1,1 @@
+"""Direct kernels for a CPU. The lanes of a vector run separate convolutions side by side."""
