@@ -31,9 +31,10 @@ class Struct:
     """The struct `name` of a .cl file or of one that it includes.
 
     An array's length is a number, a macro that the file defines as one, or one of `lengths`.
+    A text in `lengths` is the scalar type that a type of that name stands for.
     """
 
-    def __init__(self, path: str, name: str, **lengths: int) -> None:
+    def __init__(self, path: str, name: str, **lengths: int | str) -> None:
         self._path, self._name, self._lengths = path, name, lengths
 
     @cached_property
@@ -56,7 +57,8 @@ def _declarations(path: str) -> tuple[dict[str, str], dict[str, int]]:
     return bodies, {name: int(value) for name, value in _CONSTANT.findall(text)}
 
 
-def _layout(name: str, bodies: Mapping[str, str], constants: Mapping[str, int]) -> DType:
+def _layout(name: str, bodies: Mapping[str, str], constants: Mapping[str, Any]) -> DType:
+    name = constants.get(name, name)
     if name in _SCALARS:
         return np.dtype(_SCALARS[name])
     if name not in bodies:

@@ -4,7 +4,7 @@
  *
  * EACH_VIEW(X)   X(number, element type, how its lanes lie, the words of a packet) for each tensor
  * EACH_SOURCE(X) X(number) for each tensor but the destination
- * VIEWS          tensors and counters
+ * VIEWS          tensors and counters; SLOTS is that rounded up to even
  * RANK           axes
  * MOVES(axis)    a bit for each view whose stride on that axis may not be 0; axis -1 is the lanes
  * NUMBERS        words for the numbers of expressions
@@ -40,13 +40,15 @@
 #define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void
 
 typedef struct {
-    long count, stride[VIEWS];
+    long count;
+    index_t stride[SLOTS];
     Divisor radix;
     int unused;
 } Axis;
 
 typedef struct {
-    long start[VIEWS], lane_stride[VIEWS], lane_count, count;
+    index_t start[SLOTS], lane_stride[SLOTS];
+    long lane_count, count;
     Axis axis[RANK];
     uint numbers[NUMBERS];
 } Traversal;

@@ -27,7 +27,7 @@ from graphconv.scheduler.plan.tasks import Argument, Program, read, write
 MAX_OPERANDS = 8
 MAX_NUMBERS = 32
 MAX_AXES = 6
-"""With no more of these three, a kernel's arguments fit the 1,024 bytes that any device takes."""
+"""With no more of these, and 32-bit offsets, the arguments fit any device's 1,024 bytes."""
 MOST_GPU_LANES = 8
 LEAST_CPU_LANES = 4
 
@@ -155,8 +155,9 @@ class Views:
 
 
 @cache
-def _struct(views: int, rank: int, numbers: int) -> Struct:
-    return Struct("map/traversal.cl", "Traversal", VIEWS=views, RANK=rank, NUMBERS=numbers)
+def _struct(slots: int, rank: int, numbers: int, wide: bool) -> Struct:
+    lengths = {"SLOTS": slots, "RANK": rank, "NUMBERS": numbers}
+    return Struct("map/traversal.cl", "Traversal", index_t="long" if wide else "int", **lengths)
 
 
 @dataclass(frozen=True)
@@ -193,24 +194,27 @@ class Traversal:
             numbers += function.numbers
         numbers += [0] * (round_up(len(numbers) + 1, 2) - len(numbers))
         extents = (count, self.packets(self.axes) * self.width, *(v.tensor.size for v in tensors))
-        reach = max(abs(column.offset) for column in self.views.columns)
+        starts = (column.offset for column in self.views.columns)
+        strides = (stride for axis in self._steps() for stride in axis.strides)
+        wide = is_wide(max(map(abs, (*extents, *starts, *strides))), self.views.target)
         defines |= {
             "EACH_VIEW(X)": " ".join(map(self._described, range(len(tensors)))),
             "EACH_SOURCE(X)": " ".join(f"X({view})" for view in range(1, len(tensors))),
             "VIEWS": len(self.lane.strides) + 1,
+            "SLOTS": round_up(len(self.lane.strides) + 1, 2),
             "RANK": len(self.axes),
             "MOVES(i)": self._moves(),
             "NUMBERS": len(numbers),
             "WIDTH": self.width,
             "RAGGED": not gpu_style(self.views.target) and self.width > 1,
             "RESTRICT": "" if any(v.tensor == destination.tensor for v in sources) else "restrict",
-            "WIDE": is_wide(max(reach, *extents), self.views.target),
+            "WIDE": wide,
         }
         code = program(path, **defines)
         arguments: tuple[Argument, ...] = (
             write(destination.tensor, destination.part),
             *(read(view.tensor, view.part) for view in sources),
-            self._argument(count, numbers),
+            self._argument(count, numbers, wide),
         )
         return replace(code, body=source + code.body), arguments
 
@@ -237,18 +241,30 @@ class Traversal:
         words = _WORDS[dtype.itemsize * self.width] if gpu_style(self.views.target) else "void"
         return f"X({view}, {name}, {lie}, {words})"
 
-    def _argument(self, count: int, numbers: list[int]) -> np.void:
-        def fields(axis: Axis) -> dict[str, object]:
-            step = self.width if axis is self.lane else 1
-            length, strides = Axis(axis.length, (*axis.strides, axis is self.lane)).every(step)
-            return {"count": length, "stride": strides, "radix": divisor(min(length, 2**30))}
+    def _steps(self) -> list[Axis]:
+        """The axes as the kernel has them: by packets, and with the counter of lanes."""
+        return [
+            Axis(axis.length, (*axis.strides, axis is self.lane)).every(
+                self.width if axis is self.lane else 1
+            )
+            for axis in self.axes
+        ]
 
-        return _struct(len(self.lane.strides) + 1, len(self.axes), len(numbers))(
-            start=[*(column.offset for column in self.views.columns), 0],
-            lane_stride=(*self.lane.strides, 1),
+    def _argument(self, count: int, numbers: list[int], wide: bool) -> np.void:
+        slots = round_up(len(self.lane.strides) + 1, 2)
+
+        def filled(values: Sequence[int]) -> list[int]:
+            return [*values, *[0] * (slots - len(values))]
+
+        return _struct(slots, len(self.axes), len(numbers), wide)(
+            start=filled([column.offset for column in self.views.columns]),
+            lane_stride=filled([*self.lane.strides, 1]),
             lane_count=self.lane.length,
             count=count,
-            axis=[fields(axis) for axis in self.axes],
+            axis=[
+                {"count": length, "stride": filled(strides), "radix": divisor(min(length, 2**30))}
+                for length, strides in self._steps()
+            ],
             numbers=numbers,
         )
 

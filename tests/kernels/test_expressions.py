@@ -1,7 +1,5 @@
 """Every row of the expression table against NumPy, as scalars and as vectors."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -22,8 +20,8 @@ from graphconv.kernels.common.expression import (
 from graphconv.kernels.common.source import source_text
 from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, write
 from tests.support import serial
+from tests.support.views import LONG
 
-LONG = bool(os.getenv("GRAPHCONV_LONG_TESTS"))
 F16, F32, F64, I8 = map(np.dtype, ("f2", "f4", "f8", "i1"))
 WIDTHS = (1, 4) if LONG else (1 if serial.target().device.is_gpu else 4,)
 COUNT = 4096

@@ -8,7 +8,8 @@ from graphconv.kernels.map.gather import emit_gather
 from graphconv.kernels.map.launch import emit_map
 from graphconv.kernels.map.pad import MODES, emit_pad
 from graphconv.kernels.map.traversal import without_axes
-from tests.support.views import LONG, STYLES, Bench, integers, stored, target_of
+from tests.support.markers import long
+from tests.support.views import LONG, STYLES, Bench, first_by_default, integers, stored, target_of
 
 pytestmark = pytest.mark.parametrize("style", STYLES)
 F32 = np.dtype("f4")
@@ -28,7 +29,9 @@ def scaled(arrays):
     return apply("clip", apply("multiply", a, cast(b, a.dtype)), -20, 30)
 
 
-@pytest.mark.parametrize("shape", [(2, 16, 5, 8), (2, 24, 7, 19), (3, 3, 40, 130)])
+@pytest.mark.parametrize(
+    "shape", first_by_default(1, (2, 24, 7, 19), (2, 16, 5, 8), (3, 3, 40, 130))
+)
 def test_a_scale_for_each_channel(style, shape):
     arrays = [integers(shape, "f2"), integers((shape[1], 1, 1), "f4", 1)]
     check_map(target_of(style), scaled(arrays), arrays, np.empty(shape, "f2"))
@@ -46,6 +49,7 @@ def test_transposed_reversed_and_sliced_views(style):
     check_map(target_of(style, offset_limit=0), scaled(arrays), arrays, like)
 
 
+@long
 def test_fills_copies_and_tests(style):
     target, x = target_of(style), integers((37, 20))
     check_map(target, Number(2.5, F32), [], np.empty((), "f4"))
@@ -81,8 +85,8 @@ def test_take_gives_zero_out_of_range(style, axis):
     np.testing.assert_array_equal(bench.run(), wanted)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), LAST])
+@pytest.mark.parametrize("mode", first_by_default(1, *MODES[::-1]))
+@pytest.mark.parametrize("order", first_by_default(1, (0, 1, 2, 3), LAST))
 def test_pad(style, mode, order):
     cases = [((2, 8, 3, 37), [(0, 0), (0, 0), (8, 1), (2, 1)])]
     if LONG:

@@ -1,14 +1,20 @@
 """The reduction kernel against NumPy."""
 
+from dataclasses import replace
+from functools import partial, reduce
+
 import numpy as np
 import pytest
 
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.map.launch import emit_map
+from graphconv.kernels.map.traversal import MAX_AXES, MAX_NUMBERS, MAX_OPERANDS
 from graphconv.kernels.reduce.reductions import REDUCTIONS, emit_reduction
+from graphconv.kernels.reduce.rows import emit_rows
 from graphconv.scheduler.plan.tasks import Role
 from tests.support.markers import long
-from tests.support.views import STYLES, Bench, integers, stored, target_of
+from tests.support.views import STYLES, Bench, first_by_default, integers, stored, target_of
 
 pytestmark = pytest.mark.parametrize("style", STYLES)
 
@@ -40,14 +46,17 @@ def check(target, x, axes, reduction, **options):
 
 @pytest.mark.parametrize("reduction", ["sum", "argmax"])
 @pytest.mark.parametrize(
-    ("shape", "axes"), [((37, 49), [1]), ((130, 24), [0]), ((5, 6, 136), [0, 2]), ((3, 1), [1])]
+    ("shape", "axes"),
+    first_by_default(1, [(37, 49), [1]], [(130, 24), [0]], [(5, 6, 136), [0, 2]], [(3, 1), [1]]),
 )
 def test_axes(style, reduction, shape, axes):
     check(target_of(style), integers(shape), axes, reduction)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "argmin"])
-@pytest.mark.parametrize(("shape", "axes"), [((2, 2**17), [1]), ((2**14, 32), [0])])
+@pytest.mark.parametrize("reduction", first_by_default(1, "mean", "argmin"))
+@pytest.mark.parametrize(
+    ("shape", "axes"), first_by_default(1, [(2**14, 32), [0]], [(2, 2**17), [1]])
+)
 def test_few_long_folds_are_split_within_the_limit(style, reduction, shape, axes):
     x = integers(shape, limit=9999 if reduction == "argmin" else 9)
     assert len(check(target_of(style), x, axes, reduction).nodes) > 1
@@ -56,23 +65,26 @@ def test_few_long_folds_are_split_within_the_limit(style, reduction, shape, axes
     assert sum(tensor.nbytes for tensor in tensors if tensor.role is Role.TEMPORARY) <= 600
 
 
+@long
 def test_short_runs_of_a_large_tensor_are_folded_last(style):
     assert len(check(target_of(style), integers((128, 48, 49)), [0, 2], "mean").nodes) == 2
 
 
-@pytest.mark.parametrize("reduction", ["sum", "max", "argmax"])
+@pytest.mark.parametrize("reduction", first_by_default(2, "sum", "argmax", "max"))
 def test_values_that_are_not_finite(style, reduction):
     x = integers((6, 49))
     x[0], x[1, 20], x[2, [30, 7]], x[3, [3, 48]] = -np.inf, np.inf, np.nan, [np.inf, -np.inf]
     check(target_of(style), x, [1], reduction)
 
 
+@long
 def test_a_long_sum_of_equal_cells_does_not_drift(style):
     x = np.broadcast_to(np.full(4096, 0.1, "f4"), (1024, 4096))
     found, _ = reduced(target_of(style), x, [0, 1], "mean", "f4", split=False)
     assert found.item() == pytest.approx(0.1, rel=3e-7)
 
 
+@long
 def test_expressions_before_and_after(style):
     x, y, bias, bench = integers((9, 40)), integers((40,), seed=1), integers((9, 1)), Bench()
     operands = [bench.input(array, x.shape) for array in (bias, y, x)]
@@ -83,6 +95,22 @@ def test_expressions_before_and_after(style):
         after=apply("relu", apply("add", total, offset)),
     )
     np.testing.assert_array_equal(bench.run(), np.maximum(x @ y[:, None] + bias, 0))
+
+
+@pytest.mark.parametrize("axes", [range(6), [0, 2, 4], [5]])
+def test_the_largest_expressions_fit_any_device_s_arguments(style, axes):
+    bench, target, shape = Bench(), target_of(style), (16,) * MAX_AXES
+    view = bench.input(np.zeros(1, "f4"), shape)
+    orders = np.random.default_rng(0).permuted(np.tile(range(6), (MAX_OPERANDS, 1)), axis=1)
+    operands = [replace(view, strides=tuple((17**order).tolist())) for order in orders]
+    body = reduce(partial(apply, "add"), (Operand(i, np.dtype("f4")) for i in range(MAX_OPERANDS)))
+    body = reduce(partial(apply, "add"), range(MAX_NUMBERS), body)
+    result = replace(operands[0], tensor=bench.output(np.empty(1, "f4")).tensor)
+    emit_map(bench.tasks, "map", shape, body, operands, result, target)
+    emit_rows(bench.tasks, "rows", shape, axes, "softmax", body, operands, result, target)
+    emit_reduction(bench.tasks, "r", shape, axes, "argmax", body, operands, result, target)
+    for node in bench.tasks.nodes.values():
+        assert sum(getattr(argument, "nbytes", 8) for argument in node.arguments) <= 1024
 
 
 def test_integers_wrap_and_nothing_sums_to_zero(style):

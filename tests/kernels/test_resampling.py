@@ -7,7 +7,7 @@ from graphconv.kernels.map.resize import emit_resize
 from graphconv.kernels.map.sampling import Sampling
 from graphconv.kernels.reduce.pool import PoolAxis, emit_pool
 from tests.support.markers import long
-from tests.support.views import STYLES, Bench, integers, stored, target_of
+from tests.support.views import STYLES, Bench, first_by_default, integers, stored, target_of
 
 pytestmark = pytest.mark.parametrize("style", STYLES)
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
@@ -102,7 +102,9 @@ def check_resize(style, order, mode, size, corners=None, dtype="f4"):
     np.testing.assert_allclose(bench.run(), wanted, 0, tolerance)
 
 
-@pytest.mark.parametrize(("order", "mode"), [(FIRST, "linear"), (LAST, "nearest")])
+@pytest.mark.parametrize(
+    ("order", "mode"), first_by_default(1, [FIRST, "linear"], [LAST, "nearest"])
+)
 def test_enlarging(style, order, mode):
     check_resize(style, order, mode, (11, 28))
 

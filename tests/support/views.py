@@ -1,6 +1,7 @@
 """Runs the emit functions that take strided views, on NumPy arrays of any strides."""
 
 import numpy as np
+import pytest
 
 from graphconv.kernels.common.strided import Strided
 from graphconv.scheduler.plan.tasks import Role, TaskGraph
@@ -59,3 +60,9 @@ class Bench:
         self.like[...] = np.full(result.itemsize, serial.POISON, np.uint8).view(result.dtype)[0]
         assert result.dtype == bool or (self.base.view(np.uint8) == serial.POISON).all()
         return result
+
+
+def first_by_default(count, *cases):
+    """Each case is a compile or more, so those after the first `count` are long tests."""
+    each = (case if isinstance(case, list) else [case] for case in cases)
+    return [pytest.param(*case, marks=[long] * (i >= count)) for i, case in enumerate(each)]
