@@ -1,5 +1,8 @@
 """Convolution for any OpenCL device, awaited from Python."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from graphconv import sync
 from graphconv.api.convolutions import (
     backward,
@@ -55,3 +58,13 @@ __all__ = [
     "to_device",
     "to_host",
 ]
+
+if _TYPE_CHECKING:
+    from graphconv import onnx as onnx
+else:
+
+    def __getattr__(name: str) -> object:
+        """`graphconv.onnx` needs an extra and is slow to import, so it waits for its first use."""
+        if name == "onnx":
+            return _import_module("graphconv.onnx")
+        raise AttributeError(f"module 'graphconv' has no attribute {name!r}")

@@ -167,17 +167,17 @@ class Model:
 
     def _kinds(self, shapes: Sequence[Any], named: Mapping[str, Any]) -> Kinds:
         return tuple(
-            (name, *_kind(name, given)) for name, given in self._named(shapes, named).items()
+            (name, *kind_of(name, given)) for name, given in self._named(shapes, named).items()
         )
 
 
-def _kind(name: str, given: Any) -> tuple[Shape, DType]:
+def kind_of(name: str, given: Any, usual: Any = "float32") -> tuple[Shape, DType]:
     """From a shape, a shape and a type, or an array."""
     if hasattr(given, "shape") and hasattr(given, "dtype"):
         array = as_array(name, given)
         given = array.shape, array.dtype
     is_pair = is_sequence(given) and len(given) == 2 and is_sequence(given[0])
-    shape, dtype = given if is_pair else (given, "float32")
+    shape, dtype = given if is_pair else (given, usual)
     return checks.any_shape(f"{name}'s shape", shape), checks.any_dtype(f"{name}'s type", dtype)
 
 
