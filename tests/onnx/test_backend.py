@@ -23,8 +23,8 @@ CORE = """
     Squeeze Unsqueeze Transpose Concat Split Slice Gather Expand Tile Pad Resize DepthToSpace
     SpaceToDepth ReduceMean ReduceSum ReduceMax ReduceMin ReduceL2 ArgMax
 """.split()  # noqa: SIM905
-REFUSED = re.compile(r"test_training_dropout(_default)?(_mask)?")
-"""Of the usual cases. They expect NumPy's random numbers."""
+REFUSED = re.compile(r"test_training_dropout(_default)?(_mask)?|.*large.*is_1_ceil_mode_is_True")
+"""Of the usual cases: those that expect NumPy's random numbers, and one that ONNX Runtime fails."""
 PARTS = 32
 
 
@@ -80,7 +80,9 @@ def test_the_float32_cases(operator, cases):
     assert chosen
     refused = refusals(chosen)
     assert [*refused] == [case.name for case in chosen if REFUSED.fullmatch(case.name)], refused
-    assert all("Dropout with training_mode" in message for message in refused.values())
+    assert all(
+        re.search(f"{operator} with .* not supported", message) for message in refused.values()
+    )
 
 
 @long

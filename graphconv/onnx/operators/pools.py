@@ -23,6 +23,13 @@ def average_pool(
 ) -> Value:
     windows = Windows.of(x.shape, geometry["kernel_shape"], **geometry)
     options = windows.options(windows.padding()) | {"ceil_mode": bool(ceil_mode)}
+    if ceil_mode and count_include_pad and windows.overhangs_with_gaps():
+        # ONNX's tests count the taps past the padding. ONNX Runtime does not, and nor does PyTorch,
+        # whose exports have no dilation.
+        raise ValueError(
+            "AveragePool with dilations, ceil_mode and count_include_pad is not supported where a "
+            "window passes the padding, since runtimes disagree on its divisor"
+        )
     return b.average_pool(x, windows.taps, count_include_pad=bool(count_include_pad), **options)
 
 

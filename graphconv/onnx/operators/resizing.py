@@ -82,6 +82,7 @@ def resize(
     scales = first if b.node.opset < 11 and scales is None else scales
     old = [x.shape[axis] for axis in axes]
     new, factors = _targets(b, old, scales, b.integers(sizes, "sizes"), keep_aspect_ratio_policy)
+    factors = [None] * len(new) if rule == "align_corners" and not antialias else factors
     targets = dict(zip(axes, zip(new, factors, strict=True), strict=True))
     whole = [targets.get(axis, (size, None)) for axis, size in enumerate(x.shape)]
     shape = any_shape("the result's shape", [size for size, _ in whole])
@@ -141,8 +142,7 @@ def _meant(scale: np.float32) -> Fraction:
 
 def _positions(inputs: int, size: int, scale: float | None, rule: str, ends: Array | None) -> Array:
     if ends is not None:
-        length = size if scale is None else inputs * scale
-        shares = np.arange(size) / (length - 1) if length > 1 else np.full(size, 0.5)
+        shares = np.arange(size) / (size - 1) if size > 1 else np.full(size, 0.5)
         return np.asarray((ends[0] + shares * (ends[1] - ends[0])) * (inputs - 1))
     if rule == "tf_half_pixel_for_nn":
         return Sampling(inputs, size, "half_pixel", scale).positions() + 0.5

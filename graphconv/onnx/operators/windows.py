@@ -50,6 +50,13 @@ class Windows:
             for n, step, span in zip(self.cells, self.strides, self.spans, strict=True)
         ]
 
+    def overhangs_with_gaps(self) -> bool:
+        """Whether the windows of a dilated axis do not end where its padding does."""
+        axes = zip(
+            self.cells, self.padding(), self.spans, self.strides, self.dilations, strict=True
+        )
+        return any(gap > 1 and (n + sum(pair) - span) % step for n, pair, span, step, gap in axes)
+
     def options(self, padding: Pairs) -> dict[str, Any]:
         return {"stride": self.strides, "dilation": self.dilations, "padding": padding}
 
