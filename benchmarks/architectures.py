@@ -5,7 +5,6 @@ import io
 import sys
 import warnings
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -14,8 +13,6 @@ from torch.nn import functional
 
 # With a checkout on the path, transformers would take its kernels/ for an optional package.
 sys.modules.setdefault("kernels", None)
-
-TEXT_DETECTOR = "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"
 
 
 class FirstOutput(nn.Module):
@@ -174,8 +171,3 @@ def export(
             net, (sample,), path, dynamo=dynamo, opset_version=opset, **names, **shapes
         )
     return path
-
-
-def text_detector() -> Path:
-    """PP-OCR's, with its trained weights."""
-    return Path(str(metadata.distribution("rapidocr-onnxruntime").locate_file(TEXT_DETECTOR)))
