@@ -1,4 +1,4 @@
-"""The sides of benchmarks/models.py. Each lives in a worker process, which imports what it needs."""
+"""The sides of benchmarks/models.py. Each lives in a worker, which imports only what it needs."""
 
 import asyncio
 import os
@@ -68,6 +68,11 @@ def laps(times_ms: list[float], seconds: float) -> Iterator[None]:
         times_ms.append(1e3 * (time.perf_counter() - start))
 
 
+def brief(problem: Any) -> str:
+    x, w = ("x".join(map(str, shape)) for shape in (problem.input_shape, problem.weight_shape))
+    return f"x {x} w {w} stride {problem.stride[0]} {'>'.join(problem.layout[::2])}"
+
+
 class Ours:
     def __init__(self, case: Case) -> None:
         import graphconv
@@ -99,7 +104,7 @@ class Ours:
             with graphconv.profile() as profile:
                 (y,) = (await self.model(self.x)).values()
             y = (await self.runtime.to_host(y) if self.case.is_gpu else y)[-CHECKED_SAMPLES:]
-            problems = {o.name: f"{o.solver} {o.problem}" for o in plan.operations}
+            problems = {o.name: f"{o.solver} {brief(o.problem)}" for o in plan.operations}
             nodes = [
                 [n.name, n.kind, n.duration_ms, problems.get(n.name.rpartition(".")[0], "")]
                 for n in profile.nodes
