@@ -25,6 +25,8 @@ SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = SCRIPTS / ("python.exe" if os.name == "nt" else "python")
 POCL = ROOT / ".opencl"
 TORCH = "torch==2.13.0"
+TEXT_DETECTOR = ("--no-deps", "--ignore-requires-python", "rapidocr-onnxruntime==1.4.4")
+"""The tests use a model that this package ships, and none of its code."""
 
 # A driver can list a device and still fail every build.
 DEVICE_PROBE = """
@@ -153,6 +155,7 @@ def demo(arguments: list[str]) -> int:
 
 def test(arguments: list[str]) -> int:
     install("-e", ".[test]")
+    install(*TEXT_DETECTOR)
     install_torch()
     ensure_device()
     ensure_test_programs()

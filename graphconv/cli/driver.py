@@ -40,6 +40,7 @@ _WITHOUT_EFFECT = (
 _OUTPUT_SUFFIXES = {
     "dump_graph": (".json", ".dot", ".txt", ".svg", ".html"),
     "trace": (".json", ".txt", ".html"),
+    "output": (".npz",),
 }
 
 
@@ -216,14 +217,18 @@ class Driver:
 
 
 def check_output_files(settings: Settings) -> None:
+    for name in ("dump_graph", "trace"):
+        check_output_file(name, FLAGS[name].label, getattr(settings, name))
+
+
+def check_output_file(kind: str, flag: str, text: str | None) -> None:
     """Refuse a name now that a dump would refuse only after a long run."""
-    for name, suffixes in _OUTPUT_SUFFIXES.items():
-        if text := getattr(settings, name):
-            label, path = f"{FLAGS[name].label} {text}", Path(text)
-            if path.suffix.lower() not in suffixes:
-                raise ProblemError(f"{label}: the name must end in one of {', '.join(suffixes)}")
-            if not path.parent.is_dir():
-                raise ProblemError(f"{label}: there is no folder {path.parent}")
+    if text:
+        label, path, suffixes = f"{flag} {text}", Path(text), _OUTPUT_SUFFIXES[kind]
+        if path.suffix.lower() not in suffixes:
+            raise ProblemError(f"{label}: the name must end in one of {', '.join(suffixes)}")
+        if not path.parent.is_dir():
+            raise ProblemError(f"{label}: there is no folder {path.parent}")
 
 
 def _graph_file(name: str, *tags: str) -> Path | None:

@@ -17,6 +17,7 @@ Commands:
   convbfp16        The same in bfloat16
   convint8         The same in int8, forward only
   batch FILE       Run every distinct driver line of a log
+  run MODEL.onnx   Run and time an ONNX model
   devices          List the OpenCL devices
   cache            Show, export, import or clear tuning records and compiled kernels
 
@@ -34,6 +35,26 @@ FLAGS override each line's own; "graphconv conv --help" lists them. For example:
   -n 2 -i 1 -S 0   A small batch, one run, and no search for the fastest solver
   --dry-run        Parse and plan; compile and run nothing
   --json           Print the results as a JSON list, in place of the table
+
+{_STATUSES}"""
+
+RUN = f"""\
+usage: graphconv run MODEL.onnx [FLAGS]
+
+Runs and times a model. Inputs that have no file are random, in the shape that the model declares,
+with a batch of 1 if that is free. Repeat --input and --shape for each input. NAME= may be left out
+if there is only one.
+
+  --input NAME=FILE.npy      An input. A .npz file gives its array of that name
+  --shape NAME=1x3x224x224   The shape of a random input
+  --output FILE.npz          Write the outputs, by name
+  --dtype TYPE               Run float32 as float16 or bfloat16
+  --allow LIST               Opt-ins, such as winograd,tf32
+  --tune                     Search for the fastest kernels first, and keep the records
+  --device D                 "gpu", "cpu", an index or part of a name
+  --dump-graph FILE          Write the plan: .html, .svg, .dot, .txt or .json
+  --trace FILE               Write one call's timeline: .html, .json or .txt
+  --json                     Print the report as JSON
 
 {_STATUSES}"""
 

@@ -13,12 +13,18 @@ from graphconv.cli.batch import run_batch
 from graphconv.cli.cache import run_cache
 from graphconv.cli.conv import run_conv
 from graphconv.cli.devices import list_devices
+from graphconv.cli.run import run_model
 from graphconv.cli.status import EXPECTED_ERRORS, Status, diagnose
 from graphconv.cli.terminal import notice
 from graphconv.errors import ProblemError
 from graphconv.problem.arguments import HELP_FLAGS, SUB_COMMANDS, quoted
 
-_HELP = {"batch": help_texts.BATCH, "devices": help_texts.DEVICES, "cache": help_texts.CACHE}
+_HELP = {
+    "batch": help_texts.BATCH,
+    "run": help_texts.RUN,
+    "devices": help_texts.DEVICES,
+    "cache": help_texts.CACHE,
+}
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -64,6 +70,8 @@ def _dispatch(words: Sequence[str]) -> Status:
         return list_devices(rest)
     elif command == "cache":
         return run_cache(rest)
+    elif command == "run":
+        return asyncio.run(run_model(rest))
     else:
         return asyncio.run(run_batch(rest) if command == "batch" else run_conv(words))
     return Status.PASSED

@@ -3,7 +3,9 @@ import pytest
 from tests.support.examples import run_example
 
 
-@pytest.mark.parametrize("name", ["debugging", "deconvolution", "pipeline", "resnet18"])
+@pytest.mark.parametrize(
+    "name", ["debugging", "deconvolution", "pipeline", "resnet18", "service", "text_detection"]
+)
 def test_help_prints_the_usage(name):
     run = run_example(name, "--help")
     assert (run.returncode, run.stderr) == (0, "")
