@@ -23,6 +23,7 @@ from graphconv.onnx.checked_plan import FARTHEST_INDICES, CheckedPlan
 from graphconv.onnx.files import Source, parse
 from graphconv.onnx.folding import MOST_CELLS
 from graphconv.onnx.network import Network, Node
+from graphconv.onnx.patterns import with_whole_operators
 from graphconv.onnx.reading import read_network
 from graphconv.onnx.translation import host_inputs, translate
 from graphconv.problem.options import is_sequence, shown
@@ -48,7 +49,7 @@ def load(
         raise ProblemError(f"dtype is {shown(dtype)}; use 'float32', 'float16' or 'bfloat16'")
     proto, path = parse(model)
     return OnnxModel(
-        read_network(proto, path),
+        with_whole_operators(read_network(proto, path)),
         float_type,
         allow=allow,
         workspace_limit=workspace_limit,
@@ -136,7 +137,7 @@ class OnnxModel(Model):
         for (name, declared), value in zip(network.outputs.items(), results, strict=True):
             builder.node = Node(f"{name}.cast", "Cast", 0, (), (), {})
             result = builder.tensor(value, narrows=False)
-            if declared == FLOAT32 != result.dtype == self._float_type:
+            if declared != result.dtype and {declared, result.dtype} == {FLOAT32, self._float_type}:
                 result = graph.cast(result, declared, name=builder.fresh_name(builder.node.name))
             graph.output(name, result)
         if builder.index_checks:

@@ -82,7 +82,9 @@ class _Reader:
         if tensor.elem_type not in TYPES:
             found = type_name(tensor.elem_type) if kind == "tensor_type" else kind or "no type"
             self._refused[f"inputs of {found}"].append(value.name)
-        sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim)
+        sizes = (
+            d.dim_value if d.dim_value > 0 else str(d.dim_param or "?") for d in tensor.shape.dim
+        )
         shape = tuple(sizes) if tensor.HasField("shape") else None
         return Declared(TYPES.get(tensor.elem_type, np.dtype(object)), shape)
 
@@ -103,6 +105,8 @@ class _Reader:
                 f"the model, with its functions expanded, has over {MAX_OPERATIONS} nodes or "
                 f"nests over {_DEEPEST_NESTING} deep, which are the limits"
             )
+        _check_text(proto.name, proto.op_type, proto.domain, *(a.name for a in proto.attribute))
+        _check_text(*proto.output)
         name = scope.prefix + (proto.name or next(filter(None, proto.output)))
         proto, domain = _bound(proto, scope.arguments), _domain(proto.domain)
         inputs = tuple(value and _find(value, scope, f"node {name!r}") for value in proto.input)
@@ -144,7 +148,12 @@ class _Reader:
         return [node]
 
     def _attribute(self, name: str, attribute: AttributeProto, scope: _Scope) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
+        try:
+            value = onnx.helper.get_attribute_value(attribute)
+        except ValueError:
+            value = None
+        if value is None:
+            raise ProblemError(f"node {name!r} is not valid: {attribute.name} has no value")
         if isinstance(value, GraphProto):
             inner = replace(scope, values=ChainMap({}, scope.values), depth=scope.depth + 1)
             return self._block(value, inner)
@@ -165,7 +174,11 @@ class _Reader:
         ((kind, value),) = attributes.items()
         if "string" in kind:
             self._refused["constants of string"].append(name)
-        return np.asarray(value, "f4" if "float" in kind else "i8" if "int" in kind else None)
+        elif not isinstance(value, np.ndarray | Block) and kind.startswith("value_"):
+            value = np.array(value, np.float32 if "float" in kind else np.int64)
+        elif not isinstance(value, np.ndarray):
+            raise ProblemError(f"node {name!r} is not valid: {kind} is not a tensor")
+        return np.asarray(value)
 
     def _definition(
         self, proto: NodeProto, schema: Any, opset: int, inputs: Sequence[str]
@@ -230,6 +243,7 @@ class _Reader:
         self._untyped.clear()
 
     def _define(self, name: str, scope: _Scope) -> str:
+        _check_text(name)
         unique = f"{scope.prefix}{name}"
         while unique in self._values:
             unique += f"#{len(self._values)}"
@@ -242,6 +256,13 @@ def _find(name: str, scope: _Scope, reader: str) -> str:
     if name not in scope.values:
         raise ProblemError(f"the model is not valid: {reader} needs {name!r}, which nothing makes")
     return scope.values[name]
+
+
+def _check_text(*names: str | bytes) -> None:
+    """The parser gives bytes for a string that it cannot decode."""
+    for name in names:
+        if isinstance(name, bytes) or "\0" in name:
+            raise ProblemError(f"the model is not valid: the name {name!r} is not UTF-8 text")
 
 
 def _domain(name: str) -> str:

@@ -153,9 +153,17 @@ def group_norm(
 
 @operator("LayerNormalization RMSNormalization", ignores="stash_type")
 def layer_norm(
-    b: Builder, x: Value, scale: Any = None, bias: Any = None, *, axis: int, epsilon: float
+    b: Builder,
+    x: Value,
+    scale: Any = None,
+    bias: Any = None,
+    *,
+    epsilon: float,
+    axis: int = -1,
+    axes: Axes = (),
 ) -> Any:
-    axes = tuple(range(axis_of(axis, x.ndim), x.ndim))
+    """`axes` is for one that was found spelled out."""
+    axes = axes or tuple(range(axis_of(axis, x.ndim), x.ndim))
     norm = b.layer_norm if b.node.operator == "LayerNormalization" else b.rms_norm
     parameters = [given for given in (scale, bias) if given is not None]
     if all(given.shape == x.shape[axes[0] :] for given in parameters):
