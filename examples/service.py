@@ -11,6 +11,7 @@ import asyncio
 import io
 import json
 import socket
+import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -33,6 +34,7 @@ MOST_REQUESTS, MOST_BYTES, MOST_PIXELS = 128, 16 << 20, 50_000_000
 def exported_model() -> Path:
     path = platformdirs.user_cache_path("graphconv-examples", ensure_exists=True) / "resnet-50.onnx"
     if not path.exists():
+        sys.modules.setdefault("kernels", None)  # transformers would import a checkout's kernels/
         import torch
         from transformers import ResNetForImageClassification
 

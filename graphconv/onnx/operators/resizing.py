@@ -82,7 +82,6 @@ def resize(
     scales = first if b.node.opset < 11 and scales is None else scales
     old = [x.shape[axis] for axis in axes]
     new, factors = _targets(b, old, scales, b.integers(sizes, "sizes"), keep_aspect_ratio_policy)
-    factors = [None] * len(new) if rule == "align_corners" and not antialias else factors
     targets = dict(zip(axes, zip(new, factors, strict=True), strict=True))
     whole = [targets.get(axis, (size, None)) for axis, size in enumerate(x.shape)]
     shape = any_shape("the result's shape", [size for size, _ in whole])
