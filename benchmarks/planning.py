@@ -1,4 +1,4 @@
-"""Times the planning of graphs, and counts the memory that plans hold.
+"""Times the planning of graphs, and counts the memory that plans hold. For Linux.
 
 shapes   ten batch sizes of ResNet-50 in one Model: each new plan's time once its programs are
          built, the longest that a warm call takes meanwhile, and the memory of them all.
@@ -12,7 +12,6 @@ import gc
 import json
 import statistics
 import time
-import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -58,9 +57,17 @@ class ResNet50:
         graph.output("y", graph.mean(x, (2, 3)) @ w + weights(1000))
 
 
-def resident_bytes() -> int:
+def process_bytes(field: str = "VmRSS") -> int:
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def restart_count() -> int:
+    """Give back what has been freed, which would hide growth, and forget the peak."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return process_bytes()
 
 
 async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> Figures:
@@ -77,9 +84,7 @@ async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> 
 
     alone = [await call_ms() for _ in range(200)][1:]
     _default_config.cache_clear()  # so that the shapes are new again
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or what the first plans freed would hide the growth
-    before, counted = resident_bytes(), vars(runtime.stats())
+    before, counted = restart_count(), vars(runtime.stats())
     model, plan_s, beside = graphconv.Model(build), [], []
     for number, kind in enumerate(kinds):
         start, planning = time.perf_counter(), asyncio.create_task(model.plan(kind))
@@ -87,7 +92,7 @@ async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> 
             beside.append(await call_ms())
         await planning
         plan_s.append(time.perf_counter() - start)
-    grown, stats = resident_bytes() - before, vars(runtime.stats())
+    grown, stats = process_bytes() - before, vars(runtime.stats())
     return {
         "first_plan_s": plan_s[0],
         "later_plan_s": statistics.median(plan_s[1:]),
@@ -140,7 +145,7 @@ def training(nodes: int) -> graphconv.Graph:
     return graph
 
 
-def growth(target: Any, sizes: list[int], memory: bool) -> list[Figures]:
+def growth(target: Any, sizes: list[int]) -> list[Figures]:
     def planned(write: Callable[[int], graphconv.Graph], size: int) -> int:
         tasks = lower(write(size)._flow(), target).tasks
         return len(make_schedule(tasks, alignment=target.device.alignment, queues=4).steps)
@@ -149,16 +154,10 @@ def growth(target: Any, sizes: list[int], memory: bool) -> list[Figures]:
     for write in (chain, fan, training):
         planned(write, 9)
         for size in sizes:
-            gc.collect()
-            start = time.process_time()
+            before, start = restart_count(), time.process_time()
             row = {"graph": write.__name__, "nodes": planned(write, size)}
             row["s"] = time.process_time() - start
-            if memory:
-                tracemalloc.start()
-                planned(write, size)
-                row["peak_mb"] = tracemalloc.get_traced_memory()[1] / 1e6
-                tracemalloc.stop()
-            rows.append(row)
+            rows.append(row | {"peak_mb": (process_bytes("VmHWM") - before) / 1e6})
     return rows
 
 
@@ -179,7 +178,6 @@ async def main(words: list[str] | None = None) -> None:
         "--batches", nargs="+", type=int, default=[1, 2, 3, 4, 6, 8, 12, 16, 24, 32]
     )
     parser.add_argument("--nodes", nargs="+", type=int, default=[2000, 20000])
-    parser.add_argument("--memory", action="store_true", help="trace the growth's peak, slowly")
     parser.add_argument("--json", type=Path)
     arguments, record = parser.parse_args(words), {}
     async with graphconv.Runtime() as runtime:
@@ -188,7 +186,7 @@ async def main(words: list[str] | None = None) -> None:
             show(record["shapes"], "\n")
         if "growth" in arguments.parts:
             target = (await runtime._ready()).target
-            record["growth"] = growth(target, arguments.nodes, arguments.memory)
+            record["growth"] = growth(target, arguments.nodes)
             for row in record["growth"]:
                 show(row, ", ")
     if arguments.json:

@@ -1,6 +1,8 @@
 """How a value lies in memory. Its shape never changes with its layout: only its strides do."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from operator import mul
 from typing import TypeAlias, TypeVar
 
 from graphconv.kernels.common.strided import Strided
@@ -92,3 +94,15 @@ def reshaped(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None
         result.append(stride)
         left, stride = left // size, stride * size
     return tuple(reversed(result))
+
+
+def refined(shape: Shape, other: Shape) -> list[Shape] | None:
+    """Each axis of `shape`, split where those of `other` end. None if one ends mid-row."""
+    ends = {*accumulate(other, mul)}
+    splits = []
+    for start, end in pairwise(accumulate(shape, mul, initial=1)):
+        bounds = [start, *sorted(at for at in ends if start < at < end), end]
+        if any(later % earlier for earlier, later in pairwise(bounds)):
+            return None
+        splits.append(tuple(later // earlier for earlier, later in pairwise(bounds)))
+    return splits

@@ -335,7 +335,9 @@ class RandomGraph:
             shape[at : at + 1] = factor, shape[at] // factor
         else:
             shape[at : at + 2] = [-1]
-        self.apply("reshape", np.reshape, x, shape)
+        y = self.apply("reshape", np.reshape, x, shape)
+        if y in self.usable and self.chance(0.3):
+            self.pick([self.reduce, self.rows])(y)
 
     def slice(self, x):
         def entry(size):
@@ -351,10 +353,13 @@ class RandomGraph:
         if x.ndim > 1:
             axis = self.pick([0, 1, -1])
             cuts = 2 if x.shape[axis] % 2 == 0 else [1, 1]
-            for pair in zip(
-                self.graph.split(x, cuts, axis), np.split(self.values[x], cuts, axis), strict=True
-            ):
+            pieces = self.graph.split(x, cuts, axis)
+            for pair in zip(pieces, np.split(self.values[x], cuts, axis), strict=True):
                 self.note(*pair)
+            if self.chance(0.5):
+                pieces = [*pieces[self.pick([0, 0, 1]) :], x, *pieces[:: self.pick([1, -1])]]
+                joined = np.concatenate([self.values[piece] for piece in pieces], axis)
+                self.note(self.graph.concat(pieces, axis), joined)
 
     def concat(self, x):
         if x.ndim:

@@ -121,7 +121,7 @@ def test_views_launch_nothing_where_their_readers_take_strides():
 def test_a_reshape_is_copied_only_if_it_merges_axes_that_lie_apart():
     net = Net()
     flat = net.reshape(net.transpose(net.x, (0, 2, 3, 1), name="last"), (-1, 64))
-    assert launches(net.flow(net.sum(flat, 0, name="sum"))) == ["last.copy", "sum"]
+    assert launches(net.flow(net.argmax(flat, 0, name="best"))) == ["last.copy", "best"]
     net = Net()
     assert launches(net.flow(net.reshape(net.transpose(net.x, name="t"), -1))) == ["t.copy"]
 
@@ -136,6 +136,22 @@ def test_producers_write_straight_into_nested_concatenations(target, dtype):
             [h, net.relu(net.forward(h, w, padding=1, layout="NHWC", name=f"c{layer}"))], 3
         )
     assert launches(net.flow(h), target) == ["pool", "c0.gemm", "c1.gemm", "c2.gemm"]
+
+
+def test_the_halves_of_a_split_are_joined_again_with_no_copy():
+    net = Net(shape=(8, 28, 28, 64))
+    halves = net.split(net.exp(net.x, name="whole"), 2, 3)
+    joined = net.concat([*halves, net.relu(halves[1], name="more")], 3)
+    assert launches(net.flow(joined)) == ["whole", "more"]
+
+
+@on_both
+def test_a_group_norm_as_exporters_write_it_stays_channels_last(target, dtype):
+    net = Net(dtype)
+    rows = net.layer_norm(net.reshape(net.conv(net.x, "a"), (8, 4, -1)), name="norm")
+    h = net.reshape(rows * net.weights(4, 1), SHAPE) * net.weights(64, 1, 1)
+    names = launches(net.flow(net.conv(net.silu(h), "b")), target)
+    assert names[names.index("a.gemm") :][:3] == ["a.gemm", "norm", "b.gemm"]
 
 
 def test_zero_padding_goes_into_the_convolution_and_other_padding_does_not():

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from graphconv.graph.operations.operation import Arrangement, Operation
+from graphconv.graph.operations.views import Slice
 from graphconv.graph.strides import Strides, natural, order_of, strides_in
 from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided
@@ -22,7 +23,29 @@ class Concat(Operation):
     axis: int
 
     def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
-        return next((piece for piece in self.inputs if piece.shape == self.result.shape), None)
+        """Neighbours that a split has cut from one value are that value, which needs no copy."""
+        pieces: list[GraphTensor] = []
+        whole, first, reached = None, 0, 0
+        for piece in self.inputs:
+            source, start = self._cut_from(piece, rewriter)
+            if source is not whole or start != reached:
+                whole, first, reached = source if start == 0 else None, len(pieces), 0
+            pieces.append(piece)
+            reached += piece.shape[self.axis]
+            if whole and reached == whole.shape[self.axis]:
+                pieces[first:], whole = [whole], None
+        if len(pieces) < len(self.inputs):
+            return rewriter.add(self.changed(inputs=tuple(pieces)))
+        return next((piece for piece in pieces if piece.shape == self.result.shape), None)
+
+    def _cut_from(self, piece: GraphTensor, rewriter: Rewriter) -> tuple[GraphTensor | None, int]:
+        """The value of which `piece` is a run along the axis, and where that starts."""
+        cut, axis = rewriter.writer(piece), self.axis
+        if not isinstance(cut, Slice) or set(cut.steps) != {1}:
+            return None, 0
+        shape = cut.source.shape
+        is_run = piece.shape == (*shape[:axis], piece.shape[axis], *shape[axis + 1 :])
+        return cut.source if is_run else None, cut.starts[axis]
 
     def wishes(self, wanted: Strides | None) -> Sequence[Strides | None]:
         return [wanted] * len(self.inputs)

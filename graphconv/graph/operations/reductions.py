@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from graphconv.graph.operations.map import Map, fits_a_kernel, number_words, renumbered, spread
 from graphconv.graph.operations.operation import Operation, Site, StridedComputation
+from graphconv.graph.operations.views import Reshape, reshape
+from graphconv.graph.strides import refined
+from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.dtypes import INT64
 from graphconv.kernels.common.expression import Expression, Operand, substitute
 from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.map.traversal import MAX_AXES
 from graphconv.kernels.reduce.reductions import emit_reduction
 from graphconv.kernels.reduce.rows import emit_rows
 from graphconv.problem.options import Shape
 from graphconv.scheduler.plan.tasks import DType, TaskGraph
+
+if TYPE_CHECKING:
+    from graphconv.graph.passes.rewriter import Rewriter
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +37,29 @@ class OverAxes(StridedComputation):
     """Of the inputs, and then of what the axes give, as one more operand."""
 
     takes_epilogue = True
+
+    def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
+        """Go over the axes that a reshape has merged, which in channels-last would take a copy.
+
+        That is how exporters write a group norm.
+        """
+        x, merge = self.inputs[0], rewriter.writer(self.inputs[0])
+        is_plain = self.inputs == (x,) and not self.after and not self.kind.startswith("arg")
+        if not isinstance(merge, Reshape) or not is_plain or x.shape != self.shape or not x.size:
+            return None
+        splits = refined(self.shape, merge.source.shape) or []
+        owners = [axis for axis, sizes in enumerate(splits) for _ in sizes]
+        if not x.ndim < len(owners) <= MAX_AXES:
+            return None
+        shape = tuple(size for sizes in splits for size in sizes)
+        kept = (
+            n if self.result.shape[axis] > 1 else 1 for n, axis in zip(shape, owners, strict=True)
+        )
+        result = GraphTensor(self.result.name, tuple(kept), self.result.dtype)
+        axes = tuple(axis for axis, owner in enumerate(owners) if owner in self.axes)
+        inputs = (rewriter.add(reshape(x, shape)),)
+        finer = self.changed(inputs=inputs, outputs=(result,), shape=shape, axes=axes)
+        return rewriter.add(reshape(rewriter.keep(finer), self.result.shape))
 
     def followed_by(self, chain: Map) -> Operation | None:
         inputs = tuple(dict.fromkeys(self.inputs + chain.inputs))
