@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import io
 import json
+import os
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -38,10 +39,11 @@ def exported_model() -> Path:
         import torch
         from transformers import ResNetForImageClassification
 
-        net, unfinished = ResNetForImageClassification.from_pretrained(WEIGHTS), f"{path}.part"
+        net = ResNetForImageClassification.from_pretrained(WEIGHTS, use_kernels=False)
+        unfinished = path.with_suffix(f".{os.getpid()}")
         free = {"input_names": ["images"], "dynamic_axes": {"images": {0: "n", 2: "h", 3: "w"}}}
         torch.onnx.export(net, (torch.zeros(1, 3, 224, 224),), unfinished, dynamo=False, **free)
-        Path(unfinished).replace(path)
+        unfinished.replace(path)
     return path
 
 

@@ -35,7 +35,7 @@ def test_files_in_and_out(cli, files):
 
 
 def test_random_inputs(cli, files):
-    ran = cli("run m.onnx --shape x=3x60 --allow tf32,winograd")
+    ran = cli("run m.onnx --shape x=3x60 --tune --allow tf32,winograd")
     assert ran.status == 0, ran.err
     rows = [line.split() for line in ran.out.splitlines()]
     assert ["random", "input", "b", "60"] in [row[:4] for row in rows]

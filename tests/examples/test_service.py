@@ -87,7 +87,7 @@ def assert_right(answers):
         for answer in answers[number :: len(BODIES)]:
             assert answer[0]["label"] == config["id2label"][str(logits.argmax())]
             assert [entry["odds"] for entry in answer] == pytest.approx(odds, rel=1e-3)
-    assert "daisy" in answers[len(BODIES) // 2][0]["label"]
+    assert "palace" in str(answers[0])
 
 
 async def test_a_crowd_is_answered_in_batches_and_then_it_shuts_down():

@@ -55,7 +55,7 @@ def test_resnet50_with_its_weights(exporter, architectures, tmp_path):
     from transformers import ResNetForImageClassification
 
     net = architectures.FirstOutput(
-        ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+        ResNetForImageClassification.from_pretrained("microsoft/resnet-50", use_kernels=False)
     )
     path = architectures.export(
         net.eval(), IMAGES[0][1:], tmp_path / "m.onnx", **EXPORTERS[exporter]
