@@ -9,3 +9,10 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    """Dynamo would carry graphs, and which sizes have varied, from test to test."""
+    torch.compiler.reset()
+    torch.manual_seed(0)

@@ -64,7 +64,14 @@ class Builder(Graph):
         stored = self.store(term(value).to(kind.dtype))
         if isinstance(value, Term) and stored.size != kind.size:
             return self.broadcast_to(stored, kind.shape)
-        return self.shaped(stored, kind.shape)
+        result = self.shaped(stored, kind.shape)
+        if isinstance(value, GraphTensor) and value.dtype != kind.dtype:
+            self.known["unrounded", result] = value
+        return result
+
+    def unrounded(self, statistic: GraphTensor) -> GraphTensor:
+        """Tracing gives a norm's statistics 16 bits, where eager PyTorch keeps 32."""
+        return self.known.get(("unrounded", statistic), statistic)
 
     def shaped(self, x: GraphTensor, shape: Sequence[int]) -> GraphTensor:
         return x if x.shape == tuple(shape) else self.reshape(x, shape)

@@ -65,7 +65,8 @@ def _batch_norm(g: Builder, x: GraphTensor, *arguments: Any) -> list[Any]:
 @rule("native_batch_norm_backward")
 def _batch_norm_backward(g: Builder, dy: GraphTensor, x: GraphTensor, *arguments: Any) -> list[Any]:
     weight, *statistics, is_training, eps, _ = arguments
-    weight, mean, spread = _by_channel(g, x, weight, *statistics[2 * is_training :][:2])
+    statistics = [*map(g.unrounded, statistics[2:])] if is_training else statistics[:2]
+    weight, mean, spread = _by_channel(g, x, weight, *statistics)
     precision = wide(spread) if is_training else call("rsqrt", wide(spread) + eps)
     centred, count = wide(x) - wide(mean), x.size // x.shape[1]
     total, product = g.sums(wide(dy), wide(dy) * centred, _other_axes(x))
@@ -101,7 +102,7 @@ def _normalized_backward(
 ) -> list[GraphTensor]:
     """The statistics are over `axes`, and each parameter serves all of the `shared` ones."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    mean, precision = (wide(g.shaped(each, shape)) for each in statistics)
+    mean, precision = (wide(g.shaped(g.unrounded(each), shape)) for each in statistics)
     normal, scaled = (wide(x) - mean) * precision, _times(wide(dy), weight)
     total, product = g.sums(scaled, scaled * normal, axes)
     share = 1 / math.prod(x.shape[axis] for axis in axes)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import config
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
+from torch._prims.rng_prims import run_and_save_rng_state
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphconv.torch.backend.compiled import CompiledGraph
 from graphconv.torch.backend.decompositions import decompositions, keep_whole
-from graphconv.torch.backend.lowering import Traced
+from graphconv.torch.backend.lowering import Traced, inputs_of
 
 
 def captured(
@@ -24,11 +24,13 @@ def captured(
     def partition(joint: GraphModule, *arguments: Any, num_fwd_outputs: int, **named: Any) -> Any:
         """Planning a forward pass needs to know what the backward one reads."""
         both = default_partition(joint, *arguments, num_fwd_outputs=num_fwd_outputs, **named)
+        _describe_redraws(*both)
         halves[:] = both[1], num_fwd_outputs
         return both
 
     def forward(graph: GraphModule, _: Any) -> Any:
         meta: Any = TracingContext.get().fw_metadata
+        meta.bw_donated_idxs = []  # nothing saved is overwritten, so `retain_graph` always works
         frozen = [
             index
             for index in (meta.static_input_indices if freezing else ())
@@ -46,9 +48,20 @@ def captured(
         decompositions=decompositions(),
     )
     keep_whole(module)
-    # Nothing saved is overwritten, so there is no reason for PyTorch to refuse `retain_graph`.
-    with config.patch(donated_buffer=False), sdpa_kernel(SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH):
         return compiler(module, inputs)
+
+
+def _describe_redraws(forward: GraphModule, backward: GraphModule) -> None:
+    """A checkpoint draws its random numbers again, in nodes that PyTorch leaves with no shapes."""
+    saves = forward.graph.find_nodes(op="call_function", target=run_and_save_rng_state)
+    results = {part: save for save in saves for part in save.users if part.args[1] == 0}
+    states = [node for node in forward.graph.output_node().all_input_nodes if node in results]
+    inputs = (node for node in inputs_of(backward) if node.name.startswith("rng_state"))
+    for state, received in zip(states, inputs, strict=False):
+        for drawn in results[state].users.keys() - {state}:
+            for again in received.users:
+                again.meta["val"] = drawn.meta["val"]
 
 
 def _boxed(function: Callable[[list[Any]], list[Any]]) -> Any:

@@ -14,7 +14,7 @@ from graphconv.api.planning import selection_key
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.scheduler.threads.shared_cache import SharedCache
-from graphconv.torch.backend.lowering import Traced, inputs_of, lower
+from graphconv.torch.backend.lowering import BACKWARD, Traced, inputs_of, lower
 from graphconv.torch.backend.program import Program, Saved
 from graphconv.torch.backend.sizes import DataDependent, Sizes, is_symbolic, symbolic_part
 from graphconv.torch.backend.stages import Pass
@@ -91,7 +91,8 @@ class CompiledGraph:
             )
         if self._lone_backward is None:  # all that it reads is on the host
             module: Any = self._traced.backward
-            self._lone_backward = CompiledGraph(Traced(module), self._allow, self._named)
+            alone = Traced(module, title=BACKWARD)
+            self._lone_backward = CompiledGraph(alone, self._allow, self._named)
         return self._lone_backward.forward(arguments)
 
     def _program(self, arguments: Sequence[Any]) -> _Made:

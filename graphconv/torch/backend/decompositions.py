@@ -10,6 +10,8 @@ from torch._decomp import get_decompositions
 from torch.fx import GraphModule
 from torch.nn import functional
 
+from graphconv.graph.strides import inverse
+
 _WITH_GRADIENTS = """elu softplus mish glu binary_cross_entropy mse_loss smooth_l1_loss huber_loss
     soft_margin_loss _prelu_kernel"""
 _ALONE = """addcmul addcdiv lerp celu threshold nan_to_num logsumexp xlogy tril triu roll
@@ -27,11 +29,13 @@ def decompositions() -> dict[Any, Any]:
 
 
 def _dropout(x: Tensor, odds: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
-    """It draws as eager PyTorch does, so one seed gives the same mask."""
+    """It draws as eager PyTorch does, in the order of memory, so one seed gives the same mask."""
     if is_training is False or odds in (0, 1):
         keeps = is_training is False or odds == 0
         return x * int(keeps), torch.full_like(x, keeps, dtype=torch.bool)
-    mask = torch.ops.aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - odds)
+    order = x.dim_order()
+    cells = x.new_empty([x.shape[axis] for axis in order], dtype=torch.bool)
+    mask = torch.ops.aten.bernoulli.p(cells, 1 - odds).permute(inverse(order))
     return torch.ops.aten.native_dropout_backward(x, mask, 1 / (1 - odds)), mask
 
 

@@ -24,6 +24,7 @@ from graphconv.torch.backend.sizes import SYMBOLIC, Sizes
 from graphconv.torch.backend.stages import HostStep, Pass, Slot, Stage, Transfer
 from graphconv.torch.tensors import TORCH_TYPES, as_array
 
+BACKWARD = "backward pass"
 _DRAWS = """rand randn randint randperm rand_like randn_like randint_like.default uniform
     exponential randint_like.low_dtype normal_functional normal.float_float bernoulli.p"""
 """They read no cells, only a tensor's shape. PyTorch's generator serves them, so its seed holds."""
@@ -38,6 +39,7 @@ class Traced(NamedTuple):
     backward: GraphModule | None = None
     returned: int | None = None
     """The outputs that the caller gets. The others are saved for `backward`."""
+    title: str = "forward pass"
 
 
 @dataclass(eq=False)
@@ -69,7 +71,7 @@ def inputs_of(module: GraphModule) -> list[Node]:
 def lower(traced: Traced, arguments: Sequence[Any], sizes: Sizes, is_shared: bool) -> Lowered:
     """With `is_shared`, the device reads host memory in place."""
     lowered = Lowered()
-    forward = _PassLowering(traced.forward, lowered, sizes)
+    forward = _PassLowering(traced.title, traced.forward, lowered, sizes)
     for index in traced.frozen:
         forward.freeze(index, arguments[index])
     outputs = forward.build()
@@ -83,7 +85,7 @@ def lower(traced: Traced, arguments: Sequence[Any], sizes: Sizes, is_shared: boo
     given = [Pass.TICKET if i >= count and v in staying else v for i, v in enumerate(outputs)]
     forward.finish(given, shared=traced.updates)
     if traced.backward is not None:
-        backward = _PassLowering(traced.backward, lowered, sizes)
+        backward = _PassLowering(BACKWARD, traced.backward, lowered, sizes)
         for place, node in enumerate(inputs_of(traced.backward)):
             if (value := saved.get(node.name)) and value in staying:
                 lowered.tickets.append(place)
@@ -96,10 +98,10 @@ def lower(traced: Traced, arguments: Sequence[Any], sizes: Sizes, is_shared: boo
 
 
 class _PassLowering:
-    def __init__(self, module: GraphModule, lowered: Lowered, sizes: Sizes) -> None:
+    def __init__(self, title: str, module: GraphModule, lowered: Lowered, sizes: Sizes) -> None:
         self._module, self._lowered, self._sizes = module, lowered, sizes
         self._graph, self._inputs = lowered.graph, inputs_of(module)
-        self._pass = Pass(slots=len(self._inputs))
+        self._pass = Pass(title, slots=len(self._inputs))
         self._ready: dict[Slot, int] = {}
         """The first stage whose steps can read a slot that a plan fills."""
         self.values: dict[Node, Any] = {}

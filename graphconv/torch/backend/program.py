@@ -22,8 +22,6 @@ from graphconv.torch.tensors import as_array
 Saved: TypeAlias = dict[Handover, Any]
 """Arrays in the device's memory."""
 
-_TITLES = ("forward pass", "backward pass")
-
 
 class Program:
     def __init__(
@@ -50,7 +48,7 @@ class Program:
                     step.run(slots)
                 piece = self._pieces[stage]
                 if piece.downloads or piece.handed:
-                    run_blocking(self._run_plan(piece, _TITLES[index], slots, arrays))
+                    run_blocking(self._run_plan(piece, chosen.title, slots, arrays))
         outputs = [slots[v.index] if isinstance(v, Slot) else v for v in chosen.outputs]
         return outputs, {key: array for key, array in arrays.items() if key in self._for_later}
 

@@ -60,6 +60,7 @@ class Pass:
     TICKET: ClassVar[object] = object()
     """An output that is saved for the backward pass, and stays on the device."""
 
+    title: str
     slots: int
     stages: list[Stage] = field(default_factory=list)
     outputs: Sequence[Any] = ()

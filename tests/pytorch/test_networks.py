@@ -1,0 +1,90 @@
+"""Whole networks through the back end, against PyTorch in float64."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import graphconv
+from tests.pytorch.compiling import compiled, networks, runs
+from tests.support.markers import long
+
+pytestmark = pytest.mark.filterwarnings("error:graphconv leaves")
+
+SMALL = {
+    "resnet50": ((8, (2, 1), 10), (3, 32, 32)),
+    "mobilenet_v2": ((networks.MOBILENET[:2], 32, 10), (3, 32, 32)),
+    "efficientnet_b0": ((networks.EFFICIENTNET[:2], 32, 10), (3, 32, 32)),
+    "convnext_tiny": ((16, (1, 1), 10, 0.5), (3, 32, 32)),
+    "unet": ((16, 1), (3, 16, 16)),
+    "dcgan": ((16, 2, 16), (16, 1, 1)),
+}
+"""Arguments for a narrow and shallow one, and the shape of an input."""
+USUAL = ("resnet50", "unet")
+
+
+def step(model, x):
+    y = model(x)
+    loss = (y - torch.linspace(0, 1, y.numel(), dtype=y.dtype).view(y.shape)).square().mean()
+    loss.backward()
+    return y, loss
+
+
+def outcome(model, x):
+    """The result, the gradients and the running statistics, each as one vector."""
+    torch.manual_seed(1)
+    y, _ = step(model, x)
+    groups = [y], [p.grad for p in model.parameters()], [torch.zeros(1), *model.buffers()]
+    return [torch.cat([t.detach().double().flatten() for t in group]) for group in groups]
+
+
+def assert_as_accurate(model, x):
+    exact = outcome(copy.deepcopy(model).double(), x.double())
+    theirs = outcome(copy.deepcopy(model), x)
+    with graphconv.profile() as profile:
+        ours = outcome(compiled(model), x)
+    assert runs(profile) == ["forward pass", "backward pass"]
+    for got, peer, wanted in zip(ours, theirs, exact, strict=True):
+        assert (got - wanted).norm() <= 3 * (peer - wanted).norm()
+
+
+def losses(model, x):
+    torch.manual_seed(2)
+    optimizer, curve = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5), []
+    for _ in range(20):
+        optimizer.zero_grad()
+        curve.append(step(model, x)[1].item())
+        optimizer.step()
+    return curve
+
+
+@pytest.mark.parametrize("name", [n if n in USUAL else pytest.param(n, marks=long) for n in SMALL])
+def test_a_small_network_is_two_plans_that_follow_pytorch(name):
+    arguments, shape = SMALL[name]
+    model, x = networks.NETWORKS[name][0](*arguments), torch.randn(8, *shape)
+    assert_as_accurate(model, x)
+    theirs, ours = losses(copy.deepcopy(model), x), losses(compiled(model), x)
+    assert ours[-1] < 0.9 * ours[0]
+    np.testing.assert_allclose(ours, theirs, rtol=2e-3)
+
+
+@long
+@pytest.mark.parametrize("name", SMALL)
+def test_a_whole_network_is_two_plans_as_accurate_as_pytorch(name):
+    build, (channels, *size) = networks.NETWORKS[name]
+    assert_as_accurate(build(), torch.randn(4, channels, *(min(n, 64) for n in size)))
+
+
+@long
+@pytest.mark.parametrize("backend", [None, "portable"])
+@pytest.mark.parametrize("name", ["resnet50", "efficientnet_b0"])
+def test_autocast_and_channels_last_are_as_accurate_as_pytorchs(name, backend):
+    arguments, shape = SMALL[name]
+    model, x = networks.NETWORKS[name][0](*arguments), torch.randn(8, *shape)
+    model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
+    exact = outcome(copy.deepcopy(model).double(), x.double())
+    with torch.autocast("cpu", torch.bfloat16), graphconv.Runtime(backend=backend):
+        theirs, ours = outcome(copy.deepcopy(model), x), outcome(compiled(model), x)
+    for got, peer, wanted in zip(ours, theirs, exact, strict=True):
+        assert (got - wanted).norm() <= 3 * (peer - wanted).norm()

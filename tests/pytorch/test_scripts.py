@@ -1,0 +1,321 @@
+"""What training scripts do with a compiled model. The tests share one small one, for its kernels."""
+
+import copy
+import gc
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import graphconv
+from graphconv.torch import convert
+from graphconv.torch.backend import compiled as backend
+from tests.pytorch.compiling import assert_same_training, compiled, networks, runs
+from tests.support.markers import long
+from tests.support.runtimes import open_runtime
+
+pytestmark = pytest.mark.filterwarnings("error:graphconv leaves")
+
+FORWARD, BACKWARD = "forward pass", "backward pass"
+X = torch.randn(8, 8, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+def block():
+    return networks.normed(8, 8, 3, then=networks.relu)
+
+
+def small(*middle):
+    return nn.Sequential(block(), *middle, *networks.head(8, 8))
+
+
+def step(model, x=X):
+    y = model(x)
+    y.square().mean().backward()
+    return y
+
+
+class Calls(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+@pytest.fixture(params=["in place", "staged"])
+def runtime(request):
+    """Tensors take the paths of a device that shares the host's memory, or of a discrete one."""
+    with open_runtime(staged=request.param == "staged") as opened:
+        yield opened
+
+
+def test_accumulation_two_forwards_and_a_retained_graph(runtime):
+    def script(model):
+        step(model)
+        first, second = model(X), model(2 * X + 1)
+        first.sum().backward(retain_graph=True)
+        (first * second).mean().backward()
+        return first, second
+
+    titles = assert_same_training(small(), script)
+    assert (titles.count(FORWARD), titles.count(BACKWARD)) == (3, 4)
+
+
+def test_a_smaller_last_batch_and_evaluation_between_epochs():
+    def script(model):
+        found = [step(model, X[:size].clone()) for size in (8, 5, 8, 3)]
+        with torch.no_grad():
+            found.append(model.eval()(X))
+        return [*found, step(model.train())]
+
+    assert_same_training(small(), script)
+
+
+def test_frozen_layers_shared_weights_and_a_gradient_for_the_input(runtime):
+    shared = block()
+    model = small(shared, shared)
+    model[0].requires_grad_(False).eval()
+
+    def script(model):
+        x = X.clone().requires_grad_()
+        return step(model, x), x.grad
+
+    assert assert_same_training(model, script) == [FORWARD, BACKWARD]
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_dropout_follows_the_seed_and_tensors_keep_their_format(memory_format):
+    model = nn.Sequential(block(), nn.Dropout(0.3), nn.Dropout2d()).to(memory_format=memory_format)
+
+    def script(model):
+        found = [step(model, X.to(memory_format=memory_format)) for _ in range(2)]
+        assert found[0].is_contiguous(memory_format=memory_format)
+        assert not torch.equal(*found)
+        assert all(p.grad.stride() == p.stride() for p in model.parameters())
+        return found
+
+    assert assert_same_training(model, script) == [FORWARD, BACKWARD] * 2
+
+
+def test_autocast(runtime):
+    def script(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = model(X)
+        assert y.dtype == torch.bfloat16
+        y.float().square().mean().backward()
+        return y
+
+    assert assert_same_training(small(), script, tolerance=1e-2) == [FORWARD, BACKWARD]
+
+
+def saved_bytes():
+    return sum(a.nbytes for ticket in backend._tickets.values() for a in ticket.saved.values())
+
+
+def test_a_checkpoint_inside_the_model_saves_less():
+    kept = []
+    for wrap in (lambda x, f: f(x), lambda x, f: checkpoint(f, x, use_reentrant=False)):
+        layers = (
+            nn.Conv2d(8, 8, 3, padding=1),
+            nn.ReLU(),
+            nn.Dropout(),
+            nn.Conv2d(8, 8, 3, padding=1),
+        )
+        model = Calls(wrap, nn.Sequential(*layers))
+
+        def script(model):
+            y = model(X)
+            kept.append(saved_bytes())
+            y.square().mean().backward()
+            return y
+
+        assert assert_same_training(model, script) == [FORWARD, BACKWARD]
+    assert kept[3] < X.nbytes <= kept[1]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_around_the_model_saves_nothing(is_reentrant):
+    def script(model):
+        y = checkpoint(model, X.clone().requires_grad_(), use_reentrant=is_reentrant)
+        assert not saved_bytes()
+        y.square().mean().backward()
+        return y
+
+    # In training, eager PyTorch would update the running statistics twice.
+    assert assert_same_training(small().eval(), script) == [FORWARD, FORWARD, BACKWARD]
+
+
+def test_a_weight_is_read_afresh_however_it_was_changed(runtime):
+    def script(model):
+        weight, found = next(model.parameters()), [step(model)]
+        for change in (
+            lambda: weight.detach()[0].neg_(),
+            lambda: weight.data[1].neg_(),
+            lambda: weight.detach().numpy()[2].fill(0.5),
+            lambda: setattr(weight, "data", weight.data.flip(0)),
+        ):
+            change()
+            found.append(step(model))
+            assert not torch.allclose(*found[-2:])
+        return found
+
+    assert_same_training(small(), script)
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
+    model = small(block())
+    y = compiled(model)(X)
+    model[1][0].weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
+def test_the_backward_pass_sees_what_the_forward_pass_saw(runtime):
+    """It computes the norm's result again, from a bias that PyTorch does not watch."""
+    model = nn.Sequential(networks.normed(8, 8, 3, then=nn.SiLU))
+
+    def script(model):
+        y = model(X)
+        list(model.parameters())[2].detach().add_(1)
+        y.backward(y.detach().clone())
+        return y
+
+    assert_same_training(model, script, tolerance=2e-4)
+
+
+def test_freezing_folds_each_models_own_weights():
+    models = [small().eval() for _ in range(2)]
+    with torch.no_grad():
+        for model in models:
+            model[0][1].running_mean.normal_()
+            with graphconv.profile() as profile:
+                torch.testing.assert_close(compiled(model, freezing=True)(X), model(X))
+            assert profile.plans[0].operations[0].problem.bias
+        model.load_state_dict(models[0].state_dict())
+        torch.testing.assert_close(compiled(model, freezing=True)(X), model(X))
+    assert_same_training(model.train(), lambda m: [step(m), step(m)], freezing=True)
+
+
+def test_an_operator_that_we_lack_is_right_and_warns_once(runtime):
+    model = small(Calls(lambda x: x.cumsum(2)), block())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        titles = assert_same_training(model, lambda m: [step(m), step(m)])
+    assert titles == [FORWARD, FORWARD, BACKWARD, BACKWARD] * 2
+    (warning,) = (each for each in caught if "graphconv" in str(each.message))
+    assert str(warning.message).endswith("on the CPU: aten.cumsum.default")
+
+
+def test_a_size_that_depends_on_data_is_right_and_warns():
+    def positives(x):
+        return functional.interpolate(x, scale_factor=2, mode="bilinear").mean() * x[x > 0]
+
+    with pytest.warns(RuntimeWarning, match="graphconv leaves to PyTorch"):
+        assert_same_training(nn.Sequential(block(), Calls(positives)), step)
+
+
+def test_results_alias_what_they_do_in_pytorch():
+    def views(x):
+        y = x + 1
+        x.mul_(2)
+        return x[1], y, y.t(), y.clone()
+
+    x = torch.ones(4, 4)
+    row, y, turned, apart = compiled(views)(x)
+    row += 1
+    y[0, 1] = 7
+    assert (x[0, 0], x[1, 0], turned[1, 0], apart[0, 1]) == (2, 3, 7, 2)
+
+
+def test_a_converted_model_is_one_plan_too():
+    assert assert_same_training(convert(small()), step) == [FORWARD, BACKWARD]
+
+
+def test_a_loss_inside_the_graph_refuses_a_class_out_of_range():
+    logits, labels = torch.randn(8, 8, requires_grad=True), torch.tensor([0, 1, -100, 7] * 2)
+    losses = [
+        f(logits, labels) for f in (compiled(functional.cross_entropy), functional.cross_entropy)
+    ]
+    torch.testing.assert_close(*[(loss, *torch.autograd.grad(loss, logits)) for loss in losses])
+    with pytest.raises(IndexError, match="out of range for an axis of 8"):
+        compiled(functional.cross_entropy)(logits, labels + 1 - (labels < 0).long())
+
+
+def test_memory_is_flat_and_a_forward_pass_alone_frees_what_it_saved(runtime):
+    model, x = compiled(small(block())), torch.randn(8, 8, 32, 32)
+
+    def held():
+        stats = runtime.stats()
+        blocks = backend._staging[runtime._state]._blocks
+        return stats.live_bytes + stats.pooled_bytes, len(blocks), saved_bytes()
+
+    gc.collect()
+    gc.disable()
+    try:
+        sizes = []
+        for count in range(200):
+            model.zero_grad()
+            (step if count % 2 else lambda model, x: model(x))(model, x)
+            sizes.append(held())
+        y = model(x)
+        assert saved_bytes() >= 2 * x.nbytes
+        del y
+        assert held() == sizes[-1] == sizes[9]
+        assert not saved_bytes()
+    finally:
+        gc.enable()
+
+
+def test_large_gradients_that_are_kept_stay_as_they_were(runtime):
+    model = nn.Sequential(nn.Linear(128, 256), nn.Linear(256, 128))
+
+    def script(model):
+        inputs = torch.randn(3, 8, 128)
+        return [torch.autograd.grad(model(x).mean(), list(model.parameters())) for x in inputs]
+
+    assert_same_training(model, script)
+
+
+def test_a_hook_that_drops_the_saved_tensors_is_refused():
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        y = compiled(small())(X)
+    with pytest.raises(graphconv.ProblemError, match="hook for saved tensors"):
+        y.sum().backward()
+
+
+def test_steps_are_repeatable_bit_for_bit():
+    models = [small(nn.MaxPool2d(3, 2, 1))]
+    models.append(copy.deepcopy(models[0]))
+    found = [[step(compiled(m)), *(p.grad for p in m.parameters())] for m in models]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@long
+def test_attention_is_one_plan():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, activation="gelu", batch_first=True)
+    assert assert_same_training(layer, lambda m: step(m, X[0])) == [FORWARD, BACKWARD]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "device", "message"),
+    [
+        ({"options": {"freeze": True}}, "cpu", "takes no 'freeze'"),
+        ({"mode": "max-autotune"}, "cpu", "takes no 'mode'"),
+        ({"options": {"allow": ["speed"]}}, "cpu", "allow"),
+        ({}, "meta", "is on meta"),
+    ],
+)
+def test_bad_options_are_named(arguments, device, message):
+    with pytest.raises(Exception, match=f"ProblemError.*{message}"):
+        torch.compile(lambda x: x + 1, backend="graphconv", **arguments)(X.to(device))
+
+
+def test_allow_reaches_the_plan():
+    with graphconv.profile() as profile, torch.no_grad():
+        compiled(nn.Linear(8, 8), allow=["tf32"])(X)
+    assert runs(profile) == [FORWARD]
+    assert "tf32" in profile.plans[0].operations[0].allow
