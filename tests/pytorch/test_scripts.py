@@ -1,4 +1,4 @@
-"""What training scripts do with a compiled model. The tests share one small one, for its kernels."""
+"""What training scripts do with a compiled model. Most tests share one, and so its kernels."""
 
 import copy
 import gc

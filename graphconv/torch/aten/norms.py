@@ -116,8 +116,11 @@ def _layer_norm(g: Builder, x: GraphTensor, shape: Sequence[int], *arguments: An
     weight, bias, eps = arguments
     axes = range(x.ndim - len(shape), x.ndim)
     # The result alone takes one kernel, and the others run only if a gradient reads them.
-    _, *statistics = _normalized(g, x, axes, weight, bias, eps)
-    return [g.layer_norm(x, weight, bias, axis=tuple(axes), eps=eps), *statistics]
+    y, *statistics = _normalized(g, x, axes, weight, bias, eps)
+    return [
+        g.layer_norm(x, weight, bias, axis=tuple(axes), eps=eps) if eps >= 0 else y,
+        *statistics,
+    ]
 
 
 @rule("native_layer_norm_backward")

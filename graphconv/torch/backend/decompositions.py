@@ -18,7 +18,7 @@ _ALONE = """addcmul addcdiv lerp celu threshold nan_to_num logsumexp xlogy tril 
     log_sigmoid_forward log_sigmoid_backward binary_cross_entropy_with_logits nll_loss_forward
     nll_loss_backward nll_loss2d_forward nll_loss2d_backward _softmax_backward_data
     _log_softmax_backward_data _safe_softmax pixel_shuffle pixel_unshuffle channel_shuffle
-    _weight_norm_interface"""
+    _weight_norm_interface logit"""
 
 
 @cache
