@@ -48,6 +48,11 @@ class PoolAxis(NamedTuple):
         """The cell after the last window's last tap."""
         return (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before
 
+    def within(self, size: int) -> "PoolAxis":
+        """Without the taps that lie past the padding in every window."""
+        most = (self.before + size + self.after - 1) // self.dilation + 1
+        return self._replace(taps=min(self.taps, most))
+
     def counted(self, size: int, count_padding: bool) -> tuple[int, int]:
         return (-self.before, size + self.after) if count_padding else (0, size)
 
@@ -71,7 +76,7 @@ def emit_pool(
     Very large windows use temporaries, unless `split` is false.
     """
     dtype, kind = source.tensor.dtype, kind or f"{mode}_pool"
-    pooled = {axis: window for axis, window in enumerate(axes) if window is not None}
+    pooled = {i: w.within(source_shape[i]) for i, w in enumerate(axes) if w is not None}
     if mode not in ("max", "average") or (mode == "average" and not is_float(dtype)):
         raise ValueError(f"there is no {mode} pooling of {dtype}")
     if len(pooled) > _AXES:

@@ -57,6 +57,15 @@ def test_rows_of_whole_packets(style, mode, stride):
     check_pool(target_of(style), integers((1, 2, 5, 24), "f2"), FIRST, axes, mode, False)
 
 
+def test_a_window_far_larger_than_its_image_costs_no_more(style):
+    x, bench = integers((37, 7, 7)), Bench()
+    views = bench.input(x), bench.output(np.empty((37, 1, 1), "f4"))
+    axes = [None, *[PoolAxis(1, 1280, 1280)] * 2]
+    emit_pool(bench.tasks, "pool", x.shape, axes, *views, target_of(style), mode="average")
+    assert len(bench.tasks.tensors) == 2
+    np.testing.assert_array_equal(bench.run().ravel(), x.astype(float).mean((1, 2)).astype("f4"))
+
+
 def test_the_mean_of_a_huge_window_does_not_drift(style):
     x, bench = np.full(4096, 0.1, "f4"), Bench()
     views = bench.input(x, (4096, 4096)), bench.output(np.empty((1, 1), "f4"))
