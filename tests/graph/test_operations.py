@@ -145,6 +145,14 @@ def test_pools_take_pytorchs_other_options(options):
         np.testing.assert_allclose(got, functional.avg_pool2d(torch.tensor(x), size, **more), 1e-6)
 
 
+def test_a_window_far_larger_than_the_image_costs_nothing():
+    graph, x = graphconv.Graph(), np.arange(8 * 49, dtype=np.float32).reshape(1, 8, 7, 7)
+    graph.output("y", graph.average_pool(graph.input("x", x.shape), 1280, ceil_mode=True))
+    tasks = lower(graph._flow(), serial.target(backend="cpu")).tasks
+    assert max(tensor.nbytes for tensor in tasks.tensors.values()) == x.nbytes
+    np.testing.assert_allclose(serial.run(tasks, {"x": x})["y"].ravel(), x[0].mean((1, 2)), 1e-6)
+
+
 def _normalised(x, axes):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
 

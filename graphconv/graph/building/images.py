@@ -153,5 +153,6 @@ def _windows(cells: Sequence[int], size: Any, given: PoolOptions) -> list[PoolAx
         outputs = (padded - span) // step + 1
         if rounds_up:
             outputs = min(ceil_div(padded - span, step) + 1, ceil_div(before + count, step))
+        taps = min(taps, (padded - 1) // gap + 1)  # those past the padding never count
         windows.append(PoolAxis(outputs, taps, step, gap, before, after))
     return windows
