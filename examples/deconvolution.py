@@ -82,7 +82,8 @@ async def main(picture: Path | None, output: Path | None, iterations: int) -> in
     if min(original.shape[1:]) <= 32:
         sys.exit(f"{picture} is too small: it needs more than 32 pixels each way")
     blurred = np.ascontiguousarray(correlate(original, spread[None], "same").clip(0), np.float32)
-    queue = cl.CommandQueue(cl.Context([graphconv.Runtime().device]))
+    async with graphconv.Runtime() as runtime:  # only to choose a device
+        queue = cl.CommandQueue(cl.Context([runtime.device]))
 
     await deconvolve(queue, blurred, spread, 1)  # compiles
     started = time.perf_counter()

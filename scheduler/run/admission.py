@@ -11,6 +11,8 @@ from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.work import BACKLOG_S
 
 SHORT_S = 1e-3
+RISK = 16
+"""Outside a stream, the runs on a caller's queue hold at most one such part of the limit."""
 
 
 class Admission:
@@ -34,8 +36,7 @@ class Admission:
                     return True
             except IndexError:  # they have just ended
                 return False
-            # A caller may hold its queue up, and must not take all the memory with it.
-            if run.arrays and 2 * run.size * len(runs) > self.pool.limit:
+            if run.streams and 2 * run.size * len(runs) > self.pool.limit:
                 return True
         if run.is_slow_to_finish and len(monitor.delivering) >= MOST_DELIVERIES:
             return True
@@ -47,6 +48,10 @@ class Admission:
             ]
             return len(ahead) > 1 and sum(ahead) > BACKLOG_S
         return False
+
+    def may_risk(self, run: Run) -> bool:
+        """Whether `run` may hold its memory on a caller's queue, which may be held up for good."""
+        return bool(run.streams) or RISK * run.size * (len(run.queue.runs) + 1) <= self.pool.limit
 
     def admit(self, run: Run, *, may_block: bool) -> bool:
         """Under the lock: lease the memory, and put `run` on its queue. False if it must wait."""

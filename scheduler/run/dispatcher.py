@@ -16,11 +16,10 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import is_held_here
-from graphconv.scheduler.run import streams
 from graphconv.scheduler.run.admission import Admission
 from graphconv.scheduler.run.memory.allocations import Allocator
 from graphconv.scheduler.run.monitor import Monitor
-from graphconv.scheduler.run.ordering import follow_callers
+from graphconv.scheduler.run.ordering import follow_callers, leave_callers_queue
 from graphconv.scheduler.run.run import Run, status_of
 from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.waiting import checkpoint, until_done, wait_uninterrupted
@@ -58,6 +57,7 @@ class Dispatcher:
             if run.streams:
                 await self._enqueue_in_stream(run)
             elif not self._start_here(run):
+                leave_callers_queue(run)
                 run.is_awaited = True
                 self._join_line(run)
                 await until_done(run)
@@ -109,7 +109,8 @@ class Dispatcher:
 
     async def _enqueue_in_stream(self, run: Run) -> None:
         monitor, queue = self._monitor, run.queue
-        streams.join(run, run.streams)
+        for stream in run.streams:
+            stream.runs[run] = None
         while not self._start_here(run):
             head = next(iter(list(queue.runs)[:1]), None)
             is_held_back = head is not None and not queue.waiting and self._admission.is_full(run)
@@ -131,8 +132,11 @@ class Dispatcher:
         monitor, queue = self._monitor, run.queue
         if is_held_here(monitor.lock):
             raise DeviceError("a signal handler cannot call a runtime whose call it interrupted")
+        private = run.engine.queues.private
         if (
             queue.waiting
+            or (private.waiting and not run.streams)
+            or not (queue is private or run.is_profiled or self._admission.may_risk(run))
             or queue.is_staging
             or self._arrivals
             or self._is_starved
@@ -193,7 +197,7 @@ class Dispatcher:
             run = self._arrivals[0]
             if run.is_done:
                 pass
-            elif run.dependencies and not run.streams:
+            elif not run.streams and any(map(status_of, run.dependencies)):
                 self._following[run] = perf_counter()
             else:
                 monitor.busy[run.queue] = run.queue.waiting[run] = None

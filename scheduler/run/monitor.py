@@ -37,6 +37,8 @@ class Monitor:
         self.is_held_long = False
         """Whether an event loop should keep away from the lock."""
         self.busy: dict[Queue, None] = {}
+        self.ends: dict[int, Run] = {}
+        """The runs in flight, by the id of their last event."""
         self.delivering: dict[Run, None] = {}
         self.is_needed = False
         """Whether something waits for any run to end. Then `on_progress` hears of each."""
@@ -92,7 +94,7 @@ class Monitor:
             run.arrays, run.buffers = [], {}
         elif not self.is_held_long:
             with self.lock:
-                self.sweep(run.queue)
+                self.sweep(run.queue, run)
             if self.is_needed:
                 self._on_progress()
         return run.is_done
@@ -110,16 +112,22 @@ class Monitor:
     def watch_queue(self, queue: Queue) -> None:
         self.watchers.post(partial(self._watch, queue))
 
-    def sweep(self, queue: Queue) -> None:
+    def sweep(self, queue: Queue, own: Run | None = None) -> None:
         """Under the lock: finish the runs that have ended, up to one that needs a thread.
 
+        Only its `own` caller fills a run's host arrays, so that an error there reaches no other.
         A run leaves its queue last, so if an exception cuts this short, the next sweep repeats it.
         """
         runs = queue.runs
         while runs:
             run = runs[0]
-            if run.last is None or run.is_slow_to_finish:
+            if (
+                run.last is None
+                or run.is_slow_to_finish
+                or (run.fills_host_arrays and run is not own)
+            ):
                 return
+            error = None
             if not run.is_done:
                 try:
                     if run.last.get_info(STATUS):
@@ -130,11 +138,11 @@ class Monitor:
                     for _, event in run.commands:
                         if event is not run.last and event.get_info(STATUS):
                             return
-                    if run.transfers or run.is_profiled:
-                        run.deliver()
-                except (cl.Error, MemoryError):
+                except cl.Error:
                     return
-            run.finish()
+                if run.transfers or run.is_profiled:
+                    error = self._try_delivery(run)
+            run.finish(error)
             runs.popleft()
         if not queue.waiting:
             self.busy.pop(queue, None)
@@ -223,15 +231,15 @@ class Monitor:
         """A thread inside the driver cannot be called off, so block only once kernels run."""
         assert run.last is not None
         first = next((event for label, event in run.commands if label[0] == "node"), run.last)
-        until = perf_counter() + _LONGEST_WATCH_S
+        until = perf_counter() + (0 if self.watchers.is_crowded else _LONGEST_WATCH_S)
         while status_of(first) > cl.command_execution_status.RUNNING and not self._must_wait:
             now = perf_counter()
             patience_s = _EXIT_GRACE_S + 4 * run.work.estimate_s
             if now - since > patience_s and is_exiting(for_s=_EXIT_GRACE_S):
                 raise DeviceError("the process is exiting")
+            nap(now - since)
             if now > until:
                 return
-            nap(now - since)
         if status_of(run.last) > 0 <= status_of(first):
             run.last.wait()
         elif any(status_of(event) > 0 for _, event in run.commands):

@@ -25,6 +25,7 @@ class Queue:
         self.waiting: OrderedDict[Run, None] = OrderedDict()
         self.is_staging = False
         self.is_watched = False
+        self.stand_ins: dict[bool, Queue] = {}
         self._companions: dict[int, cl.CommandQueue] = {0: handle}
 
     def companion(self, index: int) -> cl.CommandQueue:
@@ -46,13 +47,6 @@ class Queue:
             run.backlog_s += tail.backlog_s
             run.due += tail.backlog_s - head.backlog_s + head.work.estimate_s
 
-    def run_of(self, event: cl.Event) -> "Run | None":
-        """The unfinished run that `event` ends, if there is one."""
-        for run in reversed(self.runs.copy()):
-            if run.last is event:
-                return run
-        return None
-
     def companions(self) -> list[cl.CommandQueue]:
         return list(self._companions.values())[1:]
 
@@ -62,23 +56,34 @@ class Queues(dict[int, Queue]):
 
     def __init__(self, context: cl.Context, device: cl.Device) -> None:
         self._context, self._device = context, device
-        profiling: Any = cl.command_queue_properties.PROFILING_ENABLE
-        self.private = Queue(cl.CommandQueue(context, device))
-        """For runs that have no usable queue of the caller's. No caller can block it."""
-        self.profiled = Queue(cl.CommandQueue(context, device, profiling))
+        self._most_known = _MOST_KNOWN
+        self.private = self._new(is_profiled=False)
+        """For runs that do not go on a caller's queue. They wait for nothing of the caller's."""
+        self.profiled = self._new(is_profiled=True)
         self.for_arrays = cl.CommandQueue(context, device)
         """Given to device arrays that have no other."""
 
     def __missing__(self, pointer: int) -> Queue:
-        if len(self) >= _MOST_KNOWN:
+        if len(self) >= self._most_known:
             self.forget_idle()
+            self._most_known = max(_MOST_KNOWN, 2 * len(self))
         # The caller's own handle is void once its `with` block has ended.
         handle = cl.CommandQueue.from_int_ptr(pointer)
         unordered = handle.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         is_ours = handle.context == self._context and handle.device == self._device
         return self.setdefault(pointer, Queue(handle, is_ours and not unordered))
 
+    def stand_in(self, queue: Queue, is_profiled: bool) -> Queue:
+        """For runs that cannot go on `queue`, but may be held up by it."""
+        if is_profiled not in queue.stand_ins:
+            queue.stand_ins.setdefault(is_profiled, self._new(is_profiled))
+        return queue.stand_ins[is_profiled]
+
     def forget_idle(self) -> None:
         for pointer, queue in list(self.items()):
             if not (queue.runs or queue.waiting):
                 self.pop(pointer, None)
+
+    def _new(self, is_profiled: bool) -> Queue:
+        properties: Any = cl.command_queue_properties.PROFILING_ENABLE if is_profiled else 0
+        return Queue(cl.CommandQueue(self._context, self._device, properties))

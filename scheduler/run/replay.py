@@ -5,6 +5,7 @@ that can wait left until the kernels are under way. Any other call it turns down
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
@@ -13,16 +14,17 @@ import pyopencl as cl
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.run import streams
-from graphconv.scheduler.run.admission import SHORT_S
+from graphconv.scheduler.run.admission import RISK, SHORT_S
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.memory.allocations import Lease
-from graphconv.scheduler.run.memory.results import Operand, lend_to_device
+from graphconv.scheduler.run.memory.results import Operand
 from graphconv.scheduler.run.run import STATUS, Run
 from graphconv.scheduler.threads.waiting import checkpoint, until_done
 
 _TURN_S = 250e-6
 """Calls in a stream let other tasks run this often. A turn of the loop costs a third of a call."""
+_is_open = attrgetter("is_open")
 
 
 class Replay:
@@ -40,7 +42,7 @@ class Replay:
         self._places = [(n, operand) for n, operand in enumerate(self._new, len(binding.needs))]
         self._load = binding.load + sum(operand.load for operand in self._new)
         self._size = sum(size for _, size in needs)
-        self._is_long = binding.estimate_s > SHORT_S
+        self._is_large = binding.estimate_s > SHORT_S or 2 * RISK * self._size > engine.pool.limit
         self.is_possible = bool(
             operands
             and not (operands[0].is_output or binding.is_slow_to_enqueue or engine.driver.simulated)
@@ -60,10 +62,10 @@ class Replay:
         try:
             if not (monitor.is_held_long or is_held_here(monitor.lock)):
                 with monitor.lock:
-                    results = self._start(run, arrays)
+                    self._start(run, arrays)
             if not run.has_begun:
                 pass
-            elif run.streams:
+            elif run.streams and run.failure is None:
                 if (now := perf_counter()) > run.streams[-1].next_turn:
                     await checkpoint()
                     run.streams[-1].next_turn = now + _TURN_S
@@ -78,68 +80,54 @@ class Replay:
             raise
         if not run.has_begun:
             return await otherwise(arrays, sole_result)
+        results, run.results = run.results, {}
         return results if sole_result is None else results[sole_result]
 
     def _new_run(self) -> Run:
         run = Run(self._engine, self._binding)
         run.load, run.size, run.lease = self._load, self._size, Lease()
+        run.new_arrays = self._places
         return run
 
-    def _start(self, run: Run, arrays: list[Any]) -> dict[str, Any]:
-        """Under the lock. Returns the new results, if the run `has_begun`."""
+    def _start(self, run: Run, arrays: list[Any]) -> None:
+        """Under the lock. The run `has_begun` unless it is turned down."""
         engine, monitor, binding, home = self._engine, self._monitor, self._binding, arrays[0].queue
         if home is None or monitor.is_needed or monitor.fault:
-            return {}
+            return
         queue = run.queue = engine.queues[home.int_ptr]
         if not queue.is_usable or (binding.constants and not engine.constants.holds(binding)):
-            return {}
-        run.arrays, buffers = arrays, run.buffers
+            return
+        run.arrays, run.home = arrays, home
         for index, operand in self._given:
             array = arrays[index]
-            buffer = buffers[operand.name] = operand.buffer_of(array)
+            buffer = run.buffers[operand.name] = operand.buffer_of(array)
             if buffer is None or array.queue is not home:
-                return {}
+                return
+            if operand.is_output:
+                run.written.add(id(array.events))
             for event in array.events:
-                if event.get_info(STATUS):
-                    if (earlier := queue.run_of(event)) is None:
-                        return {}
-                    if id(array.events) in earlier.written:
-                        run.written.add(id(array.events))
-        if len(queue.runs) > 1 or self._is_long:
+                earlier = monitor.ends.get(id(event))
+                if event.get_info(STATUS) if earlier is None else earlier.queue is not queue:
+                    return
+        if blocks := streams.entered.get():
+            run.streams = tuple(filter(_is_open, blocks))
+        if len(queue.runs) > 1 or self._is_large:
             monitor.sweep(queue)
-            if engine.admission.is_full(run):
-                return {}
+            if engine.admission.is_full(run) or not engine.admission.may_risk(run):
+                return
         allocations = engine.pool.reuse(self._needs, queue)
         if allocations is None:
-            return {}
-        for index, operand in self._places:
-            buffers[operand.name] = allocations[index].buffer
+            return
         monitor.enter(run, allocations)
-        run.has_begun = True
+        for stream in run.streams:
+            stream.runs[run] = None
         try:
-            binding.enqueue(run)
-            queue.handle.flush()
+            run.enqueue()
         except (cl.Error, DeviceError) as error:
             engine.dispatcher.give_up(run, error)
-            return {}
-        return self._follow_up(run, home)
-
-    def _follow_up(self, run: Run, home: cl.CommandQueue) -> dict[str, Any]:
-        self._monitor.sweep(run.queue)
-        run.queue.account_for(run)
-        last, results = run.commands[-1][1], {}
-        for index, operand in self._given:
-            events = run.arrays[index].events
-            events[:] = (last,)  # the others have ended, or are earlier on this queue
-            if operand.is_output:
-                run.written.add(id(events))
-        if blocks := streams.entered.get():
-            streams.join(run, blocks)
-        for index, operand in self._places:
-            run.written.add(id(events := [last] if run.streams else []))
-            allocation, kind = run.allocations[index], self._engine.array_type
-            results[operand.name] = lend_to_device(operand, allocation, home, events, kind)
-        run.may_stay = bool(results) and len(run.commands) == 1 and not run.streams
-        run.last = last
+        if queue.runs and queue.runs[0] is not run:
+            monitor.sweep(queue)
+        if queue.runs:
+            queue.account_for(run)
+        run.may_stay = bool(run.results) and len(run.commands) == 1 and not run.streams
         self._spare = self._new_run()
-        return results

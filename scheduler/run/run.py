@@ -11,7 +11,7 @@ from graphconv.scheduler.run.memory.allocations import Allocation, Lease, Need
 from graphconv.scheduler.run.memory.pool import INLINE_BYTES
 from graphconv.scheduler.run.memory.results import Operand, lend_to_device
 from graphconv.scheduler.run.queues import Queue
-from graphconv.scheduler.run.transfers import Transfer
+from graphconv.scheduler.run.transfers import HostOutput, Transfer
 from graphconv.scheduler.run.work import Work
 from graphconv.scheduler.threads.promise import Promise
 
@@ -42,8 +42,8 @@ class Run(Promise[None]):
 
     arrays: list[Array]
     """The caller's device arrays."""
-    new_arrays: list[Operand]
-    results: dict[str, Any]
+    new_arrays: list[tuple[int, Operand]]
+    """The results on the device, each with the index of its allocation."""
     home: cl.CommandQueue
     """The queue of its new device arrays."""
     is_on_device: bool
@@ -52,6 +52,7 @@ class Run(Promise[None]):
     """The sum of the needs."""
     load: float
     transfers: Sequence[Transfer] = ()
+    fills_host_arrays = False
     is_slow_to_start = False
     is_slow_to_finish = False
     reads_revocable = False
@@ -68,8 +69,6 @@ class Run(Promise[None]):
 
     dependencies: Sequence[cl.Event] = ()
     """The caller's commands that the order of `queue` does not put first."""
-    implied: Sequence[tuple[list[cl.Event], cl.Event]] = ()
-    """Events that need not stay in their lists once this run's is there."""
     other_queues: Sequence[Queue] = ()
     streams: "Sequence[Stream]" = ()
     timings: list[Timing] | None = None
@@ -105,6 +104,7 @@ class Run(Promise[None]):
         self.engine, self.work, self.queue = engine, work, engine.queues.private
         self.commands: list[tuple[tuple[str, str, int], cl.Event]] = []
         self.buffers: dict[str, Any] = {}
+        self.results: dict[str, Any] = {}
         self.written: set[int] = set()
         """The ids of those `events` lists in which its event stands for a write."""
 
@@ -118,11 +118,11 @@ class Run(Promise[None]):
         """
         engine, work = self.engine, self.work
         self.load, self.needs, self.is_slow_to_finish = work.load, [*work.needs], work.has_review
-        self.arrays, self.new_arrays, self.results = [], [], {}
+        self.arrays, self.new_arrays = [], []
         unbound, home = [], None
         for operand, array in zip(operands, arrays, strict=True):
             if array is None and on_device and operand.nbytes:
-                self.new_arrays.append(operand)
+                self.new_arrays.append((len(self.needs), operand))
                 self.needs.append(operand.need)
                 self.load += operand.load
                 continue
@@ -155,6 +155,7 @@ class Run(Promise[None]):
         self.load += transfer.operand.load * bool(transfer.needs)
         self._copied_in += transfer.copied_in
         self.is_slow_to_start = self._copied_in > INLINE_BYTES
+        self.fills_host_arrays |= isinstance(transfer, HostOutput)
         self.is_slow_to_finish |= transfer.is_slow_to_deliver
 
     def stage(self) -> None:
@@ -166,8 +167,8 @@ class Run(Promise[None]):
             taken += len(mine)
 
     def enqueue(self) -> None:
-        queue, first = self.queue, len(self.work.needs)
-        for index, operand in enumerate(self.new_arrays, first):
+        queue = self.queue
+        for index, operand in self.new_arrays:
             self.buffers[operand.name] = self.allocations[index].buffer
         self.has_begun = True
         if self.streams and self.dependencies:
@@ -183,10 +184,9 @@ class Run(Promise[None]):
 
         # The device is under way, so the rest costs the caller no time.
         last = self.commands[-1][1]
-        if self.arrays:
-            self._publish(last)
+        self._publish(last)
         kind = self.engine.array_type
-        for index, operand in enumerate(self.new_arrays, first):
+        for index, operand in self.new_arrays:
             allocation = self.allocations[index]
             events = [last] if self.streams else []
             self.written.add(id(events))
@@ -194,6 +194,7 @@ class Run(Promise[None]):
                 operand, allocation, self.home, events, kind
             )
         self.last = last
+        self.engine.monitor.ends[id(last)] = self
 
     def cut_short(self) -> None:
         """End a run that was not enqueued whole, with a marker after whatever was."""
@@ -204,7 +205,6 @@ class Run(Promise[None]):
         last = cl.enqueue_marker(queue.handle, tails or None)
         queue.handle.flush()
         if self.has_begun and self.arrays:
-            self.implied = ()
             self._publish(last)
         self.is_cancelled, self.last = True, last
 
@@ -240,6 +240,7 @@ class Run(Promise[None]):
     def finish(self, error: BaseException | None = None) -> None:
         """Return the memory, and wake whoever waits. Repeating it does no harm."""
         self.lease.is_over = True
+        self.engine.monitor.ends.pop(id(self.last), None)
         if not self.is_done:
             self.error = self.failure or error
         for stream in self.streams:
@@ -270,17 +271,24 @@ class Run(Promise[None]):
             what += f" (or another of {self.work.description}; a profiled run tells which)"
         return f"{what} failed: {symptom}"
 
-    def _publish(self, event: cl.Event) -> None:
+    def _publish(self, last: cl.Event) -> None:
+        """Add `last` to the arrays' events, and drop those that it makes needless."""
+        ends = self.engine.monitor.ends
         for array in self.arrays:
-            array.events.append(event)  # `add_event` would block on the older ones
-        for events, older in self.implied:
-            try:  # noqa: SIM105 (`suppress` would be three more calls)
-                events.remove(older)
-            except ValueError:
-                pass
+            events, kept = array.events, []
+            count = len(events)
+            for event in events[:count]:
+                if (earlier := ends.get(id(event))) is None:
+                    if event.get_info(STATUS):
+                        kept.append(event)
+                elif earlier.queue is not self.queue:
+                    kept.append(event)
+                elif id(events) in earlier.written:
+                    self.written.add(id(events))
+            events[:count] = [*kept, last]  # `add_event` would block on the older ones
         if self.streams:
             for other in self.other_queues:
-                cl.enqueue_barrier(other.handle, [event])
+                cl.enqueue_barrier(other.handle, [last])
 
 
 def status_of(event: Any) -> int:

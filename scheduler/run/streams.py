@@ -1,6 +1,5 @@
 """Blocks inside which calls on device arrays return once they are enqueued."""
 
-from collections.abc import Sequence
 from contextvars import ContextVar
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -63,15 +62,6 @@ class Stream:
                     run.engine.monitor.watch(run)
         if self.errors and error is None:
             raise self.errors[0]
-
-
-def join(run: "Run", blocks: Sequence[Stream]) -> None:
-    """Make `run` one of the calls of each block that is still open."""
-    for block in blocks:
-        if block.is_open:
-            if block not in run.streams:
-                run.streams = (*run.streams, block)
-            block.runs[run] = None
 
 
 def stream() -> Stream:

@@ -5,6 +5,7 @@ threads may go on for days, and it keeps its threads for good.
 """
 
 import atexit
+import logging
 import queue
 import threading
 import time
@@ -18,6 +19,8 @@ from graphconv.errors import DeviceError
 from graphconv.scheduler.device.forks import is_forked
 from graphconv.scheduler.device.native import is_held_here
 from graphconv.scheduler.threads.promise import Promise, this_thread
+
+logger = logging.getLogger("graphconv")
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -137,7 +140,10 @@ class Workers:
                 job = None
             worked = job is not None
             if job is not None:
-                job()
+                try:
+                    job()
+                except Exception:
+                    logger.exception("a job of %s failed", self._name)
                 del job
             with _lock:
                 self.pending -= worked

@@ -29,6 +29,7 @@ from tests.support.runtimes import (
     drained,
     driver_error,
     faulting_kernels,
+    holding_kernels,
     integers,
     open_runtime,
     plan_of,
@@ -200,3 +201,15 @@ def test_a_device_result_that_the_system_refuses_is_an_error():
             print("refused", "allocating" in str(error))
     """)
     assert (finished.returncode, finished.stdout) == (0, "refused True\n"), finished.stderr
+
+
+async def test_an_out_that_cannot_be_filled_fails_its_own_call_alone(runtime):
+    c, options = case(), {"padding": 1, "runtime": runtime}
+    out = c.y * 0
+    with holding_kernels(runtime) as gate:
+        spoilt = asyncio.create_task(graphconv.forward(c.x, c.w, out=out, **options))
+        await until(gate.reached.is_set)
+        out.flags.writeable = False
+    assert_array_equal(await graphconv.forward(c.x, c.w, **options), c.y)
+    with pytest.raises(ValueError, match="read-only"):
+        await asyncio.wait_for(spoilt, PATIENCE_S)

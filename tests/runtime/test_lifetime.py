@@ -77,19 +77,17 @@ def test_exit_does_not_wait_for_a_callers_queue_that_never_moves():
     finished = run_script("""
         import asyncio
         c, runtime = case(), open_runtime(staged=True)
-        gates = [Gate(runtime.context) for _ in range(2)]
-        inputs = [graphconv.sync.to_device(c.x, runtime=runtime) for _ in gates]
+        gate, x = Gate(runtime.context), graphconv.sync.to_device(c.x, runtime=runtime)
         async def main():
-            for x, gate in zip(inputs, gates):
-                cl.enqueue_marker(x.queue, [gate.event])
-                call = graphconv.forward(x, c.w, padding=1, out=c.y, runtime=runtime)
-                task = asyncio.create_task(call)
-                await until(lambda: runtime.stats().runs_in_flight > gates.index(gate))
+            call = lambda: graphconv.forward(x, c.w, padding=1, out=c.y, runtime=runtime)
+            await call()  # with its memory in the pool, the next goes straight onto the queue
+            cl.enqueue_marker(x.queue, [gate.event])
+            task = asyncio.create_task(call())
+            await until(lambda: runtime.stats().runs_in_flight)
         asyncio.run(main())
-        gates[1].release()  # its run is still behind the first, on the same queue
         print(runtime.stats().runs_in_flight)
     """)
-    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "2\n", "")
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "1\n", "")
 
 
 def test_calls_work_after_the_main_thread_has_returned_and_in_exit_handlers():

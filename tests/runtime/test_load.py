@@ -2,6 +2,7 @@ import asyncio
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from unittest import mock
 
@@ -208,3 +209,37 @@ async def test_idle_memory_goes_back_while_small_calls_go_on(monkeypatch):
         del y
         await until(is_small_after_a_call)
         await until(lambda: runtime.stats().pooled_bytes == runtime.stats().staging_bytes == 0)
+
+
+async def test_large_calls_behind_a_blocked_queue_hold_no_memory():
+    c = case(batch=300)
+    async with open_runtime(memory_limit=3 * c.y.nbytes // 2) as runtime:
+        x = (await runtime.to_device(c.x)).with_queue(cl.CommandQueue(runtime.context))
+        w = (await runtime.to_device(c.w)).with_queue(x.queue)
+        free = x.with_queue(cl.CommandQueue(runtime.context))
+        convolve = partial(graphconv.forward, padding=1, workspace_limit=0)
+        await convolve(x, w)
+        with Gate(runtime.context) as gate:
+            cl.enqueue_marker(x.queue, [gate.event])
+            held = asyncio.gather(convolve(x, w), convolve(x, w))
+            await until(lambda: runtime.stats().runs_in_flight == 2)
+            y = await asyncio.wait_for(convolve(free, w.with_queue(free.queue)), PATIENCE_S)
+        assert_array_equal([array.get() for array in (y, *await held)], [c.y] * 3)
+
+
+async def test_a_call_in_line_does_not_wait_for_commands_that_came_after_it(runtime):
+    c = case()
+    x = (await runtime.to_device(c.x)).with_queue(cl.CommandQueue(runtime.context))
+    w = (await runtime.to_device(c.w)).with_queue(x.queue)
+    await graphconv.forward(x, w, padding=1, runtime=runtime)
+    with Gate(runtime.context) as before, Gate(runtime.context) as after:
+        cl.enqueue_marker(x.queue, [before.event])
+        calls = asyncio.gather(
+            *(graphconv.forward(x, w, padding=1, runtime=runtime) for _ in range(200))
+        )
+        await until(lambda: runtime.stats().runs_in_flight == 200)
+        cl.enqueue_marker(x.queue, [after.event])
+        before.release()
+        results = await asyncio.wait_for(calls, PATIENCE_S)
+        assert len(w.events) <= 2  # or the calls would take quadratic time
+    assert_array_equal([y.get() for y in results], [c.y] * 200)

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import nullcontext
 
 import anyio
 import numpy as np
@@ -218,3 +219,21 @@ async def test_a_reader_on_another_queue_waits_for_the_writer_that_an_earlier_re
             assert is_pending(late)
             gate.release()
     assert_array_equal(late.get(), expected)
+
+
+@pytest.mark.parametrize("why", ["out of order", "profiled"])
+async def test_a_held_call_that_cannot_use_its_own_queue_stops_no_other(runtime, why):
+    c, unordered = case(), cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    if why == "out of order" and not runtime.device.queue_properties & unordered:
+        pytest.skip("this device has no such queues")
+    queue = cl.CommandQueue(runtime.context, properties=unordered * (why == "out of order"))
+    x, w = (array.with_queue(queue) for array in await on_device(runtime, c.x, c.w))
+    options = {"padding": 1, "runtime": runtime}
+    with Gate(runtime.context) as gate, graphconv.profile() if why == "profiled" else nullcontext():
+        async with graphconv.stream():
+            x.add_event(gate.event)
+            y = await graphconv.forward(x, w, **options)
+            other = await asyncio.wait_for(graphconv.forward(c.x, c.w, **options), PATIENCE_S)
+            assert is_pending(y)
+            gate.release()
+    assert_array_equal([y.get(), other], [c.y] * 2)
