@@ -8,6 +8,7 @@ growth   chains, fans and training graphs at two sizes: time and peak memory, wi
 import argparse
 import asyncio
 import ctypes
+import functools
 import gc
 import json
 import statistics
@@ -17,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from precompile import precompile_graphs
 
 import graphconv
 from graphconv.graph.lowering.lower import lower
-from graphconv.kernels.gemm.lowering import _default_config
 from graphconv.scheduler.plan.schedule import make_schedule
 
 Figures = dict[str, Any]
@@ -70,9 +71,17 @@ def restart_count() -> int:
     return process_bytes()
 
 
+def forget_shapes() -> None:
+    """Empty every cache of results by arguments, so that shapes are new again. Programs stay."""
+    for held in gc.get_objects():
+        if type(held) is functools._lru_cache_wrapper and held.__module__.startswith("graphconv."):
+            held.cache_clear()
+
+
 async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> Figures:
     build, small = ResNet50(dtype), np.ones((1, 8, 8, 8), dtype)
     kinds = [((batch, 3, 224, 224), dtype) for batch in batches]
+    await precompile_graphs((graphconv.Model(build)._graph((("x", *k),)) for k in kinds), runtime)
     for kind in kinds:  # builds the programs
         await graphconv.Model(build).plan(kind)
     warm = graphconv.Model(lambda graph, x: graph.output("y", graph.relu(x)))
@@ -83,7 +92,7 @@ async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> 
         return 1e3 * (time.perf_counter() - start)
 
     alone = [await call_ms() for _ in range(200)][1:]
-    _default_config.cache_clear()  # so that the shapes are new again
+    forget_shapes()
     before, counted = restart_count(), vars(runtime.stats())
     model, plan_s, beside = graphconv.Model(build), [], []
     for number, kind in enumerate(kinds):

@@ -9,12 +9,12 @@ import json
 import statistics
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import peer
 import pyopencl as cl
 import torch
+from precompile import precompile_graphs
 
 import graphconv
 
@@ -47,28 +47,40 @@ CASES = {
 }
 
 
-async def measure(runtime: graphconv.Runtime, case: Case, dtype: str, device: Any) -> dict:
-    rng, batch = np.random.default_rng(0), (case.matrices,) * bool(case.matrices)
+def shapes(case: Case) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the two sides, as they are stored."""
+    batch = (case.matrices,) * bool(case.matrices)
     sides = (case.columns, case.terms) if case.transposed else (case.terms, case.columns)
-    a = rng.standard_normal((*batch, case.rows, case.terms), np.float32).astype(dtype)
-    b = rng.standard_normal((*batch, *sides), np.float32).astype(dtype)
-    graph, inputs = graphconv.Graph(), [a, b] if batch else [a]
-    left = graph.input("a", a.shape, dtype)
-    right = graph.input("b", b.shape, dtype) if batch else graph.constant(b)
-    if case.transposed:
-        right = graph.transpose(right, (0, 2, 1) if batch else None)
-    graph.output("y", left @ right)
-    plan, operands = await graphconv.plan(graph), [await runtime.to_device(x) for x in inputs]
-    got = await runtime.to_host((await plan(*operands))["y"])
+    return (*batch, case.rows, case.terms), (*batch, *sides)
 
-    x, y = torch.tensor(a).to(device), torch.tensor(b).to(device)
-    y = y.mT if case.transposed else y
-    expected = (x.float() @ y.float()).cpu().numpy()
-    ms = min([await plan.time(*operands, repeats=10 if x.is_cuda else 2) for _ in range(5)])
-    peer_ms = peer.best_ms(lambda: x @ y, device, rounds=8, repeats=10)
-    await asyncio.sleep(0 if x.is_cuda else 0.05)  # OpenMP's threads spin for a while
-    error = float(np.abs(got - expected).max() / np.abs(expected).max())
-    return {"ms": ms, "peer_ms": peer_ms, "speed": peer_ms / ms, "error": error}
+
+def graph_of(case: Case, dtype: str, b: torch.Tensor) -> graphconv.Graph:
+    graph = graphconv.Graph()
+    left = graph.input("a", shapes(case)[0], dtype)
+    right = graph.input("b", b.shape, dtype) if case.matrices else graph.constant(b.cpu().numpy())
+    if case.transposed:
+        right = graph.transpose(right, (0, 2, 1) if case.matrices else None)
+    graph.output("y", left @ right)
+    return graph
+
+
+async def measure(
+    runtime: graphconv.Runtime, case: Case, graph: graphconv.Graph, b: torch.Tensor
+) -> dict:
+    a, device = torch.randn(shapes(case)[0], dtype=b.dtype, device=b.device), b.device
+    plan, inputs = await graphconv.plan(graph), [a, b] if case.matrices else [a]
+    operands = [await runtime.to_device(x.cpu().numpy()) for x in inputs]
+    got = torch.from_numpy(await runtime.to_host((await plan(*operands))["y"])).to(device)
+
+    b = b.mT if case.transposed else b
+    expected = a.float() @ b.float()
+    error = ((got - expected).abs().max() / expected.abs().max()).item()
+    await asyncio.sleep(0 if a.is_cuda else 0.05)  # OpenMP's threads spin for a while
+    ms = min([await plan.time(*operands, repeats=10 if a.is_cuda else 2) for _ in range(5)])
+    peer_ms = peer.best_ms(lambda: a @ b, device, rounds=8, repeats=10)
+    solution = plan.operations[0].solution
+    figures = {"ms": ms, "peer_ms": peer_ms, "speed": peer_ms / ms, "error": error}
+    return figures | {"solution": f"{solution.solver} {solution.config}"}
 
 
 async def main(words: list[str] | None = None) -> int:
@@ -82,18 +94,22 @@ async def main(words: list[str] | None = None) -> int:
         is_gpu = bool(runtime.device.type & cl.device_type.GPU)
         dtype, device = ("float16", "cuda") if is_gpu else ("float32", "cpu")
         torch.set_num_threads(1 if is_gpu else runtime.device.max_compute_units)
+        jobs = []
         for batch in arguments.batches or [1, 32][: 1 + is_gpu]:
             for name, case in CASES.items():
                 if arguments.match not in name or (batch > 1 and "batch" in name):
                     continue
                 scaled = "matrices" if case.matrices else "rows"
                 case = case._replace(**{scaled: batch * getattr(case, scaled)})
-                row = await measure(runtime, case, dtype, torch.device(device))
-                rows.append(row := {"name": name, "batch": batch, **row})
-                row["wrong"] = not row["error"] <= ERROR_LIMITS[dtype]
-                times = f"{row['ms']:8.4f} ms, PyTorch {row['peer_ms']:8.4f} ms"
-                verdict = f"speed {row['speed']:.2f}{' WRONG' * row['wrong']}"
-                print(f"{name:<21} x{batch:<3} {times}, {verdict}", flush=True)
+                b = torch.randn(shapes(case)[1], dtype=getattr(torch, dtype), device=device)
+                jobs.append((name, batch, case, graph_of(case, dtype, b), b))
+        await precompile_graphs([job[3] for job in jobs], runtime, device=arguments.device)
+        for name, batch, *job in jobs:
+            rows.append(row := {"name": name, "batch": batch, **await measure(runtime, *job)})
+            row["wrong"] = not row["error"] <= ERROR_LIMITS[dtype]
+            times = f"{row['ms']:8.4f} ms, PyTorch {row['peer_ms']:8.4f} ms"
+            verdict = f"speed {row['speed']:.2f}{' WRONG' * row['wrong']}"
+            print(f"{name:<21} x{batch:<3} {times}, {verdict}", flush=True)
     print(f"geometric mean {statistics.geometric_mean(row['speed'] for row in rows):.2f}")
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
