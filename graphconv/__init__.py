@@ -17,28 +17,47 @@ from graphconv.api.graphs.model import Model
 from graphconv.api.planning import plan
 from graphconv.api.plans import Plan
 from graphconv.api.profiling import Profile, profile
-from graphconv.api.runtime import Runtime
+from graphconv.api.runtime import Runtime, RuntimeStats
+from graphconv.api.signatures import Options
 from graphconv.errors import DeviceError, Error, ProblemError, SolverError, WorkspaceError
+from graphconv.graph.planned import PlannedOperation, PlannedOperations
 from graphconv.graph.tensor import GraphTensor
+from graphconv.problem.options import Activation, Allow, Layout
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.device.choice import devices
+from graphconv.scheduler.plan.schedule import Buffer
+from graphconv.scheduler.plan.timeline import NodeTime
+from graphconv.scheduler.run.inspection import DebugReport
 from graphconv.scheduler.run.streams import stream
 from graphconv.selection.solution import Solution
+from graphconv.selection.tables import Explanation, Solutions
 from graphconv.tuning.finding import find
 from graphconv.tuning.ranking import explain, solutions
 
 __all__ = [
+    "Activation",
+    "Allow",
+    "Buffer",
+    "DebugReport",
     "DeviceError",
     "Error",
+    "Explanation",
     "Graph",
     "GraphTensor",
+    "Layout",
     "Model",
+    "NodeTime",
+    "Options",
     "Plan",
+    "PlannedOperation",
+    "PlannedOperations",
     "Problem",
     "ProblemError",
     "Profile",
     "Runtime",
+    "RuntimeStats",
     "Solution",
+    "Solutions",
     "SolverError",
     "WorkspaceError",
     "backward",

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -15,6 +15,18 @@ from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.memory.results import memory_of
 from graphconv.scheduler.run.transfers import AnyArray
+
+
+class _SupportsArray(Protocol):
+    def __array__(self) -> Any: ...
+
+
+class _SupportsDLPack(Protocol):
+    def __dlpack__(self) -> Any: ...
+
+
+HostLike: TypeAlias = HostArray | _SupportsArray | _SupportsDLPack
+ArrayLike: TypeAlias = HostLike | Array
 
 
 def as_array(name: str, value: Any) -> AnyArray:

@@ -1,7 +1,9 @@
 """The convolution functions."""
 
 from collections.abc import Coroutine, Hashable, Mapping, Sequence
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
+
+from pyopencl.array import Array
 
 from graphconv.api.arrays import as_array, common_context, native
 from graphconv.api.current import current_runtime
@@ -19,37 +21,28 @@ from graphconv.api.planning import (
 from graphconv.api.plans import Arrays, Plan, PlanData, check_arrays
 from graphconv.api.runtime import Runtime
 from graphconv.api.shortcuts import look_up, shortcuts_for
+from graphconv.api.signatures import (
+    Awaited,
+    Backward,
+    BackwardBias,
+    BackwardData,
+    BackwardWeights,
+    BiasCallOptions,
+    CallOptions,
+    Forward,
+    Gradients,
+    TypedAs,
+)
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.graph.small_graphs import backward_flow
 from graphconv.kernels.common.target import Target
 from graphconv.problem import options as checks
-from graphconv.problem.keywords import check_keywords
-from graphconv.problem.options import Layout, Padding, PerAxis
+from graphconv.problem.keywords import check_keywords, lists_options
+from graphconv.problem.options import Activation
 from graphconv.problem.problem import Problem
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import checkpoint
-
-
-class Options(PlanOptions, total=False):
-    stride: PerAxis
-    """One integer, or one for each spatial axis."""
-    padding: Padding
-    """An integer, an integer or (before, after) for each axis, "valid" or "same"."""
-    dilation: PerAxis
-    groups: int
-    transposed: bool
-    output_padding: PerAxis
-    layout: Layout
-    """"NCHW" or "NHWC", or a triple of them for x, w and y."""
-    out: Any
-    """An array to fill and return; for `backward`, a tuple of three."""
-
-
-class BiasOptions(TypedDict, total=False):
-    layout: Layout
-    out: Any
-    runtime: Runtime | None
-
 
 _NOT_GEOMETRY = PlanOptions.__optional_keys__ | {"out"}
 _OPERANDS = {
@@ -59,35 +52,48 @@ _OPERANDS = {
 }
 
 
+@TypedAs[Forward[Awaited[HostArray], Awaited[Array], Awaited[Any]]]()
+@lists_options()
 async def forward(
-    x: Any, w: Any, bias: Any = None, *, activation: str | None = None, **options: Unpack[Options]
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    activation: Activation | None = None,
+    **options: Unpack[CallOptions],
 ) -> Any:
     """y: the cross-correlation of x with w, plus `bias`, through `activation`, such as "relu"."""
     operands = [x, w] if bias is None else [x, w, bias]
     return await _convolve("forward", operands, activation, options)
 
 
+@TypedAs[BackwardData[Awaited[HostArray], Awaited[Array], Awaited[Any]]]()
+@lists_options()
 async def backward_data(
-    dy: Any, w: Any, input_shape: Sequence[int], **options: Unpack[Options]
+    dy: Any, w: Any, input_shape: Sequence[int], **options: Unpack[CallOptions]
 ) -> Any:
     """dx: the gradient for an input of `input_shape`. dy is the one before any activation."""
     return await _convolve("backward_data", [dy, w], input_shape, options)
 
 
+@TypedAs[BackwardWeights[Awaited[HostArray], Awaited[Array], Awaited[Any]]]()
+@lists_options()
 async def backward_weights(
-    x: Any, dy: Any, weight_shape: Sequence[int], **options: Unpack[Options]
+    x: Any, dy: Any, weight_shape: Sequence[int], **options: Unpack[CallOptions]
 ) -> Any:
     """dw: the gradient for weights of `weight_shape`."""
     return await _convolve("backward_weights", [x, dy], weight_shape, options)
 
 
-async def backward_bias(dy: Any, **options: Unpack[BiasOptions]) -> Any:
+@TypedAs[BackwardBias[Awaited[HostArray], Awaited[Array], Awaited[Any]]]()
+@lists_options()
+async def backward_bias(dy: Any, **options: Unpack[BiasCallOptions]) -> Any:
     """db: the sum of dy over all but its channels."""
     out, runtime = options.pop("out", None), options.pop("runtime", None)
     operands, given = [dy], {} if out is None else {"db": out}
     plan, key = look_up("backward_bias", ("dy",), operands, (options,), runtime, given.values())
     if plan is None:
-        check_keywords("backward_bias", options, BiasOptions.__optional_keys__)
+        check_keywords("backward_bias", options, BiasCallOptions.__optional_keys__)
         inputs = {"dy": (dy := as_array("dy", operands[0]))}
         shape = checks.tensor_shape("dy's shape", dy.shape, batched=True)
         dtype = checks.element_type(dy.dtype)
@@ -103,13 +109,17 @@ async def backward_bias(dy: Any, **options: Unpack[BiasOptions]) -> Any:
     return results["db"] if out is None else out
 
 
+@TypedAs[
+    Backward[Awaited[Gradients[HostArray]], Awaited[Gradients[Array]], Awaited[Gradients[Any]]]
+]()
+@lists_options()
 async def backward(
     x: Any,
     w: Any,
     dy: Any,
     *,
     needs: Sequence[bool] = (True, True, True),
-    **options: Unpack[Options],
+    **options: Unpack[CallOptions],
 ) -> tuple[Any, Any, Any]:
     """(dx, dw, db), from one graph with one workspace. Those that `needs` leaves out are None."""
     out, runtime = options.pop("out", None), options.pop("runtime", None)
@@ -128,11 +138,11 @@ async def _backward_plan(
     inputs: Arrays,
     wanted: tuple[str, ...],
     given: Mapping[str, Any],
-    options: Options,
+    options: CallOptions,
     runtime: Runtime | None,
     key: Hashable,
 ) -> Plan:
-    check_keywords("backward", options, Options.__optional_keys__)
+    check_keywords("backward", options, CallOptions.__optional_keys__)
     x, w = inputs["x"], inputs["w"]
     data, weights = (
         Problem(direction, x.shape, w.shape, native(x.dtype), **_geometry(options))
@@ -183,7 +193,7 @@ def _wanted_gradients(needs: Any, out: Any) -> tuple[tuple[str, ...], dict[str, 
 
 
 def _convolve(
-    direction: str, operands: list[Any], argument: Any, options: Options
+    direction: str, operands: list[Any], argument: Any, options: CallOptions
 ) -> Coroutine[Any, Any, Any]:
     """`argument` is the activation, or the result's shape.
 
@@ -206,7 +216,7 @@ async def _plan_and_convolve(
     inputs: Arrays,
     out: Any,
     runtime: Runtime | None,
-    arguments: tuple[Any, Options],
+    arguments: tuple[Any, CallOptions],
     key: Hashable,
 ) -> Any:
     name = problem.result[0]
@@ -224,8 +234,8 @@ async def _plan_and_convolve(
     return await plan(**inputs, out=out)
 
 
-def _problem(direction: str, inputs: Arrays, argument: Any, options: Options) -> Problem:
-    check_keywords(direction, options, Options.__optional_keys__)
+def _problem(direction: str, inputs: Arrays, argument: Any, options: CallOptions) -> Problem:
+    check_keywords(direction, options, CallOptions.__optional_keys__)
     geometry, dtype = _geometry(options), native(next(iter(inputs.values())).dtype)
     if direction == "forward":
         geometry |= {"bias": "bias" in inputs, "activation": argument}
@@ -233,7 +243,7 @@ def _problem(direction: str, inputs: Arrays, argument: Any, options: Options) ->
     return Problem(direction, input_shape, weight_shape, dtype, **geometry)
 
 
-def _geometry(options: Options) -> dict[str, Any]:
+def _geometry(options: CallOptions) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _NOT_GEOMETRY}
 
 

@@ -4,11 +4,13 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
+
+from pyopencl.array import Array
 
 from graphconv.api.current import current_runtime
 from graphconv.api.graphs.graph import Graph
@@ -21,11 +23,12 @@ from graphconv.graph.dataflow import Dataflow
 from graphconv.graph.operations.product import Product
 from graphconv.graph.small_graphs import bias_gradient_flow, convolution_flow
 from graphconv.kernels.common.target import Target
-from graphconv.problem.keywords import check_keywords
-from graphconv.problem.options import Shape, shown
+from graphconv.problem.keywords import check_keywords, lists_options
+from graphconv.problem.options import Allow, LayoutName, Shape, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.tasks import DType
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import checkpoint, wait
 from graphconv.selection.solution import Solution
 from graphconv.tuning.records import generation
@@ -42,18 +45,22 @@ read_config = environment_reader("GRAPHCONV_CONFIG")
 
 
 class RankingOptions(TypedDict, total=False):
-    allow: str | Iterable[str]
-    """Any of "winograd", "tf32" and "atomics", which trade exactness for speed."""
+    allow: Allow
     workspace_limit: int | None
-    """The most bytes of temporaries."""
     runtime: Runtime | None
 
 
 class PlanOptions(RankingOptions, total=False):
     solver: str | Solution | None
-    """A solver's name, or a solution with its configuration."""
 
 
+@overload
+async def plan(problem: Problem, **options: Unpack[PlanOptions]) -> Plan[HostArray, Array]: ...
+@overload
+async def plan(
+    problem: Graph, **options: Unpack[PlanOptions]
+) -> Plan[dict[str, HostArray], dict[str, Array]]: ...
+@lists_options()
 async def plan(problem: Problem | Graph, **options: Unpack[PlanOptions]) -> Plan:
     """Choose a solver for `problem` and compile it, or do so for every operation of a graph.
 
@@ -123,7 +130,9 @@ async def problem_plan(state: RuntimeState, problem: Problem, selection: dict[st
     return await cached_plan(state, (problem, selection_key(selection)), lower)
 
 
-async def bias_gradient_plan(state: RuntimeState, shape: Shape, dtype: DType, layout: str) -> Plan:
+async def bias_gradient_plan(
+    state: RuntimeState, shape: Shape, dtype: DType, layout: LayoutName
+) -> Plan:
     def lower(target: Target) -> PlanData:
         flow = bias_gradient_flow(shape, dtype, layout)
         return small_plan_data(f"backward_bias {shape} {dtype}", flow, target, {}, "db")

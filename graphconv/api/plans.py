@@ -3,12 +3,13 @@
 import os
 from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, overload
 
 import numpy as np
 from pyopencl.array import Array
+from typing_extensions import TypeVar
 
-from graphconv.api.arrays import as_array, as_out, check_tensor
+from graphconv.api.arrays import ArrayLike, HostLike, as_array, as_out, check_tensor
 from graphconv.api.overlap import check_no_overlap
 from graphconv.api.recording import recorders
 from graphconv.api.running import complete
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
 
 Arrays: TypeAlias = Mapping[str, AnyArray]
 Signature: TypeAlias = Mapping[str, tuple[Shape, DType]]
+# What a plan returns for host arrays, and for device arrays.
+HostResult = TypeVar("HostResult", covariant=True, default=Any)
+DeviceResult = TypeVar("DeviceResult", covariant=True, default=Any)
 
 _PLAIN_ARRAYS = (WatchedArray, Array, np.ndarray)
 _read_check = environment_reader("GRAPHCONV_CHECK")
@@ -61,6 +65,8 @@ class PlanData:
 
 class PlanDescription:
     """What a plan can say about itself without running. The dumps are slow to import."""
+
+    _public_name = "graphconv.Plan"
 
     def __init__(self, data: PlanData, executable: Executable) -> None:
         self._data = data
@@ -102,7 +108,7 @@ class PlanDescription:
         return schedule_text(self._executable.schedule, self._data.title)
 
     def __repr__(self) -> str:
-        return f"<graphconv.{type(self).__name__}: {self._data.title}>"
+        return f"<{self._public_name}: {self._data.title}>"
 
     def _repr_html_(self) -> str:
         from graphconv.scheduler.dumps import schedule_html
@@ -110,7 +116,7 @@ class PlanDescription:
         return schedule_html(self._executable.schedule, self._data.title)
 
 
-class Plan(PlanDescription):
+class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
     """Compiled for fixed shapes. Await it with the operands, as often and as widely as you like."""
 
     def __init__(self, state: RuntimeState, data: PlanData, executable: Executable) -> None:
@@ -137,6 +143,18 @@ class Plan(PlanDescription):
             Replay(state.engine, self._binding, self._operands, fills) for fills in (False, True)
         )
 
+    @overload
+    async def __call__(
+        self, /, *operands: HostLike, out: None = None, **named: HostLike
+    ) -> HostResult: ...
+    @overload
+    async def __call__(
+        self, /, *operands: Array, out: None = None, **named: Array
+    ) -> DeviceResult: ...
+    @overload
+    async def __call__(
+        self, /, *operands: ArrayLike, out: Any = None, **named: ArrayLike
+    ) -> Any: ...
     async def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """Run on the operands, given in order or by name. `out` is filled and returned."""
         inputs = self._accept(operands, named)

@@ -6,11 +6,11 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphconv.cli.driver import Driver, Line, check_output_files, open_driver
-from graphconv.cli.logs import driver_lines
+from graphconv.cli.logs import LogLine, driver_lines, without_times
 from graphconv.cli.results import Outcome, Result
 from graphconv.cli.status import EXPECTED_ERRORS, Status, diagnose
 from graphconv.cli.terminal import notice, print_table, printable, progress_bar
@@ -44,7 +44,9 @@ class Entry:
 
     text: str
     words: list[str]
-    numbers: list[int] = field(default_factory=list)
+    number: int
+    """That of its first line."""
+    count: int = 0
     outcome: Outcome | None = None
 
     @property
@@ -56,17 +58,21 @@ async def run_batch(words: Sequence[str]) -> Status:
     file, overrides = _arguments(words)
     options = make_settings("conv", overrides)
     check_output_files(options)
-    entries = _entries(_read(file))
+    entries, skipped = _entries(_read(file))
+    not_run = _not_run(skipped)
     if not entries:
         raise ProblemError(
             f"{'standard input' if file == '-' else file} holds no driver line, "
             "such as 'MIOpenDriver conv -n 16 ...' or 'graphconv conv -n 16 ...'"
+            + (not_run and f". {not_run}")
         )
     async with open_driver(options, say=lambda _: None) as driver:
         try:
             await _run_entries(driver, entries, overrides)
         finally:  # after Ctrl-C too: hours of results may be at stake
             _report(entries, options.json)
+            if not_run:
+                print(not_run, file=sys.stderr if options.json else sys.stdout)
     return max(entry.outcome.status for entry in entries if entry.outcome)
 
 
@@ -81,17 +87,35 @@ def _read(file: str) -> bytes:
     return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
 
 
-def _entries(log: bytes) -> list[Entry]:
+def _entries(log: bytes) -> tuple[list[Entry], list[LogLine]]:
+    """The distinct convolutions, and the lines that are skipped."""
     entries: dict[str, Entry] = {}
-    for number, line in driver_lines(log):
+    skipped = []
+    for line in driver_lines(log):
+        if line.skipped_as:
+            skipped.append(line)
+            continue
         try:
-            words, refusal = split_line(line), None
+            words, refusal = without_times(split_line(line.text)), None
             text = shlex.join(words)
         except ProblemError as error:
             words, refusal = [], Outcome(*diagnose(error))
-            text = " ".join(line.split())
-        entries.setdefault(text, Entry(text, words, outcome=refusal)).numbers.append(number)
-    return list(entries.values())
+            text = " ".join(line.text.split())
+        entry = entries.setdefault(text, Entry(text, words, line.number, outcome=refusal))
+        entry.count += line.repeats
+    return list(entries.values()), skipped
+
+
+def _not_run(skipped: Sequence[LogLine]) -> str:
+    kinds: dict[str, list[LogLine]] = {}
+    for line in skipped:
+        kinds.setdefault(line.skipped_as[:40], []).append(line)
+    counts = ", ".join(
+        f"{sum(line.repeats for line in lines)} {kind} "
+        f"({'from line' if len(lines) > 1 else 'line'} {lines[0].number})"
+        for kind, lines in kinds.items()
+    )
+    return counts and f"Not run: {counts}"
 
 
 async def _run_entries(driver: Driver, entries: list[Entry], overrides: Mapping[str, str]) -> None:
@@ -101,43 +125,44 @@ async def _run_entries(driver: Driver, entries: list[Entry], overrides: Mapping[
     def warn(message: str) -> None:
         if message not in warned:
             warned.add(message)
-            notice(f"line {entry.numbers[0]}: {message}")
+            notice(f"line {entry.number}: {message}")
 
     with progress_bar("Driver lines", len(entries)) as advance:
         for entry in entries:
             try:
                 if entry.outcome is None:
-                    settings = _settings(entry.words, overrides)
+                    settings = _settings(entry, overrides)
                     if settings not in outcomes:
-                        tag = f"line{entry.numbers[0]}" * (len(entries) > 1)
+                        tag = f"line{entry.number}" * (len(entries) > 1)
                         outcomes[settings] = await driver.run(Line(settings, warn), tag)
                     entry.outcome = outcomes[settings]
             except EXPECTED_ERRORS as error:
                 entry.outcome = Outcome(*diagnose(error))
             if entry.outcome.message:
-                notice(f"line {entry.numbers[0]}: {entry.outcome.message}")
+                notice(f"line {entry.number}: {entry.outcome.message}")
             advance()
             await asyncio.sleep(0)  # a dry run awaits nothing else, and Ctrl-C acts at an await
 
 
-def _settings(words: Sequence[str], overrides: Mapping[str, str]) -> Settings:
-    own = {
-        name: text for name, text in read_flags(words[1:]).items() if name not in _IGNORED_IN_LOGS
-    }
-    return make_settings(words[0], own | dict(overrides))
+def _settings(entry: Entry, overrides: Mapping[str, str]) -> Settings:
+    sub_command, *words = entry.words
+    own = {name: text for name, text in read_flags(words).items() if name not in _IGNORED_IN_LOGS}
+    return make_settings(
+        sub_command, own | dict(overrides), lambda text: notice(f"line {entry.number}: {text}")
+    )
 
 
 def _report(entries: Sequence[Entry], as_json: bool) -> None:
     done = [(entry, entry.outcome) for entry in entries if entry.outcome]
     if as_json:
         objects = [
-            outcome.as_json(entry.command, len(entry.numbers)) | {"line": entry.numbers[0]}
+            outcome.as_json(entry.command, entry.count) | {"line": entry.number}
             for entry, outcome in done
         ]
         print(json.dumps(objects, indent=1))
         return
     rows = [
-        (str(entry.numbers[0]), str(len(entry.numbers)), *cells)
+        (str(entry.number), str(entry.count), *cells)
         for entry, outcome in done
         for cells in [_cells(result) for result in outcome.results]
         or [_blank_cells(entry, outcome)]

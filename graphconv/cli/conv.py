@@ -11,7 +11,7 @@ from graphconv.problem.arguments import parse_words
 
 
 async def run_conv(words: Sequence[str]) -> Status:
-    settings = parse_words(words)
+    settings = parse_words(words, notice)
     line = Line(settings, notice)
     if line.skip_message:
         notice(line.skip_message)

@@ -28,8 +28,9 @@ BATCH = f"""\
 usage: graphconv batch FILE [FLAGS]
 
 Runs every distinct MIOpenDriver or graphconv line in FILE ("-" is standard input), and prints a
-table. Lines that cannot run get a notice, and do not stop the others. A log cannot make
-graphconv read or write files: those flags count only when you give them here.
+table. The program's name may be left out. Lines that cannot run get a notice, and do not stop
+the others; operations other than convolution are counted. A log cannot make graphconv read or
+write files: those flags count only when you give them here.
 
 FLAGS override each line's own; "graphconv conv --help" lists them. For example:
   -n 2 -i 1 -S 0   A small batch, one run, and no search for the fastest solver

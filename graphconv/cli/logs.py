@@ -1,24 +1,22 @@
 """Finds the driver lines in a log, however it was saved."""
 
-import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
 
 from graphconv.errors import ProblemError
 from graphconv.problem.arguments import HELP_FLAGS, PROGRAM, PROMPT, flag_named, split_line
 from graphconv.problem.flags import FLAGS
 
-# UTF-32's little-endian mark begins with UTF-16's.
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Commands are ASCII, so the last serves for every other narrow encoding.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\r\n]*(?:\a|\x1b\\)|\(B)")
 _INVISIBLE = re.compile("[\0\x1a\u200b-\u200f\u2060\ufeff]")
 _TYPESET_HYPHEN = re.compile("[\u2010\u2011\u2013\u2212]")
+_TYPESET_SPACE = re.compile("[\xa0\u2007\u202f]")
 _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")
 _CONTINUATIONS = ("\\", " `", " ^")  # sh, PowerShell, cmd
 # "-n 2 ..." and "-m trans -g 2", but not "-n is the batch size".
@@ -32,84 +30,168 @@ _IN_A_STRING = re.compile(
     rf"(?:{_FILE_FLAGS})[ =]\S*?(?=\\?[{_QUOTES}]|\s|$)"  # C:\new holds no newline
     rf"|(?P<newline>(?:\\\\)?\\[rn](?:\\[rnt]|\s)*+)|{_QUOTE_OR_ESCAPE.pattern}"
 )
+_A_FLAG_FOLLOWS = r"\s++(?:--?[A-Za-z_!@#$%^]|[\\`^]$)"
+# The word that starts a command: after a program's name, or a conv before a flag, unless it is a
+# flag's value, as in "-m conv -g 2".
+_COMMAND = re.compile(
+    r"(?<!\S)--?[A-Za-z][\w-]*+(?:=|\s++)conv\b"
+    rf"""|(?:{PROGRAM.pattern}|MIOpenDriver(?:\.exe)?["']?\s++(?=\w++{_A_FLAG_FOLLOWS})"""
+    rf"|(?:(?<![\w./-])|(?<=\\n))(?=conv(?:(?:b?fp|bf|int)\d++)?{_A_FLAG_FOLLOWS}))(?P<word>\w++)"
+)
+_COMMENT = re.compile(r"[^!-~]*+#")
+_SIZE_FLAG = re.compile(r"(-[ncHWk]|--(?:batchsize|in_[hw]|(?:in|out)_channels))[\s=]++\d")
+_SIZES_OF_A_COMMAND = 3
+_OPERATION = re.compile(rf"(?<![\w-])([A-Za-z]\w*+){_A_FLAG_FOLLOWS}")
+# As `uniq -c` writes it. `cat -n` puts a tab after its numbers, and `history` two spaces.
+_COUNT = re.compile(
+    r'"?(?:(?=[ \d]{6}\d )| *+(?=\d{1,9} \S*?(?:MIOpen|conv))) *+([1-9]\d*+) (?=\S)'
+)
+_TIME = r"\d++(?:\.\d++(?:[eE][-+]?\d++)?(?:[mun\xb5\u03bc]?s)?|[mun\xb5\u03bc]?s)"
+_TIME_COLUMN = re.compile(rf",?{_TIME},?|\d++,\d++|[-:=,]++")
+_TIME_UNIT = re.compile(r"[mun\xb5\u03bc]?s,?")
+_TIMES_AFTER_COMMAS = re.compile(rf"([^,]++)(?:,(?:{_TIME})?)++")
 
 
-def driver_lines(log: bytes) -> Iterator[tuple[int, str]]:
-    """Each command's line number, and its text from the sub-command on."""
-    for number, line in _logical_lines(_clean(_decode(log))):
-        programs = list(PROGRAM.finditer(line))
-        ends = [program.start() for program in programs[1:]] + [len(line)] * bool(programs)
-        quotes: list[str] = []
-        tracked = 0
-        for program, end in zip(programs, ends, strict=True):
-            _track_quotes(quotes, line, tracked, program.end())
-            tracked = program.end()
-            text = line[tracked:end]
-            command = _inside_quotes(text, quotes) if quotes else _without_closing_quote(text)
-            if not _PROSE.match(text) and not _asks_for_help(command):
-                yield number, command
+class LogLine(NamedTuple):
+    """A command, or something like one."""
+
+    number: int
+    text: str
+    """From the sub-command on."""
+    repeats: int
+    skipped_as: str = ""
+    """If it is no convolution to run: the driver's name for the operation, or what else it is."""
+
+
+def driver_lines(log: bytes) -> Iterator[LogLine]:
+    for number, repeats, line in _logical_lines(_clean(_decode(log))):
+        starts = _commands(line)
+        if _COMMENT.match(line):
+            if starts:
+                yield LogLine(number, line, repeats, "commented out")
+        elif starts:
+            for command, skipped_as in _split_commands(line, starts):
+                yield LogLine(number, command, repeats, skipped_as)
+        elif len(_sizes(line)) >= _SIZES_OF_A_COMMAND:
+            named = _OPERATION.search(line)
+            yield LogLine(number, line, repeats, named[1] if named else "without a sub-command")
+        elif "MIOpenDriver" in line:
+            yield LogLine(number, line, repeats, "in prose")
+
+
+def without_times(words: Sequence[str]) -> list[str]:
+    """Drops the columns of times after a command. A bare integer stays: it may be a split value."""
+    kept = list(words)
+    while len(kept) > 1 and not _needs_value(kept[-2]):
+        if _TIME_UNIT.fullmatch(kept[-1]) and _TIME_COLUMN.fullmatch(kept[-2] + kept[-1]):
+            if len(kept) > 2 and _needs_value(kept[-3]):
+                break
+            kept.pop()
+        elif not _TIME_COLUMN.fullmatch(kept[-1]):
+            break
+        kept.pop()
+    end = -2 if len(kept) > 2 and _TIME_UNIT.fullmatch(kept[-1]) else -1
+    if kept and (columns := _TIMES_AFTER_COMMAS.fullmatch("".join(kept[end:]))):
+        kept[end:] = [columns[1]]
+    return kept
 
 
 def _decode(log: bytes) -> str:
-    for mark, encoding in _WIDE_ENCODINGS.items():
-        # A narrow command here was appended by another tool, and would decode to noise.
-        if log.startswith(mark) and b" conv" not in log:
-            return log.decode(encoding, errors="replace")
-    # Commands are ASCII, so UTF-16 with no mark, or in part of a file, only adds NULs to them.
-    log = log.replace(codecs.BOM_UTF16_LE, b"").replace(codecs.BOM_UTF16_BE, b"")
-    return b"".join(map(_as_utf8, log.splitlines(keepends=True))).decode()
-
-
-def _as_utf8(line: bytes) -> bytes:
-    try:
-        line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace").encode()
-    return line
+    decoded = from_bytes(log, cp_isolation=_ENCODINGS, threshold=float("inf"))[0]
+    if decoded.encoding in ("utf_16", "utf_32") and b"conv" in log:  # which would become noise
+        raise ProblemError(
+            "the log starts as UTF-16 or UTF-32, and goes on in another encoding; "
+            "save its two parts as separate files"
+        )
+    return str(decoded)
 
 
 def _clean(text: str) -> str:
-    return _TYPESET_HYPHEN.sub("-", _TERMINAL_CODES.sub("", _INVISIBLE.sub("", text)))
+    text = _TERMINAL_CODES.sub("", _INVISIBLE.sub("", text))
+    return _TYPESET_HYPHEN.sub("-", _TYPESET_SPACE.sub(" ", text))
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that name the program, each joined with its continuations and wrapped rest."""
+def _commands(line: str) -> list[re.Match[str]]:
+    if "conv" not in line and "MIOpenDriver" not in line:
+        return []
+    return [match for match in _COMMAND.finditer(line) if match["word"]]
+
+
+def _sizes(line: str) -> set[str]:
+    return set(_SIZE_FLAG.findall(line))
+
+
+def _split_commands(line: str, starts: Sequence[re.Match[str]]) -> Iterator[tuple[str, str]]:
+    """Each one's text, and what it is skipped as, if it is."""
+    quotes: list[str] = []
+    tracked = 0
+    for start, end in zip(starts, [*(each.start() for each in starts[1:]), None], strict=True):
+        _track_quotes(quotes, line, tracked, start.start("word"))
+        tracked = start.start("word")
+        text = line[tracked:end]
+        command = _inside_quotes(text, quotes) if quotes else _without_closing_quote(text)
+        if not text.startswith("conv"):
+            yield command, start["word"]
+        elif _PROSE.match(text):
+            yield command, "in prose"
+        else:
+            yield command, "with --help" * _asks_for_help(command)
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
+    """The number, count and text of each line that may hold a command, with its continuations."""
     parts: list[str] = []
-    first = 0
+    sizes: set[str] = set()
+    first = repeats = 0
     continues = after_blank = False
-    for number, line in enumerate(_LINE_BREAK.split(text), 1):
-        line = line.strip()
+    for number, whole in enumerate(_LINE_BREAK.split(text), 1):
+        line = whole.strip()
         if parts and (prompt := PROMPT.match(line)):
             line = line[prompt.end() :]
         if continues and line[:1] in ("", "#"):
             after_blank |= not line
             continue
-        is_promised = continues and not after_blank
-        if parts and (PROGRAM.search(line) or not (is_promised or _is_rest(line, parts[-1]))):
-            yield first, " ".join(parts)
+        if parts and not _is_rest(line, parts[-1], sizes, continues and not after_blank):
+            yield first, repeats, " ".join(parts)
             parts = []
         continues = after_blank = False
         if not parts:
-            if line.startswith("#") or not ("MIOpenDriver" in line or "graphconv" in line):
+            is_named = "MIOpenDriver" in line or "graphconv" in line
+            if not (is_named or _commands(line) or len(_sizes(line)) >= _SIZES_OF_A_COMMAND):
                 continue
-            first = number
+            count = _COUNT.match(whole)
+            first, repeats, sizes = number, int(count[1]) if count else 1, set()
+            line = whole[count.end() :].strip() if count else line
+            if _COMMENT.match(line):
+                yield first, repeats, line
+                continue
+        sizes |= _sizes(line)
         continues = line.endswith(_CONTINUATIONS)
         parts.append(line[:-1] if continues else line)
-    yield first, " ".join(parts)
+    if parts:
+        yield first, repeats, " ".join(parts)
 
 
-def _is_rest(line: str, previous: str) -> bool:
-    """Whether `line` reads as more of the command, which a terminal or an editor wrapped."""
-    if _starts_with_flag(line):
-        return True
+def _is_rest(line: str, previous: str, sizes: set[str], is_promised: bool) -> bool:
+    """Whether `line` is more of the command: promised by a backslash, or wrapped by an editor."""
     word, rest = [*line.split(maxsplit=1), "", ""][:2]
     last = "".join(previous.rsplit(maxsplit=1)[-1:])
-    flag = flag_named(last)
-    is_due = bool((flag and flag.parse) or PROGRAM.search(f"{last} {word}"))
+    is_due = _needs_value(last) or bool(PROGRAM.search(f"{last} {word}"))
+    if any(start.start("word") or not is_due for start in _commands(line)):
+        return False
+    if is_promised:
+        return True
+    if _starts_with_flag(line):
+        return len(sizes & _sizes(line)) < _SIZES_OF_A_COMMAND
     # A number that is not due was split in two. Joined, it gets the line refused, not cut short.
     if _starts_with_flag(rest):
         return is_due or word.isdigit()
     return is_due and word.isdigit() and not rest
+
+
+def _needs_value(word: str) -> bool:
+    flag = flag_named(word)
+    return flag is not None and flag.parse is not None
 
 
 def _starts_with_flag(text: str, start: int = 0) -> bool:

@@ -1,4 +1,4 @@
-"""How a driver line wants its solver chosen: -S, -s, -M and --workspace-limit."""
+"""How a driver line wants its solver chosen: -S, -s, -M, --allow and --workspace-limit."""
 
 import re
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from graphconv.errors import SolverError
 from graphconv.problem.arguments import quoted
 from graphconv.problem.flags import Settings
+from graphconv.problem.options import OptIn
 from graphconv.selection.request import solver_named
 from graphconv.solvers.registry import lookup
 
@@ -19,18 +20,23 @@ class Strategy:
     measures: bool
     """Whether to find the fastest solver, and not trust the estimate."""
     solver: str | None
-    allow: tuple[str, ...]
+    allow: tuple[OptIn, ...]
 
 
 def strategy_of(settings: Settings, warn: Callable[[str], None]) -> Strategy:
-    allow = ("winograd", "tf32") if settings.math_type == 0 else ("winograd",)
+    usual: tuple[OptIn, ...] = ("winograd", "tf32") if settings.math_type == 0 else ("winograd",)
+    allow = usual if settings.allow is None else settings.allow
+    if settings.math_type == 0 and "tf32" not in allow:
+        warn("-M 0 has no effect, since --allow leaves out tf32")
     text = settings.solution
     number = int(text) if re.fullmatch(r"[+-]?[0-9]{1,19}", text) else None
     if number is not None and number <= 0:
         return Strategy(number < 0, None, allow)
     is_miopens = _MIOPEN_NAME.fullmatch(text) if number is None else number < FIRST_OWN_NUMBER
     if is_miopens and lookup(text) is None:
-        warn(f"-S {quoted(text)} is a MIOpen solver that has no twin here, so it acts as -S 0")
+        warn(
+            f"-S {quoted(text)} is a MIOpen solver that has no counterpart here, so it acts as -S 0"
+        )
         return Strategy(False, None, allow)
     try:
         return Strategy(False, solver_named(text if number is None else number).name, allow)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from graphconv.problem.problem import Problem
 from graphconv.selection.solution import Solution, SolverChoice
+from graphconv.selection.tables import SOLUTION_COLUMNS, Rows, html_table, solution_row, text_table
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,21 @@ class PlannedOperation:
     @property
     def solver(self) -> str:
         return self.solution.solver
+
+
+class PlannedOperations(list[PlannedOperation]):
+    """A list, in running order."""
+
+    def __repr__(self) -> str:
+        return text_table(self._rows())
+
+    def _repr_html_(self) -> str:
+        return html_table(self._rows())
+
+    def _rows(self) -> Rows:
+        def row(each: PlannedOperation) -> tuple[str, ...]:
+            name, problem = each.name, each.problem
+            shapes = f"{problem.direction} {problem.input_shape} * {problem.weight_shape}"
+            return name if name.isprintable() else ascii(name), shapes, *solution_row(each.solution)
+
+        return [("name", "problem", *SOLUTION_COLUMNS), *map(row, self)]

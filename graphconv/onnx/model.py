@@ -1,13 +1,13 @@
 """A `Model` whose graphs come from an ONNX file."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from pyopencl.array import Array as DeviceArray
 
-from graphconv.api.arrays import as_array, common_context, native
+from graphconv.api.arrays import ArrayLike, HostLike, as_array, common_context, native
 from graphconv.api.current import current_runtime
 from graphconv.api.graphs.graph import Graph
 from graphconv.api.graphs.model import Kinds, Model, kind_of
@@ -26,15 +26,16 @@ from graphconv.onnx.network import Network, Node
 from graphconv.onnx.patterns import with_whole_operators
 from graphconv.onnx.reading import read_network
 from graphconv.onnx.translation import host_inputs, translate
-from graphconv.problem.options import is_sequence, shown
+from graphconv.problem.options import Allow, is_sequence, shown
 from graphconv.scheduler.plan.tasks import DType
+from graphconv.scheduler.run.memory.host_copy import HostArray
 
 
 def load(
     model: Source,
     dtype: Any = None,
     *,
-    allow: str | Iterable[str] = (),
+    allow: Allow = (),
     workspace_limit: int | None = None,
     runtime: Runtime | None = None,
     name: str | None = None,
@@ -79,6 +80,18 @@ class OnnxModel(Model):
         self.host_inputs = host_inputs(network)
         """Those whose values decide a shape. Each new set of their values gets a plan."""
 
+    @overload
+    async def __call__(
+        self, /, *operands: HostLike, out: None = None, **named: HostLike
+    ) -> dict[str, HostArray]: ...
+    @overload
+    async def __call__(
+        self, /, *operands: DeviceArray, out: None = None, **named: DeviceArray
+    ) -> dict[str, DeviceArray]: ...
+    @overload
+    async def __call__(
+        self, /, *operands: ArrayLike, out: Any = None, **named: ArrayLike
+    ) -> dict[str, Any]: ...
     async def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """Run on the inputs. Returns a dict of the outputs, for which `out` may have arrays."""
         if not self.host_inputs:

@@ -3,11 +3,13 @@
 import difflib
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from graphconv.errors import ProblemError
 from graphconv.problem.flags import FLAGS, Flag, Settings
+
+Warn: TypeAlias = Callable[[str], None]
 
 SUB_COMMANDS = {
     "conv": "float32",
@@ -93,7 +95,7 @@ def parse_values(texts: Mapping[str, str]) -> dict[str, Any]:
     return {name: _value(FLAGS[name], text) for name, text in texts.items()}
 
 
-def make_settings(sub_command: str, texts: Mapping[str, str]) -> Settings:
+def make_settings(sub_command: str, texts: Mapping[str, str], warn: Warn | None = None) -> Settings:
     """Settings with `dtype` and `rank` filled in."""
     if sub_command not in SUB_COMMANDS:
         raise ProblemError(
@@ -104,13 +106,25 @@ def make_settings(sub_command: str, texts: Mapping[str, str]) -> Settings:
     # Real 2D lines hold anything in their depth flags, a stride of 0 most often.
     unused = tuple(f"_{axis}" for axis in AXES[:-rank])
     values = parse_values({name: text for name, text in texts.items() if not name.endswith(unused)})
+    if warn and (ignored := [name for name in texts if _implies_axis(name, texts[name], unused)]):
+        flags = ", ".join(f"{FLAGS[name].long} {texts[name][:20].upper()}" for name in ignored)
+        remedy = "; add --spatial_dim 3 for 3D" * ("rank" not in texts)
+        warn(f"this runs as {rank}D, in spite of {flags}{remedy}")
     return Settings(**{"dtype": SUB_COMMANDS[sub_command], **values, "rank": rank})
 
 
-def parse_words(words: Sequence[str]) -> Settings:
+def _implies_axis(name: str, text: str, unused: tuple[str, ...]) -> bool:
+    """Whether a flag speaks of an axis that the line does not have."""
+    if name.endswith("_layout"):
+        return "_d" in unused and "D" in text.upper()
+    is_size = name.startswith(("in_", "fil_")) and name.endswith(unused)
+    return is_size and text.isascii() and text.isdigit() and text.lstrip("0") not in ("", "1")
+
+
+def parse_words(words: Sequence[str], warn: Warn | None = None) -> Settings:
     if not words:
         raise ProblemError("the driver line is empty; it should read like 'conv -n 16 -c 64 ...'")
-    return make_settings(words[0], read_flags(words[1:]))
+    return make_settings(words[0], read_flags(words[1:]), warn)
 
 
 def quoted(text: str) -> str:
@@ -128,12 +142,14 @@ def _value(flag: Flag, text: str) -> Any:
 
 
 def _unknown_flag(word: str) -> str:
-    if not word.startswith("-") or word[1:].isdigit():
-        return f"expected a flag, not {quoted(word)}"
+    if not re.match(r"--?[^\d.>-]", word):
+        return f"expected a flag, not {quoted(word)}; put # before a note or a further column"
     if word[:2] in _BY_SPELLING and word[2:].lstrip("=").isdigit():
         return f"unknown flag {quoted(word)}; did you mean {word[:2]} {word[2:30].lstrip('=')}?"
     name = word.lstrip("-")[:60]
     nearest = _BY_SPELLING.get(f"-{name}") or _BY_SPELLING.get(f"-{name.swapcase()}")
     if nearest is None:
-        nearest = FLAGS[difflib.get_close_matches(name.lower(), FLAGS, n=1, cutoff=0)[0]]
+        if not (near := difflib.get_close_matches(name.lower(), FLAGS, n=1, cutoff=0.5)):
+            return f"unknown flag {quoted(word)}; 'graphconv conv --help' lists the flags"
+        nearest = FLAGS[near[0]]
     return f"unknown flag {quoted(word)}; did you mean {nearest.label}?"

@@ -1,12 +1,14 @@
 """Between problems and MIOpenDriver's command lines."""
 
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from graphconv.errors import ProblemError
 from graphconv.problem.arguments import AXES, SUB_COMMANDS, parse_words, split_line
 from graphconv.problem.flags import FLAGS, Settings
-from graphconv.problem.options import channels_first, in_layout
+from graphconv.problem.options import LAYOUTS, channels_first, in_layout
 from graphconv.problem.problem import Problem
 
 DIRECTION_BITS = {"forward": 1, "backward_data": 2, "backward_weights": 4}
@@ -17,7 +19,7 @@ def parse_command(line: str) -> list[Problem]:
     """One problem per direction that the line runs."""
     if not isinstance(line, str):
         raise ProblemError(f"a driver line is a str, not {type(line).__name__}")
-    return problems_of(parse_words(split_line(line)))
+    return problems_of(parse_words(split_line(line), partial(warnings.warn, stacklevel=5)))
 
 
 def requested_directions(settings: Settings) -> list[str]:
@@ -45,9 +47,7 @@ def problem_of(settings: Settings, direction: str) -> Problem:
     transposed = settings.mode == "trans"
     c, k = settings.in_channels, settings.out_channels
     filters, channels = (c, k // groups) if transposed else (k, c // groups)
-    x_layout, w_layout, y_layout = (
-        "NHWC" if getattr(settings, name).endswith("C") else "NCHW" for name in _LAYOUT_FLAGS
-    )
+    x_layout, w_layout, y_layout = (LAYOUTS[getattr(settings, name)] for name in _LAYOUT_FLAGS)
     is_forward = direction == "forward"
     return Problem(
         direction,

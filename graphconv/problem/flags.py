@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from graphconv.kernels.common.expression import ACTIVATIONS
+from graphconv.problem.options import LAYOUTS, OPT_INS, Activation, OptIn
 
 Parser = Callable[[str], Any]
 """Turns a flag's text into its value, or raises ValueError with what the text should be."""
@@ -63,8 +64,23 @@ def _byte_count(text: str) -> int:
     return int(match[1]) * unit + int(float(match[2] or 0) * unit)
 
 
+def _opt_ins(text: str) -> tuple[str, ...]:
+    names = set(text.lower().replace(",", " ").split()) - {"none"}
+    if not names <= set(OPT_INS):
+        raise ValueError(f"none, or any of {','.join(OPT_INS)}")
+    return tuple(sorted(names))
+
+
+def _layout(text: str) -> str:
+    if text.upper() in LAYOUTS:
+        return text.upper()
+    expected = f"one of {', '.join(LAYOUTS)}"
+    if re.fullmatch(r"CHWN\w*|NCHW_?(?:VECT_?)?C\d*", text.upper()):
+        expected += " (MIOpen's CHWN and vectorised layouts are not supported)"
+    raise ValueError(expected)
+
+
 _ANY, _COUNT, _POSITIVE = _integer(), _integer(0), _integer(1)
-_LAYOUT = _one_of("NCHW", "NHWC", "NCDHW", "NDHWC", "NCW", "NWC")
 
 
 @dataclass(frozen=True)
@@ -130,9 +146,9 @@ class Settings:
     pad_val: float = _flag("-r", 0, _number, "No effect: padding is always zero")
     forw: int = _flag("-F", 0, _integer(0, 7), "Sum of 1 forward, 2 data, 4 weights; 0 is all")
     bias: int = _flag("-b", 0, _ANY, "1 adds a bias, and computes its gradient")
-    in_layout: str = _flag("-I", "NCHW", _LAYOUT, "Layout of x: NCHW, NHWC, NCDHW or NDHWC")
-    fil_layout: str = _flag("-f", "NCHW", _LAYOUT, "Layout of w")
-    out_layout: str = _flag("-O", "NCHW", _LAYOUT, "Layout of y")
+    in_layout: str = _flag("-I", "NCHW", _layout, "Layout of x: NCHW, NHWC, NCDHW or NDHWC")
+    fil_layout: str = _flag("-f", "NCHW", _layout, "Layout of w")
+    out_layout: str = _flag("-O", "NCHW", _layout, "Layout of y")
     tensor_vect: int = _flag("-Z", 0, _integer(0, 1), "No effect: int8 is always packed in fours")
     vector_length: int = _flag("-L", 1, _POSITIVE, "No effect")
     iter: int = _flag("-i", 10, _POSITIVE, "Runs; the first of several is not averaged")
@@ -168,8 +184,11 @@ class Settings:
     pad_after_d: int | None = _flag(None, None, _COUNT, "Padding after the depth, if not -$")
     pad_after_h: int | None = _flag(None, None, _COUNT, "Padding after the height, if not -p")
     pad_after_w: int | None = _flag(None, None, _COUNT, "Padding after the width, if not -q")
-    activation: str = _flag(
+    activation: Activation | Literal["none"] = _flag(  # noqa: RUF009
         None, "none", _one_of("none", *ACTIVATIONS), "such as relu or gelu, applied in forward"
+    )
+    allow: tuple[OptIn, ...] | None = _flag(
+        None, None, _opt_ins, "none, or any of winograd,tf32,atomics; replaces winograd and -M"
     )
     device: str = _flag(None, "", str, "gpu, cpu, an index or part of a name")
     workspace_limit: int | None = _flag(None, None, _byte_count, "Bytes of temporaries, as 64MiB")

@@ -2,8 +2,8 @@
 
 import operator
 import reprlib
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -14,13 +14,17 @@ from graphconv.scheduler.plan.tasks import DType
 
 Shape: TypeAlias = tuple[int, ...]
 PerAxis: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
-Layout: TypeAlias = str | Sequence[str]
+Padding: TypeAlias = int | Literal["valid", "same"] | Sequence[int | Sequence[int]]
+LayoutName: TypeAlias = Literal["NCHW", "NHWC", "NCW", "NWC", "NCDHW", "NDHWC"]
+Layout: TypeAlias = LayoutName | Sequence[LayoutName]
+Activation: TypeAlias = Literal["relu", "relu6", "sigmoid", "tanh", "silu", "gelu", "hard_swish"]
+OptIn: TypeAlias = Literal["winograd", "tf32", "atomics"]
+Allow: TypeAlias = OptIn | Iterable[OptIn]
 
 DTYPES = (FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT8)
-LAYOUTS = {
-    **dict.fromkeys(("NCHW", "NCW", "NCDHW"), "NCHW"),
-    **dict.fromkeys(("NHWC", "NWC", "NDHWC"), "NHWC"),
+OPT_INS: tuple[OptIn, ...] = get_args(OptIn)
+LAYOUTS: dict[str, LayoutName] = {
+    name: "NHWC" if name.endswith("C") else "NCHW" for name in get_args(LayoutName)
 }
 
 
@@ -113,12 +117,12 @@ def _check_length(name: str, value: Sequence[object], rank: int) -> None:
         )
 
 
-def single_layout(value: object) -> str:
+def single_layout(value: object) -> LayoutName:
     """Either "NCHW" or "NHWC"."""
     return LAYOUTS[one_of("layout", value, tuple(LAYOUTS))]
 
 
-def layout_triple(value: Any) -> tuple[str, str, str]:
+def layout_triple(value: Any) -> tuple[LayoutName, LayoutName, LayoutName]:
     """The layouts of x, w and y."""
     if not is_sequence(value):
         value = (value,) * 3

@@ -19,7 +19,16 @@ from graphconv.problem.limits import (
     MAX_TILES,
     check_limit,
 )
-from graphconv.problem.options import Layout, Padding, PerAxis, Shape, channels_first, in_layout
+from graphconv.problem.options import (
+    Activation,
+    Layout,
+    LayoutName,
+    Padding,
+    PerAxis,
+    Shape,
+    channels_first,
+    in_layout,
+)
 from graphconv.scheduler.plan.tasks import DType
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
@@ -44,10 +53,10 @@ class Problem:
     groups: int
     transposed: bool
     output_padding: Shape
-    layout: tuple[str, str, str]
+    layout: tuple[LayoutName, LayoutName, LayoutName]
     """Of x, w and y: each "NCHW" or "NHWC", whatever the rank."""
     bias: bool
-    activation: str | None
+    activation: Activation | None
 
     def __init__(
         self,
@@ -64,7 +73,7 @@ class Problem:
         output_padding: PerAxis = 0,
         layout: Layout = "NCHW",
         bias: bool = False,
-        activation: str | None = None,
+        activation: Activation | None = None,
         **unknown: Never,
     ) -> None:
         check_keywords("Problem", unknown, self.__dataclass_fields__.keys())

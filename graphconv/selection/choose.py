@@ -19,6 +19,7 @@ from graphconv.selection.request import (
 )
 from graphconv.selection.solution import Allow, Solution, SolverChoice
 from graphconv.selection.stored import Stored, measured_first
+from graphconv.selection.tables import Explanation, solution_row
 from graphconv.solvers.builder import Builder, Tally
 from graphconv.solvers.convolution import convolution_of
 from graphconv.solvers.registry import SOLVERS
@@ -93,21 +94,16 @@ def _forced_first(forced: Choice | None, solutions: list[Solution]) -> list[Solu
 
 def explain_problem(
     problem: Problem, target: Target, *, allow: Allow = (), workspace_limit: int | None = None
-) -> str:
-    """A line for every solver: its rank, or why it is not used."""
+) -> Explanation:
+    """Every solver's rank, or why it is not used."""
     request = make_request(problem, target, allow, workspace_limit)
     estimated = ranked_choices(request)
     forced = forced_choice(request, request.solvers())
     solutions = _forced_first(forced, measured_first(request, estimated))
-    width = max(len(solver.name) for solver in SOLVERS)
-    lines = [problem.command, f"on {target.device.name}:"]
-    for rank, found in enumerate(solutions, 1):
-        lines.append(
-            f"{rank:>3}. {found.solver:<{width}}  "
-            f"{'measured' if found.measured else 'about'} {found.time_ms:.4f} ms, "
-            f"workspace {found.workspace_bytes} bytes, {found.config}"
-            + (" (forced by GRAPHCONV_CONFIG)" if forced and rank == 1 else "")
-        )
+    ranked = [list(solution_row(found)) for found in solutions]
+    if forced:
+        ranked[0][-1] += " (forced by GRAPHCONV_CONFIG)"
+    families: dict[type[Solver], dict[str, str]] = {}
     for solver in SOLVERS:
         if all(found.solver != solver.name for found in solutions):
             reason = request.refusal(solver)
@@ -117,8 +113,23 @@ def explain_problem(
                 f"it needs {least_workspace(request, solver)} bytes of workspace, "
                 f"and the limit is {request.room}"
             )
-            lines.append(f"   - {solver.name:<{width}}  not used: {reason}")
-    return "\n".join(lines)
+            families.setdefault(type(solver), {})[solver.name] = reason
+    title = f"{problem.command}\non {target.device.name}"
+    return Explanation._of(title, ranked, [_as_one(reasons) for reasons in families.values()])
+
+
+def _as_one(reasons: Mapping[str, str]) -> tuple[str, str]:
+    """One name and one reason for a family's solvers, which share a name up to the last "_"."""
+    if len(reasons) == 1:
+        return next(iter(reasons.items()))
+    prefix = min(reasons, key=len).rpartition("_")[0] + "_"
+    members: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        shared = "it is for another filter size" if reason.startswith("the filter is") else reason
+        members.setdefault(shared, []).append(name.removeprefix(prefix))
+    *fewer, most = sorted(members, key=lambda reason: len(members[reason]))
+    named = [f"{reason} ({', '.join(members[reason])})" for reason in fewer]
+    return f"{prefix}*", "; ".join([*named, most + " (the rest)" * bool(named)])
 
 
 def emit_choice(

@@ -13,15 +13,13 @@ from typing import Any, SupportsIndex
 from graphconv.errors import ProblemError, SolverError
 from graphconv.kernels.common.dtypes import FLOAT64
 from graphconv.kernels.common.target import Target
-from graphconv.problem.options import one_of, shown
+from graphconv.problem.options import OPT_INS, OptIn, one_of, shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType, Role, Tensor
 from graphconv.selection.solution import Allow, Solution
 from graphconv.solvers.convolution import Convolution, convolution_of
 from graphconv.solvers.registry import SOLVERS, lookup
 from graphconv.solvers.solver import Solver
-
-OPT_INS = ("winograd", "tf32", "atomics")
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ def check_dtype(dtype: DType, target: Target) -> None:
         )
 
 
-def checked_allow(allow: Any) -> frozenset[str]:
+def checked_allow(allow: Any) -> frozenset[OptIn]:
     if allow is None:
         return frozenset()
     names = allow if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphconv import sync
+from graphconv.problem.options import LayoutName
 from graphconv.torch.tensors import as_array, as_tensor, is_channels_last, layout_of, strides_for
 
 _GEOMETRY = (
@@ -52,7 +53,7 @@ class Geometry(NamedTuple):
         return shape
 
 
-def _output_layout(x: Tensor, w: Tensor) -> str:
+def _output_layout(x: Tensor, w: Tensor) -> LayoutName:
     """PyTorch's rule. It runs 1D as 2D on a contiguous x, and float64 in 3D in one format."""
     if x.dtype == torch.float64 and x.dim() == 5:
         return "NCHW"
@@ -68,7 +69,11 @@ def _output_layout(x: Tensor, w: Tensor) -> str:
 def convolution(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
     output = _output_layout(x, w)
     layout = (layout_of(x, output), layout_of(w, output), output)
-    operands = (*map(as_array, (x, w), layout), None if bias is None else as_array(bias))
+    operands = (
+        as_array(x, layout[0]),
+        as_array(w, layout[1]),
+        None if bias is None else as_array(bias),
+    )
     return as_tensor(sync.forward(*operands, layout=layout, **Geometry(*geometry).options), output)
 
 

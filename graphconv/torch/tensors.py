@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graphconv.kernels.common.dtypes import BFLOAT16
+from graphconv.problem.options import LayoutName
 
 _TYPE_NAMES = "float16 float32 float64 bool uint8 int8 int16 int32 int64"
 NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in _TYPE_NAMES.split()}
@@ -30,7 +31,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     return strides[1] < span <= strides[0]
 
 
-def layout_of(tensor: Tensor, preferred: str) -> str:
+def layout_of(tensor: Tensor, preferred: LayoutName) -> LayoutName:
     """The layout that reads `tensor` in place; `preferred` if both do, or neither."""
     first, last = (_is_dense(tensor, layout) for layout in ("NCHW", "NHWC"))
     return preferred if first == last else "NCHW" if first else "NHWC"

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, TypeAlias, Unpack, overload
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, Unpack, overload
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from graphconv.api.graphs.graph import Graph
 from graphconv.api.planning import RankingOptions, check_problem, log_problem, selection_of
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
-from graphconv.graph.planned import PlannedOperation
+from graphconv.graph.planned import PlannedOperation, PlannedOperations
 from graphconv.kernels.common.target import Target
-from graphconv.problem.keywords import check_keywords
+from graphconv.problem.keywords import check_keywords, lists_options
 from graphconv.problem.options import shown
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.threads.waiting import checkpoint, wait
 from graphconv.scheduler.threads.workers import Workers
 from graphconv.selection.solution import Solution
+from graphconv.selection.tables import Solutions
 from graphconv.tuning.progress import late_progress_bar
 from graphconv.tuning.record_format import Depth
 
@@ -32,17 +33,31 @@ _searchers: dict[int, Workers] = {}
 Tune: TypeAlias = bool | Literal["quick", "full"]
 
 
+class BlockingFind(Protocol):
+    """The type of `graphconv.sync.find`."""
+
+    @overload
+    def __call__(
+        self, problem: Problem, tune: Tune = False, **options: Unpack[RankingOptions]
+    ) -> Solutions: ...
+    @overload
+    def __call__(
+        self, problem: Graph, tune: Tune = False, **options: Unpack[RankingOptions]
+    ) -> PlannedOperations: ...
+
+
 @overload
 async def find(
     problem: Problem, tune: Tune = False, **options: Unpack[RankingOptions]
-) -> list[Solution]: ...
+) -> Solutions: ...
 @overload
 async def find(
     problem: Graph, tune: Tune = False, **options: Unpack[RankingOptions]
-) -> list[PlannedOperation]: ...
+) -> PlannedOperations: ...
+@lists_options()
 async def find(
     problem: Problem | Graph, tune: Tune = False, **options: Unpack[RankingOptions]
-) -> list[Solution] | list[PlannedOperation]:
+) -> Solutions | PlannedOperations:
     """Check and time each solver that applies. Returns their solutions, fastest first.
 
     For a graph, do so for each convolution and product as the graph runs it, and return the
@@ -53,7 +68,7 @@ async def find(
     """
     check_keywords("find", options, RankingOptions.__optional_keys__)
     if isinstance(problem, Graph):
-        return await _find_graph(problem, _depth(tune), options)
+        return PlannedOperations(await _find_graph(problem, _depth(tune), options))
     check_problem(problem)
     depth = _depth(tune)
     state = await current_runtime(options.get("runtime"))._ready()
@@ -61,7 +76,7 @@ async def find(
     from graphconv.selection.request import make_request  # loaded with the device
 
     allow, limit = options.get("allow"), options.get("workspace_limit")
-    return await _find(state, make_request(problem, state.target, allow, limit), depth)
+    return Solutions(await _find(state, make_request(problem, state.target, allow, limit), depth))
 
 
 async def _find_graph(

@@ -5,21 +5,24 @@ from typing import Any, Unpack
 from graphconv.api.current import current_runtime
 from graphconv.api.planning import RankingOptions, check_problem, selection_of
 from graphconv.kernels.common.target import Target
-from graphconv.problem.keywords import check_keywords
+from graphconv.problem.keywords import check_keywords, lists_options
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.threads.waiting import run_blocking
-from graphconv.selection.solution import Solution
+from graphconv.selection.tables import Explanation, Solutions
 
 
-def solutions(problem: Problem, **options: Unpack[RankingOptions]) -> list[Solution]:
+@lists_options()
+def solutions(problem: Problem, **options: Unpack[RankingOptions]) -> Solutions:
     """The solutions that apply to `problem`, best first."""
     from graphconv.selection.choose import rank_solutions  # slow to import
 
-    return rank_solutions(problem, _target("solutions", problem, options), **selection_of(options))
+    target = _target("solutions", problem, options)
+    return Solutions(rank_solutions(problem, target, **selection_of(options)))
 
 
-def explain(problem: Problem, **options: Unpack[RankingOptions]) -> str:
-    """A line for every solver: its rank for `problem`, or why it does not apply."""
+@lists_options()
+def explain(problem: Problem, **options: Unpack[RankingOptions]) -> Explanation:
+    """A table of the solvers: each one's rank for `problem`, or why it does not apply."""
     from graphconv.selection.choose import explain_problem  # slow to import
 
     return explain_problem(problem, _target("explain", problem, options), **selection_of(options))

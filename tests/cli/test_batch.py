@@ -41,6 +41,61 @@ def test_bad_lines_are_reported_and_the_rest_run(cli):
     assert [line.split(":")[1] for line in err.splitlines()] == [" line 3", " line 5"]
 
 
+def test_what_looks_like_work_runs_or_is_counted(cli):
+    Path("log").write_text(
+        "convbfp16 -n 2 -c 8 -H 9 -W 9 -k 8\n"
+        "-n 4 -c 8 -H 9 -W 9 -k 8\n"
+        "./bin/MIOpenDriver CBAInfer -n 2 -m conv -F 4\n"
+        "      3 MIOpen(HIP): Command [LogCmdBNorm] ./bin/MIOpenDriver bnorm \\\n -n 2 -c 8 -H 9\n"
+        "bnorm -n 2 -c 8 -H 9 -W 9\n"
+        "# MIOpenDriver conv -n 3\n"
+        "      7 MIOpenDriver conv -n 2 -F 1\t0.25 ms\n"
+    )
+    not_run = (
+        "Not run: 1 without a sub-command (line 2), 1 CBAInfer (line 3), 4 bnorm (from line 4), "
+        "1 commented out (line 7)\n"
+    )
+    status, out, err = cli("batch log --dry-run --json")
+    assert (status, err) == (0, not_run)
+    assert [(line["command"], line["count"]) for line in json.loads(out)] == [
+        ("graphconv convbfp16 -n 2 -c 8 -H 9 -W 9 -k 8", 1),
+        ("graphconv conv -n 2 -F 1", 7),
+    ]
+    assert cli("batch log --dry-run").out.endswith(not_run)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--in_d 8 --fil_d 3 --in_layout NDHWC", 0, "2D, in spite of --in_d 8, --fil_d 3, --in_l"),
+        ("--rank 1 -H 8", 0, "runs as 1D, in spite of --in_h 8\n"),
+        ("--in_d 1 --fil_d 1 --conv_stride_d 0", 0, ""),
+        ("--in_d 8 --spatial_dim 3", 0, ""),
+        ("-I CHWN", 2, "CHWN and vectorised layouts are not supported"),
+        ("-t 1 -- took 3", 2, "put # before a note or a further column"),
+        ("-t 1 17", 2, "put # before a note or a further column"),
+        ("--zzz 1", 2, "--help' lists the flags"),
+        ("--allow fast", 2, "--allow must be none, or any of winograd,tf32,atomics"),
+        ("-M 0 --allow none", 0, "-M 0 has no effect"),
+    ],
+)
+def test_a_doubtful_line_gets_a_message_that_names_the_cause(cli, flags, status, message):
+    line = f"conv -n 2 -F 1 {flags} --dry-run"
+    Path("log").write_text(line)
+    for ran in (cli(line), cli("batch log --dry-run")):
+        assert (ran.status, bool(ran.err)) == (status, bool(message))
+        assert message in ran.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "allowed"),
+    [("", True), ("--allow none", False), ("--allow tf32", False), ("--allow tf32,winograd", True)],
+)
+def test_allow_replaces_the_opt_ins(cli, flags, allowed):
+    status, out, _ = cli(f"conv -n 2 -F 1 --dry-run --explain {flags}")
+    assert (status, "it needs allow='winograd'" not in out) == (0, allowed)
+
+
 def test_the_pitfalls_verify_or_are_refused_as_marked(cli):
     Path("log").write_text("\n".join(pitfalls.RUNNABLE + pitfalls.REFUSED))
     lines = json.loads(cli("batch log -S 0 -i 1 --json").out)

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphconv.cli.batch import _entries
-from graphconv.cli.logs import driver_lines
+from graphconv.cli.logs import driver_lines, without_times
 from graphconv.errors import Error
-from graphconv.problem.arguments import split_line
-from graphconv.problem.problem import Problem
+from graphconv.problem.arguments import parse_words, split_line
 
 CLEAN = "MIOpenDriver conv -n 2 -c 4\n# MIOpenDriver conv -n 9\ngraphconv convfp16 -k 8 -F 1\n"
 COMMANDS = [["conv", "-n", "2", "-c", "4"], ["convfp16", "-k", "8", "-F", "1"]]
@@ -25,7 +24,16 @@ VARIANTS = {
     "mark before a comment": f"{COMMENT}\n{CLEAN}".encode("utf-8-sig"),
     **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "utf-16 appended": f"{FIRST}\n".encode() + f"{COMMENT}\r\n{SECOND}".encode("utf-16"),
-    "appended to utf-16": f"{FIRST}\r\n".encode("utf-16") + f"{COMMENT}\n{SECOND}".encode(),
+    "utf-16 cut short": f"{COMMENT}\n{CLEAN}".encode("utf-16")[:-1],
+    "shift-jis": f"畳み込み、表示\n{CLEAN}".encode("shift-jis"),
+    "stray bytes": bytes(range(128, 256)) + b"\n" + CLEAN.encode(),
+    "no program": f"conv -n 2 -c 4\n{SECOND}".encode(),
+    "no program at all": b"conv -n 2 -c 4\nconvfp16 \\\n -k 8 -F 1",
+    "another program": b'$DRIVER conv -n 2 -c 4\niconv -f a\n["convfp16 -k 8 -F 1"]',
+    **{
+        f"time {column!r}": f"{FIRST}{column}\n{SECOND}{column}".encode()
+        for column in ("\t0,53", " 12 ms", "  0.5ms 1.2E-3", " - 3.5 µs", ",0.53", ",5 ms", ", 0.5")
+    },
     "cp1252": f"café\n{CLEAN}".replace(" -", "\xa0\u2013").encode("cp1252"),
     "colours": CLEAN.replace("conv ", "\x1b[1;32mconv\x1b[0m\x1b[K ").encode(),
     "backslashes": CLEAN.replace(" -c", " \\\r\n    -c").replace("conv c", "conv \\\nc").encode(),
@@ -67,9 +75,38 @@ VARIANTS = {
 }  # fmt: skip
 
 
+def commands(log):
+    return [entry.words for entry in _entries(log)[0]]
+
+
 @pytest.mark.parametrize("log", VARIANTS.values(), ids=VARIANTS)
 def test_a_log_gives_the_same_commands_however_it_was_saved(log):
-    assert [split_line(line) for _, line in driver_lines(log)] == COMMANDS
+    assert commands(log) == COMMANDS
+
+
+def test_narrow_text_appended_to_utf_16_is_refused_and_not_lost():
+    with pytest.raises(Error, match="goes on in another encoding"):
+        commands(f"{FIRST}\r\n".encode("utf-16") + f"{SECOND}\n".ljust(40).encode())
+
+
+@pytest.mark.parametrize(
+    ("prefix", "count"),
+    [
+        ("     12 ", 12),
+        ("     12 [rank 0] MIOpen(HIP): Command [Log] ./bin/", 12),
+        ("  12 MIOpen(HIP): Command [Log] ./bin/", 12),
+        ("12 ./bin/", 12),
+        ("\xa0" * 5 + "12\xa0", 12),
+        ('"     12 ', 12),
+        ("     12\t", 1),
+        ("   12  ", 1),
+        ("12 Jan 2024 ", 1),
+        ("1700000000 ", 1),
+    ],
+)
+def test_only_a_count_from_uniq_is_a_count(prefix, count):
+    (entry,), _ = _entries(f"{prefix}{FIRST}\n{FIRST}".encode())
+    assert entry.count == count + 1
 
 
 def test_what_only_looks_like_shell_syntax_stays():
@@ -81,7 +118,7 @@ def test_what_only_looks_like_shell_syntax_stays():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_command_has_the_number_of_its_first_line(encoding):
     log = "上\r\n\r\nMIOpenDriver conv \\\r\n -n 2\r\npath\\\r\nMIOpenDriver conv\r\n"
-    assert [number for number, _ in driver_lines(log.encode(encoding))] == [3, 6]
+    assert [line.number for line in driver_lines(log.encode(encoding))] == [3, 6]
 
 
 @pytest.mark.parametrize(
@@ -93,11 +130,16 @@ def test_a_command_has_the_number_of_its_first_line(encoding):
         ("MIOpenDriver conv $FLAGS", "conv $FLAGS"),
         ("MIOpenDriver conv -H 5\n6 -W 56", "conv -H 5 6 -W 56"),
         (r'sh -c "MIOpenDriver conv -C C:\new -k 8"', "conv -C C:new -k 8"),
+        ("conv -m conv -g 2 --mode=conv -F 1", "conv -m conv -g 2 --mode=conv -F 1"),
+        ("conv -n 2 -m\nconv -g 2", "conv -n 2 -m conv -g 2"),
+        ("conv -n 2 -r 0.5", "conv -n 2 -r 0.5"),
+        ("conv -n 2 -W 1,024", "conv -n 2 -W 1,024"),
+        ("conv -n 2 --allow tf32,atomics", "conv -n 2 --allow tf32,atomics"),
         ("It's MIOpenDriver conv -d 'a' -k 8", "conv -d a -k 8"),
     ],
 )
 def test_a_bare_or_damaged_command_is_neither_skipped_nor_cut_short(log, words):
-    assert [split_line(line) for _, line in driver_lines(log.encode())] == [words.split()]
+    assert commands(log.encode()) == [words.split()]
 
 
 def test_a_line_pasted_into_python_may_keep_its_prompts():
@@ -141,8 +183,10 @@ def grows_in_proportion(function, piece):
         ' "MIOpenDriver conv -n {:04}\\n",',
         " \\\n> -n {:04}",
         "\n-n {:04}",
+        "\nconv -n {:04} 0.5",
+        "\nMIOpenDriver op{:04} -n 2",
     ],
-    ids=["repeats", "distinct", "one line", "continued", "wrapped"],
+    ids=["repeats", "distinct", "one line", "continued", "wrapped", "bare", "other kinds"],
 )
 def test_the_work_grows_in_proportion_to_the_log(piece):
     assert grows_in_proportion(_entries, piece)
@@ -170,7 +214,8 @@ PIECES = st.sampled_from(
 @settings(max_examples=400)
 @given(st.lists(PIECES | st.binary(max_size=3), max_size=20).map(b"".join))
 def test_only_our_errors_come_out_of_any_log(log):
-    for number, line in driver_lines(log):
-        assert number >= 1
-        with contextlib.suppress(Error):
-            Problem.from_command(line)
+    with contextlib.suppress(Error):
+        for line in driver_lines(log):
+            assert line.number >= 1
+            with contextlib.suppress(Error):
+                parse_words(without_times(split_line(line.text)))

@@ -1,5 +1,6 @@
 """The options that steer the choice: solver, allow, workspace_limit and the environment."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from graphconv.errors import DeviceError, ProblemError, SolverError, WorkspaceEr
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import BACKENDS
 from graphconv.kernels.gemm.lowering import GemmPolicy, default_config
+from graphconv.problem.options import OPT_INS
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.scheduler.plan.schedule import make_schedule, minimum_workspace
 from graphconv.selection.candidates import best_fit
@@ -19,7 +21,7 @@ from graphconv.selection.choose import (
     explain_problem,
     rank_solutions,
 )
-from graphconv.selection.request import OPT_INS, make_request, workspace_room
+from graphconv.selection.request import make_request, workspace_room
 from graphconv.solvers.registry import SOLVERS
 from tests.support import pitfalls, serial
 from tests.support.convolutions import (
@@ -278,7 +280,7 @@ def test_an_empty_batch():
 def test_explain_accounts_for_every_solver():
     lines = explain_problem(STRIDED, CPU, workspace_limit=0).splitlines()
     by_name = {line.split()[1]: line for line in lines[2:]}
-    assert by_name.keys() == {solver.name for solver in SOLVERS}
+    assert by_name.keys() == {re.sub(r"(?<=winograd_wrw_).*", "*", each.name) for each in SOLVERS}
     assert lines[2].split()[:2] == ["1.", choose(STRIDED, CPU, workspace_limit=0).solver.name]
     assert "not 1x1" in by_name["gemm_1x1"]
     assert "bytes of workspace, and the limit is 0" in by_name["gemm_col2im"]

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from graphconv.problem.options import OPT_INS
 from graphconv.problem.problem import DIRECTIONS
 from graphconv.selection.candidates import build, tuning_choices
 from graphconv.selection.choose import choose
-from graphconv.selection.request import OPT_INS, make_request
+from graphconv.selection.request import make_request
 from graphconv.solvers.config import SolverConfig, frozen_variant
 from graphconv.solvers.registry import SOLVERS
 from tests.support import pitfalls, serial

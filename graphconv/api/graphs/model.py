@@ -2,15 +2,15 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from graphconv.api.arrays import as_array, common_context, native
+from graphconv.api.arrays import ArrayLike, HostLike, as_array, common_context, native
 from graphconv.api.current import current_runtime
 from graphconv.api.graphs.graph import Graph
 from graphconv.api.planning import graph_plan, read_config, read_disabled
@@ -19,12 +19,14 @@ from graphconv.api.runtime import Runtime
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.graph.building import checks
-from graphconv.problem.options import Shape, integer, is_sequence, shown
+from graphconv.graph.planned import PlannedOperations
+from graphconv.problem.options import Allow, Shape, integer, is_sequence, shown
 from graphconv.scheduler.plan.tasks import DType
+from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.memory.results import WatchedArray
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
-from graphconv.tuning.finding import find
+from graphconv.tuning.finding import Tune, find
 from graphconv.tuning.records import generation
 
 Kinds: TypeAlias = tuple[tuple[str, Shape, DType], ...]
@@ -45,7 +47,7 @@ class Model:
     def __init__(
         self,
         build: Callable[..., object],
-        allow: str | Iterable[str] = (),
+        allow: Allow = (),
         workspace_limit: int | None = None,
         runtime: Runtime | None = None,
         *,
@@ -73,6 +75,18 @@ class Model:
         title = "" if self.name is None else f" {self.name!r}"
         return f"<graphconv.Model{title}: ({', '.join(self.inputs)})>"
 
+    @overload
+    async def __call__(
+        self, /, *operands: HostLike, out: None = None, **named: HostLike
+    ) -> dict[str, HostArray]: ...
+    @overload
+    async def __call__(
+        self, /, *operands: Array, out: None = None, **named: Array
+    ) -> dict[str, Array]: ...
+    @overload
+    async def __call__(
+        self, /, *operands: ArrayLike, out: Any = None, **named: ArrayLike
+    ) -> dict[str, Any]: ...
     async def __call__(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """Run on the inputs, given in order or by name. `out` has arrays for any of the outputs."""
         arrays, kinds, context = self._named(operands, named), [], None
@@ -88,20 +102,34 @@ class Model:
         plan = await self._plan(tuple(kinds), context)
         return await plan(*arrays.values(), out=out)
 
+    @overload
+    def blocking(
+        self, /, *operands: HostLike, out: None = None, **named: HostLike
+    ) -> dict[str, HostArray]: ...
+    @overload
+    def blocking(
+        self, /, *operands: Array, out: None = None, **named: Array
+    ) -> dict[str, Array]: ...
+    @overload
+    def blocking(
+        self, /, *operands: ArrayLike, out: Any = None, **named: ArrayLike
+    ) -> dict[str, Any]: ...
     def blocking(self, /, *operands: Any, out: Any = None, **named: Any) -> Any:
         """As a call, with no event loop."""
         return run_blocking(self(*operands, out=out, **named))
 
-    async def plan(self, /, *shapes: Any, **named: Any) -> Plan:
+    async def plan(
+        self, /, *shapes: Any, **named: Any
+    ) -> Plan[dict[str, HostArray], dict[str, Array]]:
         """The plan that calls with such inputs use. Give each a shape, or (shape, dtype)."""
         await checkpoint()
         return await self._plan(self._kinds(shapes, named), None)
 
-    async def find(self, /, *shapes: Any, tune: bool = False, **named: Any) -> Any:
+    async def find(self, /, *shapes: Any, tune: Tune = False, **named: Any) -> PlannedOperations:
         """As `graphconv.find`, for the graph of such inputs. Later calls use the winners."""
         kinds, runtime = self._kinds(shapes, named), current_runtime(self._runtime)
         state = await runtime._ready()
-        graph: Any = await wait(state.planner.submit(self._graph, kinds))
+        graph: Graph = await wait(state.planner.submit(self._graph, kinds))
         options: dict[str, Any] = {**self._selection, "runtime": runtime}
         return await find(graph, tune=tune, **options)
 

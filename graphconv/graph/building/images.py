@@ -14,32 +14,39 @@ from graphconv.kernels.common.dtypes import FLOAT64
 from graphconv.kernels.map.sampling import COORDINATES, MODES, ROUNDINGS, Sampling
 from graphconv.kernels.reduce.pool import PoolAxis
 from graphconv.problem import options
-from graphconv.problem.keywords import check_keywords
+from graphconv.problem.keywords import check_keywords, lists_options
 from graphconv.problem.limits import MAX_EXTENT, check_limit
-from graphconv.problem.options import Padding, PerAxis, Shape, shown
+from graphconv.problem.options import LayoutName, Padding, PerAxis, Shape, shown
 
 T = TypeVar("T")
 
 
 class PoolOptions(TypedDict, total=False):
     stride: PerAxis | None
-    """By default, the size."""
     padding: Padding
-    """An integer, or an integer or (before, after) for each axis."""
     dilation: PerAxis
     ceil_mode: bool
-    """Whether a last window that reaches past the padding counts, if it starts before that."""
-    layout: str
+    layout: LayoutName
     name: str | None
 
 
+_lists_pool_options = lists_options(
+    stride=(None, "An integer, or one for each spatial axis; by default, the size"),
+    padding=(0, "An integer, or an integer or (before, after) for each axis"),
+    layout=("NCHW", '"NCHW" or "NHWC"'),
+    ceil_mode=(False, "Whether a last window that starts inside and ends past the padding counts"),
+)
+
+
 class Images(GraphCore):
+    @_lists_pool_options
     def max_pool(
         self, x: GraphTensor, size: PerAxis, **options: Unpack[PoolOptions]
     ) -> GraphTensor:
         """The largest cell of each window, or NaN if it holds one."""
         return self._pool("max", x, size, True, options)
 
+    @_lists_pool_options
     def average_pool(
         self,
         x: GraphTensor,
@@ -58,7 +65,7 @@ class Images(GraphCore):
         *,
         mode: str = "nearest",
         align_corners: bool | None = False,
-        layout: str = "NCHW",
+        layout: LayoutName = "NCHW",
         coordinates: str | None = None,
         scale: Sequence[float] | None = None,
         rounding: str = "floor",

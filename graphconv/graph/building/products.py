@@ -1,7 +1,7 @@
 """The methods for convolutions and matrix products."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypedDict, Unpack
 
@@ -19,8 +19,8 @@ from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.dtypes import is_float
 from graphconv.kernels.common.expression import Operand, apply, cast
 from graphconv.problem import options
-from graphconv.problem.keywords import check_keywords
-from graphconv.problem.options import Layout, Padding, PerAxis, Shape
+from graphconv.problem.keywords import check_keywords, lists_options
+from graphconv.problem.options import Activation, Allow, Layout, Padding, PerAxis, Shape
 from graphconv.problem.problem import Problem
 from graphconv.selection.solution import Solution
 
@@ -35,7 +35,7 @@ class OperationOptions(TypedDict, total=False):
     transposed: bool
     output_padding: PerAxis
     layout: Layout
-    allow: str | Iterable[str]
+    allow: Allow
     solver: str | Solution | None
     name: str | None
 
@@ -48,19 +48,21 @@ _PLACES = {
 
 
 class Products(GraphCore):
+    @lists_options()
     def forward(
         self,
         x: GraphTensor,
         w: GraphTensor,
         bias: GraphTensor | None = None,
         *,
-        activation: str | None = None,
+        activation: Activation | None = None,
         **options: Unpack[OperationOptions],
     ) -> GraphTensor:
         """As `graphconv.forward`."""
         operands = {"x": x, "w": w} | ({} if bias is None else {"bias": bias})
         return self._convolve("forward", operands, {**options, "activation": activation})
 
+    @lists_options()
     def backward_data(
         self,
         dy: GraphTensor,
@@ -71,6 +73,7 @@ class Products(GraphCore):
         """As `graphconv.backward_data`."""
         return self._convolve("backward_data", {"dy": dy, "w": w}, options, input_shape)
 
+    @lists_options()
     def backward_weights(
         self,
         x: GraphTensor,
@@ -94,7 +97,7 @@ class Products(GraphCore):
         a: GraphTensor,
         b: GraphTensor,
         *,
-        allow: str | Iterable[str] = (),
+        allow: Allow = (),
         name: str | None = None,
     ) -> GraphTensor:
         """The products of the matrices in the last two axes. The axes before those broadcast."""

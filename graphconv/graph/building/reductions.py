@@ -15,7 +15,7 @@ from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.dtypes import INT64, accumulator, is_float
 from graphconv.kernels.common.expression import Expression, Operand, apply, cast
 from graphconv.problem import options
-from graphconv.problem.options import Shape, shown
+from graphconv.problem.options import LayoutName, Shape, shown
 from graphconv.scheduler.plan.tasks import DType
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -98,7 +98,7 @@ class Reductions(GraphCore):
         bias: Parameter = None,
         *,
         eps: float = 1e-5,
-        layout: str = "NCHW",
+        layout: LayoutName = "NCHW",
         name: str | None = None,
     ) -> GraphTensor:
         """(x - mean) / sqrt(variance + eps) * scale + bias, with a cell of each by channel."""
@@ -154,7 +154,7 @@ class Reductions(GraphCore):
         bias: Parameter = None,
         *,
         eps: float = 1e-5,
-        layout: str = "NCHW",
+        layout: LayoutName = "NCHW",
         name: str | None = None,
     ) -> GraphTensor:
         """As `layer_norm` over each image's groups of channels, with `scale` by channel."""

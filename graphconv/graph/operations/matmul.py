@@ -15,6 +15,7 @@ from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.epilogue import Chain, Frame
+from graphconv.problem.options import LayoutName
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.plan.tasks import DType, Tensor
 from graphconv.solvers.chains import epilogue_of
@@ -116,7 +117,8 @@ def as_problem(
 ) -> Problem:
     """A right matrix that lies by rows is the filter of a transposed convolution."""
     count, rows, terms = left
-    x, y = ("NHWC" if order == _BY_ROWS else "NCHW" for order in orders[::2])
+    sides: list[LayoutName] = ["NHWC" if order == _BY_ROWS else "NCHW" for order in orders]
+    x, y = sides[::2]
     transposed = orders[1] == _BY_ROWS
     return Problem(
         "forward",
