@@ -19,6 +19,7 @@ Commands:
   batch FILE       Run every distinct driver line of a log
   run MODEL.onnx   Run and time an ONNX model
   devices          List the OpenCL devices
+  selftest         Check every kernel family on a device, and print a report
   cache            Show, export, import or clear tuning records and compiled kernels
 
 Each command has its own --help. --version prints the version.
@@ -64,6 +65,20 @@ usage: graphconv devices
 
 Lists the OpenCL devices, marks the default, and shows each one's back ends or why it is unusable.
 --device and GRAPHCONV_DEVICE take the index, "gpu", "cpu" or part of the name."""
+
+SELFTEST = f"""\
+usage: graphconv selftest [FLAGS]
+
+Checks every kernel family, the queues and the reuse of memory against NumPy, times a few layers,
+and prints a report to paste into a bug report. A failure or a crash does not stop the other checks.
+The first run compiles about 60 programs, which takes a minute or two.
+
+  --device D       "gpu", "cpu", an index or part of a name
+  --backend NAME   Force a back end, such as portable
+  --only NAME      One check, or a family such as gemm or runtime. It can be repeated
+  --json           Print the report as JSON
+
+{_STATUSES}"""
 
 CACHE = """\
 usage: graphconv cache [show]

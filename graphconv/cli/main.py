@@ -23,6 +23,7 @@ _HELP = {
     "batch": help_texts.BATCH,
     "run": help_texts.RUN,
     "devices": help_texts.DEVICES,
+    "selftest": help_texts.SELFTEST,
     "cache": help_texts.CACHE,
 }
 # As a shell reports a process that SIGINT or SIGPIPE ended.
@@ -68,6 +69,10 @@ def _dispatch(words: Sequence[str]) -> Status:
         print(_HELP.get(command) or help_texts.conv_help())
     elif command == "devices":
         return list_devices(rest)
+    elif command == "selftest":
+        from graphconv.cli.selftest.command import run_selftest  # which loads every kernel family
+
+        return run_selftest(rest, _version())
     elif command == "cache":
         return run_cache(rest)
     elif command == "run":

@@ -1,0 +1,1 @@
+"""`graphconv selftest`: proves a device against NumPy, with no test dependencies."""
