@@ -20,10 +20,11 @@ async def main(folder: Path) -> None:
     print(plan, end="\n\n")
 
     report = await plan.debug(x, w)
-    for name, tensor in report.tensors.items():
-        print(f"{name:16} {np.count_nonzero(~np.isfinite(tensor)):5} cells are not finite")
+    print(report)
     culprit = report.first_nonfinite
-    print(f"\nThey arise in node {culprit!r}, of kind {plan.graph.nodes[culprit]['kind']}.")
+    print(
+        f"\nThe infinities arise in node {culprit!r}, of kind {plan.graph.nodes[culprit]['kind']}."
+    )
     scaled = await plan.debug(x / 255, w)
     print(f"With x scaled to [0, 1], the node at fault is {scaled.first_nonfinite}.")
 
@@ -33,7 +34,8 @@ async def main(folder: Path) -> None:
     plan.dump(folder / "graph.html")
     plan.dump(folder / "graph.json")
     profile.dump(folder / "timeline.html")
-    print(f"Open {folder / 'graph.html'} and {folder / 'timeline.html'} in a browser.")
+    report.dump(folder / "report.html")
+    print(f"Open graph.html, timeline.html and report.html in {folder} with a browser.")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from graphconv.api.convolutions import (
     forward,
 )
 from graphconv.api.current import set_default_runtime, to_device, to_host
+from graphconv.api.debugging.comparison import Comparison
+from graphconv.api.debugging.report import BadValue, DebugReport
 from graphconv.api.graphs.graph import Graph
 from graphconv.api.graphs.model import Model
 from graphconv.api.planning import plan
@@ -25,9 +27,9 @@ from graphconv.graph.tensor import GraphTensor
 from graphconv.problem.options import Activation, Allow, Layout
 from graphconv.problem.problem import Problem
 from graphconv.scheduler.device.choice import devices
+from graphconv.scheduler.plan.ranking import LayerTime
 from graphconv.scheduler.plan.schedule import Buffer
 from graphconv.scheduler.plan.timeline import NodeTime
-from graphconv.scheduler.run.inspection import DebugReport
 from graphconv.scheduler.run.streams import stream
 from graphconv.selection.solution import Solution
 from graphconv.selection.tables import Explanation, Solutions
@@ -37,13 +39,16 @@ from graphconv.tuning.ranking import explain, solutions
 __all__ = [
     "Activation",
     "Allow",
+    "BadValue",
     "Buffer",
+    "Comparison",
     "DebugReport",
     "DeviceError",
     "Error",
     "Explanation",
     "Graph",
     "GraphTensor",
+    "LayerTime",
     "Layout",
     "Model",
     "NodeTime",

@@ -8,11 +8,11 @@ from pyopencl.array import Array
 
 from graphconv.api import planning
 from graphconv.api.arrays import ArrayLike, HostLike
+from graphconv.api.debugging.report import DebugReport
 from graphconv.api.graphs.graph import Graph
 from graphconv.api.plans import DeviceResult, HostResult, Plan, PlanDescription
 from graphconv.problem.keywords import lists_options
 from graphconv.problem.problem import Problem
-from graphconv.scheduler.run.inspection import DebugReport
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import run_blocking
 

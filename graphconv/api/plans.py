@@ -10,6 +10,7 @@ from pyopencl.array import Array
 from typing_extensions import TypeVar
 
 from graphconv.api.arrays import ArrayLike, HostLike, as_array, as_out, check_tensor
+from graphconv.api.debugging.report import DebugReport, entries_of
 from graphconv.api.overlap import check_no_overlap
 from graphconv.api.recording import recorders
 from graphconv.api.running import complete
@@ -23,7 +24,7 @@ from graphconv.scheduler.plan.schedule import Buffer
 from graphconv.scheduler.plan.tasks import DType, Node, Role, TaskGraph
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.executable import Executable
-from graphconv.scheduler.run.inspection import CheckedWork, DebugReport, DebugWork
+from graphconv.scheduler.run.inspection import CheckedWork, DebugWork
 from graphconv.scheduler.run.memory.results import Operand, WatchedArray
 from graphconv.scheduler.run.replay import Replay
 from graphconv.scheduler.run.run import Run
@@ -168,9 +169,9 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
 
     async def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
         """Run one node at a time, keeping every tensor, and find where a NaN or infinity arose."""
-        work = DebugWork(self._executable)
-        await self._run_as(work, self._inputs, self._accept(operands, named))
-        return work.report
+        work, schedule = await self._stepped(operands, named), self._executable.schedule
+        entries = entries_of(schedule, work.tensors)
+        return DebugReport(self._data.title, schedule, entries, work.culprit)
 
     async def time(self, /, *operands: Any, repeats: int = 10, **named: Any) -> float:
         """The kernels' time in milliseconds: the mean of `repeats` runs, back to back on one queue.
@@ -210,6 +211,11 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
         arrays = arrays + [None] * (len(operands) - len(arrays))
         record_as = self._data.title, self
         return complete(state, run, operands, arrays, on_device=on_device, record_as=record_as)
+
+    async def _stepped(self, operands: Sequence[Any], named: Mapping[str, Any]) -> DebugWork:
+        work = DebugWork(self._executable)
+        await self._run_as(work, self._inputs, self._accept(operands, named))
+        return work
 
     def _run_as(
         self, work: Work, operands: Sequence[Operand], arrays: list[Any]

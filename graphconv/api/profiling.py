@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from graphconv.api.plans import Plan
 from graphconv.api.recording import Record, Recorder, open_recorders, recorders
+from graphconv.scheduler.plan.ranking import LayerTime, ranking
 from graphconv.scheduler.plan.schedule import Schedule, make_schedule
 from graphconv.scheduler.plan.tasks import TaskGraph
 from graphconv.scheduler.plan.timeline import NodeTime, RunTimes
@@ -24,6 +25,11 @@ class Profile:
     def nodes(self) -> list[NodeTime]:
         """Every kernel that ran, with `.name`, `.kind`, `.queue`, `.start_ms`, `.duration_ms`."""
         return [node for run in self._runs() for node in run.nodes]
+
+    @property
+    def layers(self) -> list[LayerTime]:
+        """The layers and copies of all plans, the slowest first, each summed over its calls."""
+        return [entry.time for entry in ranking(self._runs())]
 
     @property
     def kernel_ms(self) -> float:
@@ -42,7 +48,7 @@ class Profile:
         return list(dict.fromkeys(r.plan for r in list(self._records) if isinstance(r.plan, Plan)))
 
     def dump(self, path: str | os.PathLike[str]) -> None:
-        """Write a Chrome trace (.json), or a page with the timeline (.html)."""
+        """Write a page (.html), a Chrome trace (.json), or every row as text (.txt)."""
         from graphconv.scheduler.dumps import dump_timeline
 
         dump_timeline(self._runs(), path)

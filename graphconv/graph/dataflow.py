@@ -20,6 +20,10 @@ class Dataflow:
     name: str | None = None
     named: Set[GraphTensor] = field(default=frozenset(), repr=False)
     """The values that the graph's author has seen. The others are steps within operations."""
+    aliases: Mapping[str, GraphTensor] = field(default_factory=dict, repr=False)
+    """The names that values have in the file that the graph came from."""
+    layers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By an operation's name, that of the ONNX node or PyTorch module that it is part of."""
 
     def with_operations(self, operations: Iterable[Operation]) -> "Dataflow":
         return replace(self, operations=tuple(operations))

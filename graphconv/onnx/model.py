@@ -17,6 +17,7 @@ from graphconv.api.runtime import Runtime
 from graphconv.api.state import RuntimeState
 from graphconv.errors import ProblemError
 from graphconv.graph.building import checks
+from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from graphconv.onnx.builder import Builder, IndexCheck
 from graphconv.onnx.checked_plan import FARTHEST_INDICES, CheckedPlan
@@ -147,6 +148,7 @@ class OnnxModel(Model):
             builder.node = Node(f"{name}.cast", "Cast", 0, (), (), {})
             values[name] = builder.cast(graph.input(label, shape, dtype), dtype)
         results = translate(builder, network.body, values)
+        graph._aliases = {name: v for name, v in values.items() if isinstance(v, GraphTensor)}
         for (name, declared), value in zip(network.outputs.items(), results, strict=True):
             builder.node = Node(f"{name}.cast", "Cast", 0, (), (), {})
             result = builder.tensor(value, narrows=False)

@@ -44,6 +44,7 @@ def translate(builder: Builder, block: Block, values: MutableMapping[str, Any]) 
 
 def _results(builder: Builder, node: Node, values: MutableMapping[str, Any]) -> Any:
     builder.node, inputs = node, [values[name] if name else None for name in node.inputs]
+    builder.graph._layer = node.name
     try:
         return OPERATORS[node.operator].apply(builder, inputs, node.attributes)
     except _MISFITS as error:

@@ -1,19 +1,22 @@
-"""The workspace map and the timeline, as inline SVG."""
+"""The workspace map and the timeline."""
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from graphconv.scheduler.dumps import labels
-from graphconv.scheduler.dumps.graph_picture import CHARACTER_WIDTH, clipped
-from graphconv.scheduler.dumps.markup import Markup, element, lines, svg
+from graphconv.scheduler.dumps.graph_picture import CHARACTER_WIDTH, Overlay, clipped
+from graphconv.scheduler.dumps.markup import Markup, element, lines, listed, svg
 from graphconv.scheduler.dumps.trace import lanes, spans
 from graphconv.scheduler.plan.schedule import Schedule
-from graphconv.scheduler.plan.timeline import RunTimes
+from graphconv.scheduler.plan.timeline import RunTimes, runs_by_plan
+
+MOST_SPANS = 50_000
+"""A browser labours under more. The trace has them all."""
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = 84.0, 10.0, 40.0, 42.0
 _WIDTH = 1000.0
 _MAP_HEIGHT = 240.0
-_LANE_HEIGHT = 30.0
 _NAMED_STEPS = 12
 _COPY_COLOUR = "#e3e6ea"
 
@@ -56,8 +59,7 @@ def _chart(label: str, height: float, axis: str, parts: Sequence[Markup]) -> Mar
 
 def workspace_map(schedule: Schedule) -> Markup:
     """Each temporary from its first step to its last, at its offset. There must be one."""
-    steps = schedule.steps
-    index_of = {step.node.name: index for index, step in enumerate(steps)}
+    steps, index_of = schedule.steps, schedule.step_of
     step_width = _WIDTH / len(steps)
     scale = _MAP_HEIGHT / schedule.workspace_bytes
     floor = _TOP + _MAP_HEIGHT
@@ -87,34 +89,57 @@ def workspace_map(schedule: Schedule) -> Markup:
             f"from {buffer.users[0]} to {buffer.users[-1]}",
         )
         colour = labels.queue_colour(steps[min(users)].queue)
-        used_by = " ".join(map(str, users))
-        parts.append(_bar(frame, colour, tooltip, class_="buffer", data_users=used_by))
+        links = {"data_steps": listed(users), "data_go": str(min(users))}
+        parts.append(_bar(frame, colour, tooltip, class_="buffer", **links))
     return _chart("The workspace", _MAP_HEIGHT, "steps, in enqueue order", parts)
 
 
-def timeline_chart(runs: Sequence[RunTimes]) -> Markup:
-    """A lane for each queue and each direction of copy. Something must have been measured."""
-    measured = list(spans(runs))
-    tops = {name: _TOP + row * _LANE_HEIGHT for row, name in enumerate(lanes(measured))}
+def _layer_colours(schedule: Schedule, overlay: Overlay) -> list[str]:
+    """For each step, that of its layer."""
+    return [each for _, steps in schedule.layers for each in [overlay.colour(steps)] * len(steps)]
+
+
+def timeline_chart(runs: Sequence[RunTimes], overlays: Sequence[Overlay]) -> Markup:
+    """A lane for each queue and each direction of copy. Something must have been measured.
+
+    `overlays` go by `runs_by_plan`. Places are percentages, so that a wider track is a zoom.
+    """
+    groups = runs_by_plan(runs)
+    plans = {(group[0].title, group[0].schedule): number for number, group in enumerate(groups)}
+    colours = [
+        _layer_colours(group[0].schedule, overlay)
+        for group, overlay in zip(groups, overlays, strict=True)
+    ]
+    measured = list(islice(spans(runs), MOST_SPANS))
     origin_ms = min(span.time.start_ms for span in measured)
     length_ms = max(max(span.time.end_ms for span in measured) - origin_ms, 1e-6)
-    scale = _WIDTH / length_ms
-    height = len(tops) * _LANE_HEIGHT
 
-    parts = [_left_label(name, top + _LANE_HEIGHT / 2) for name, top in tops.items()]
-    for tick in _ticks(length_ms):
-        x = _LEFT + tick * scale
-        parts.append(element("path", d=f"M{x:.1f} {_TOP}v{height}", class_="grid"))
-        parts.append(element("text", f"{tick:g}", x=x, y=_TOP + height + 16))
+    bars: dict[str, list[Markup]] = {name: [] for name in lanes(measured)}
     for span in measured:
-        time = span.time
-        x = _LEFT + (time.start_ms - origin_ms) * scale
-        frame = x, tops[span.lane] + 4, time.duration_ms * scale, _LANE_HEIGHT - 8
-        tooltip = (
-            time.name,
-            f"{time.kind}, {time.duration_ms:.3f} ms",
-            f"run {span.run}: {runs[span.run].title}",
+        time, run = span.time, runs[span.run]
+        plan = plans[run.title, run.schedule]
+        step = None if span.is_copy else run.schedule.step_of[time.name]
+        left, width = (time.start_ms - origin_ms) / length_ms, time.duration_ms / length_ms
+        colour = _COPY_COLOUR if step is None else colours[plan][step]
+        bars[span.lane].append(
+            element(
+                "div",
+                time.name,
+                class_="span" + " critical" * (span.critical and run.schedule.queue_count > 1),
+                style=f"left:{left:.6%};width:{width:.6%};background:{colour}",
+                title=f"{time.name}: {time.duration_ms:.3f} ms, in run {span.run}",
+                data_plan=plan,
+                data_steps=step,
+            )
         )
-        colour = _COPY_COLOUR if span.is_copy else labels.queue_colour(time.queue)
-        parts.append(_bar(frame, colour, tooltip, class_="span" + " critical" * span.critical))
-    return _chart("The timeline", height, "milliseconds", parts)
+    ticks = (
+        element("span", f"{t:g} ms", style=f"left:{t / length_ms:.2%}") for t in _ticks(length_ms)
+    )
+    rows = (element("div", *own, class_="lane") for own in bars.values())
+    axis = element("div", *ticks, class_="axis")
+    track = element("div", *rows, axis, class_="track", data_ms=repr(length_ms))
+    names = [element("div", name, class_="lane") for name in bars]
+    if len(measured) == MOST_SPANS:
+        names.append(element("div", f"first {MOST_SPANS:,}"))
+    parts = element("div", *names, class_="names"), element("div", track, class_="pane")
+    return element("div", *parts, class_="timeline")

@@ -1,20 +1,22 @@
 """What a picture of a schedule holds, whoever lays it out."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from graphconv.scheduler.dumps import labels
+from graphconv.scheduler.plan.layers import Layer
 from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.plan.tasks import Role, Tensor
 
-MOST_CONSTANTS = 8
-"""A network's weights would crowd out its nodes, so with more than this none is drawn."""
+MOST_OVALS = 8
+"""A network's weights or gradients would crowd out its nodes, so past this none is drawn."""
 
 
 class Box(NamedTuple):
-    """A node, or a tensor that enters or leaves the graph."""
+    """A node, a layer, or a tensor that enters or leaves the graph, which has no steps."""
 
     lines: list[str]
-    step: int | None = None
+    steps: range = range(0)
     colour: str = "#ffffff"
 
 
@@ -24,15 +26,44 @@ class Arrow(NamedTuple):
     buffers: tuple[str, ...]
 
 
-def diagram(schedule: Schedule) -> tuple[list[Box], list[Arrow]]:
-    """Boxes in topological order, and arrows between their indices."""
+def main_step(schedule: Schedule, steps: range) -> int:
+    """Of a layer's steps, the one that does most: its GEMM if it has any."""
+    nodes = {index: schedule.steps[index].node for index in steps}
+    return max(steps, key=lambda index: (nodes[index].kind == "gemm", nodes[index].estimate_s))
+
+
+def _layer_lines(layer: Layer) -> list[str]:
+    notes = [labels.solver(layer), f"+{len(layer.fused)} fused" * bool(layer.fused)]
+    lines = [f"{layer.operation} {layer.geometry}".rstrip(), ", ".join(filter(None, notes))]
+    return list(filter(None, lines))
+
+
+def _step_boxes(schedule: Schedule, folded: bool) -> list[Box]:
+    boxes = []
+    for layer, steps in schedule.layers:
+        if folded:
+            name = layer.name + f" ({len(steps)} nodes)" * (len(steps) > 1)
+            colour = labels.queue_colour(schedule.steps[steps[-1]].queue)
+            boxes.append(Box([name, *_layer_lines(layer)], steps, colour))
+            continue
+        main = main_step(schedule, steps)
+        for index in steps:
+            node, queue = schedule.steps[index].node, schedule.steps[index].queue
+            said = _layer_lines(layer) if index == main and node.layer else []
+            lines = [node.name, *said, f"{node.kernel}, queue {queue}", *labels.results(node)]
+            boxes.append(Box(lines, range(index, index + 1), labels.queue_colour(queue)))
+    return boxes
+
+
+def diagram(schedule: Schedule, *, folded: bool = False) -> tuple[list[Box], list[Arrow]]:
+    """Boxes in topological order, and arrows between their indices. Folded, a layer is one box."""
     boxes: list[Box] = []
-    arrows: list[Arrow] = []
+    arrows: dict[tuple[int, int], dict[str, None]] = {}
     node_boxes: dict[str, int] = {}
     input_boxes: dict[str, int] = {}
-    writers: dict[str, list[int]] = {}
-    constants = sum(tensor.role is Role.CONSTANT for tensor in schedule.tasks.tensors.values())
-    drawn = (Role.INPUT,) if constants > MOST_CONSTANTS else (Role.INPUT, Role.CONSTANT)
+    writers: dict[str, dict[int, None]] = {}
+    counts = Counter(tensor.role for tensor in schedule.tasks.tensors.values())
+    drawn = {role for role in Role if counts[role] <= MOST_OVALS}
 
     def add(box: Box) -> int:
         boxes.append(box)
@@ -41,30 +72,37 @@ def diagram(schedule: Schedule) -> tuple[list[Box], list[Arrow]]:
     def add_tensor(tensor: Tensor) -> int:
         return add(Box([tensor.name, labels.tensor_type(tensor)]))
 
-    for index, step in enumerate(schedule.steps):
-        node = step.node
-        tensors = {access.tensor.name: access.tensor for access in node.accesses}
-        given = [name for name in tensors if tensors[name].role in drawn]
-        for name in given:
-            if name not in input_boxes:
-                input_boxes[name] = add_tensor(tensors[name])
-        lines = [node.name, f"{node.kernel}, queue {step.queue}", *labels.results(node)]
-        box = node_boxes[node.name] = add(Box(lines, index, labels.queue_colour(step.queue)))
-        arrows += [Arrow(input_boxes[name], box, (name,)) for name in given]
-        for name in dict.fromkeys(access.tensor.name for access in node.accesses if access.writes):
-            if tensors[name].role is Role.OUTPUT:
-                writers.setdefault(name, []).append(box)
+    def link(source: int, target: int, *buffers: str) -> None:
+        if source != target:
+            arrows.setdefault((source, target), {}).update(dict.fromkeys(buffers))
+
+    for box in _step_boxes(schedule, folded):
+        nodes = [schedule.steps[index].node for index in box.steps]
+        ends = [use for node in nodes for use in node.accesses if use.tensor.role in drawn]
+        given = [use.tensor for use in ends if use.tensor.role in (Role.INPUT, Role.CONSTANT)]
+        for tensor in given:
+            if tensor.name not in input_boxes:
+                input_boxes[tensor.name] = add_tensor(tensor)
+        own = add(box)
+        node_boxes.update((node.name, own) for node in nodes)
+        for tensor in given:
+            link(input_boxes[tensor.name], own, tensor.name)
+        for use in ends:
+            if use.writes and use.tensor.role is Role.OUTPUT:
+                writers.setdefault(use.tensor.name, {})[own] = None
 
     for edge in schedule.edges:
-        arrows.append(Arrow(node_boxes[edge.source], node_boxes[edge.target], edge.buffers))
+        link(node_boxes[edge.source], node_boxes[edge.target], *edge.buffers)
     # A write that another node builds on reaches the output by way of that node.
     passed_on = {
-        (arrow.source, name)
-        for arrow in arrows
-        for name in arrow.buffers
-        if arrow.target in writers.get(name, ())
+        (source, name)
+        for (source, target), names in arrows.items()
+        for name in names
+        if target in writers.get(name, ())
     }
     for name, sources in writers.items():
-        box = add_tensor(schedule.tasks.tensors[name])
-        arrows += [Arrow(at, box, (name,)) for at in sources if (at, name) not in passed_on]
-    return boxes, arrows
+        output = add_tensor(schedule.tasks.tensors[name])
+        for source in sources:
+            if (source, name) not in passed_on:
+                link(source, output, name)
+    return boxes, [Arrow(*ends, tuple(names)) for ends, names in arrows.items()]

@@ -24,7 +24,7 @@ def schedule_dot(schedule: Schedule, title: str) -> str:
         "edge [fontname=Helvetica, fontsize=9]",
     ]
     for index, box in enumerate(boxes):
-        shape = ", shape=ellipse" if box.step is None else ""
+        shape = "" if box.steps else ", shape=ellipse"
         statements.append(f'n{index} [label={_label(*box.lines)}, fillcolor="{box.colour}"{shape}]')
     for source, target, buffers in arrows:
         style = f"label={_label(*buffers)}" if buffers else "style=dashed"

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from graphconv.errors import Error, ProblemError
 from graphconv.scheduler.dumps.dot import schedule_dot, schedule_svg
-from graphconv.scheduler.dumps.page import page, schedule_html, timeline_html
+from graphconv.scheduler.dumps.findings import Findings, findings_json, findings_text
+from graphconv.scheduler.dumps.page import findings_html, page, schedule_html, timeline_html
 from graphconv.scheduler.dumps.record import schedule_json
-from graphconv.scheduler.dumps.tables import schedule_text, timeline_text
+from graphconv.scheduler.dumps.tables import schedule_text
+from graphconv.scheduler.dumps.times import timeline_text
 from graphconv.scheduler.dumps.trace import chrome_trace
 from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.plan.timeline import RunTimes
@@ -28,8 +30,17 @@ def dump_schedule(schedule: Schedule, path: str | os.PathLike[str], *, title: st
 def dump_timeline(runs: Sequence[RunTimes], path: str | os.PathLike[str]) -> None:
     formats = {
         ".json": lambda: chrome_trace(runs),
-        ".txt": lambda: timeline_text(runs) + "\n",
+        ".txt": lambda: timeline_text(runs, whole=True) + "\n",
         ".html": lambda: page("Profile", timeline_html(runs)),
+    }
+    _write(path, formats)
+
+
+def dump_findings(findings: Findings, path: str | os.PathLike[str]) -> None:
+    formats = {
+        ".json": lambda: findings_json(findings),
+        ".txt": lambda: findings_text(findings) + "\n",
+        ".html": lambda: page(findings.title, findings_html(findings)),
     }
     _write(path, formats)
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from graphconv.scheduler.plan.layers import Layer
 from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.plan.tasks import Access, Node, Tensor
 from graphconv.scheduler.plan.timeline import NodeTime
 
 _QUEUE_COLOURS = ("#cfe3fb", "#fde2c0", "#cdeccf", "#e6d7f7", "#fbf1b5", "#c8eeee", "#f9d3e3")
+_COLD, _HOT = (255, 251, 235), (249, 125, 50)
 
 
 def printable(text: str) -> str:
@@ -18,6 +20,20 @@ def printable(text: str) -> str:
 
 def queue_colour(queue: int) -> str:
     return _QUEUE_COLOURS[queue % len(_QUEUE_COLOURS)]
+
+
+def heat_colour(heat: float) -> str:
+    """From cream at 0 to orange at 1. The root keeps the many small times apart."""
+    weight = min(heat, 1) ** 0.6
+    return "#" + "".join(
+        f"{round(a + (b - a) * weight):02x}" for a, b in zip(_COLD, _HOT, strict=True)
+    )
+
+
+def solver(layer: Layer) -> str:
+    return (
+        f"{layer.solver} ({'measured' if layer.measured else 'estimated'})" if layer.solver else ""
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,7 +8,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 ROW_CAPACITY = 6
-_ROW_GAP = 34
+LONGEST_ROUTE = 16
+"""In rows. Longer edges would cost a place in each row, and the eye could not follow them."""
+_ROW_GAP = 26
 _COLUMN_GAP = 18
 _MARGIN = 14
 _SWEEPS = 6
@@ -29,8 +31,8 @@ class Place:
 
 class Layout(NamedTuple):
     boxes: list[Place]
-    routes: list[list[Place]]
-    """For each edge, the places that it visits, both ends included."""
+    routes: list[list[Place] | None]
+    """For each edge, the places that it visits, both ends included. None if it is too long."""
     width: float
     height: float
 
@@ -72,10 +74,14 @@ def _assign_rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
         children[source].append(target)
     row_of: list[int] = []
     filled: Counter[int] = Counter()
+    skips: dict[int, int] = {}  # from a full row, past others that are full
     for box in range(count):
         row = max((row_of[parent] + 1 for parent in parents[box]), default=0)
+        passed = []
         while filled[row] >= ROW_CAPACITY:
-            row += 1
+            passed.append(row)
+            row = skips.get(row, row + 1)
+        skips.update(dict.fromkeys(passed, row))
         row_of.append(row)
         filled[row] += 1
 
@@ -87,24 +93,26 @@ def _assign_rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
     for box in reversed(range(count)):
         if is_side[box]:
             filled[row_of[box]] -= 1
-            row = min(row_of[child] for child in children[box]) - 1
-            while filled[row] >= ROW_CAPACITY:
-                row -= 1
-            row_of[box] = row
-            filled[row] += 1
+            near = range(min(row_of[child] for child in children[box]) - 1, row_of[box], -1)
+            free = (row for row in near[:LONGEST_ROUTE] if filled[row] < ROW_CAPACITY)
+            row_of[box] = next(free, row_of[box])
+            filled[row_of[box]] += 1
     return row_of
 
 
 def _route(
     boxes: list[Place], edges: Sequence[tuple[int, int]], row_of: list[int], rows: list[list[Place]]
-) -> list[list[Place]]:
+) -> list[list[Place] | None]:
     """Add a place wherever an edge crosses a row. Edges with a common end share theirs."""
     fan_out = Counter(source for source, _ in edges)
     fan_in = Counter(target for _, target in edges)
     crossings: dict[tuple[int, int], Place] = {}
     links: dict[tuple[Place, Place], None] = {}
-    routes = []
+    routes: list[list[Place] | None] = []
     for source, target in edges:
+        if row_of[target] - row_of[source] > LONGEST_ROUTE:
+            routes.append(None)
+            continue
         shared_end = target if fan_in[target] > fan_out[source] else source
         route = [boxes[source]]
         for row in range(row_of[source] + 1, row_of[target]):

@@ -1,5 +1,6 @@
 """Builds HTML and SVG in which text stays text: whatever is not `Markup` is escaped."""
 
+from collections.abc import Iterable
 from html import escape
 
 from graphconv.scheduler.dumps.labels import printable
@@ -20,6 +21,14 @@ def element(name: str, /, *children: str, **attributes: str | float | None) -> M
         child if isinstance(child, Markup) else escape(printable(child)) for child in children
     )
     return Markup(f"<{' '.join(opening)}>{body}</{name}>")
+
+
+def folded(heading: str, *children: str, **attributes: str | int | None) -> Markup:
+    return element("details", element("summary", heading), *children, **attributes)
+
+
+def listed(steps: Iterable[int]) -> str:
+    return " ".join(map(str, steps))
 
 
 def lines(*texts: str) -> Markup:

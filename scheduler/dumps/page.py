@@ -1,22 +1,27 @@
-"""Plans and profiles as HTML.
+"""Plans, profiles and debug reports as HTML.
 
 A fragment has no script and no ids, and its styles reach nothing outside it, so any number can
-share a notebook. A page is a fragment and a script that adds selection, search and an overview.
+share a notebook. A page is a fragment and a script. Whatever stands for some steps of a plan lists
+them in `data-steps`, within a `data-plan`, and the script links the views by that alone.
 """
 
-import json
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import zip_longest
 
-from graphconv.scheduler.dumps import labels, tables
+from graphconv.scheduler.dumps import labels, tables, times
+from graphconv.scheduler.dumps.cards import Cards
 from graphconv.scheduler.dumps.charts import timeline_chart, workspace_map
-from graphconv.scheduler.dumps.graph_picture import graph_picture
-from graphconv.scheduler.dumps.markup import Markup, element, lines
-from graphconv.scheduler.dumps.record import plain, type_name
-from graphconv.scheduler.plan.schedule import Schedule, Step
-from graphconv.scheduler.plan.tasks import Access, Argument, Program
-from graphconv.scheduler.plan.timeline import RunTimes, critical_path
+from graphconv.scheduler.dumps.findings import Findings, findings_table
+from graphconv.scheduler.dumps.graph_picture import Overlay, graph_picture
+from graphconv.scheduler.dumps.markup import Markup, element, folded, listed
+from graphconv.scheduler.plan.ranking import ranking, step_totals_ms
+from graphconv.scheduler.plan.schedule import Schedule
+from graphconv.scheduler.plan.timeline import RunTimes, critical_path, runs_by_plan
+
+MOST_UNFOLDED = 24
+"""A graph of more nodes opens with a box for each layer."""
 
 
 @cache
@@ -28,91 +33,42 @@ def _note(text: str) -> Markup:
     return element("p", text, class_="note")
 
 
-def _folded(heading: str, *children: str, **attributes: str | int) -> Markup:
-    return element("details", element("summary", heading), *children, **attributes)
+def _table(table: tables.Table, class_: str = "scroll") -> Markup:
+    styles = ["number" if side == ">" else None for side in table.alignments]
+
+    def row(tag: str, cells: Sequence[str], link: tables.Link | None) -> Markup:
+        parts = (element(tag, c, class_=style) for c, style in zip(cells, styles, strict=True))
+        if not link:
+            return element("tr", *parts)
+        steps = listed(link.steps) or None
+        return element("tr", *parts, class_=link.style, data_plan=link.plan, data_steps=steps)
+
+    head = element("thead", row("th", table.headings, None))
+    rows = (row("td", cells, link) for cells, link in zip_longest(table.rows, table.links))
+    return element("div", element("table", head, element("tbody", *rows)), class_=class_)
 
 
-def _table(table: tables.Table) -> Markup:
-    def row(tag: str, cells: Sequence[str]) -> Markup:
-        styles = ("number" if side == ">" else None for side in table.alignments)
-        pairs = zip(cells, styles, strict=True)
-        return element("tr", *(element(tag, cell, class_=style) for cell, style in pairs))
-
-    rows = (row("td", cells) for cells in table.rows)
-    return element("div", element("table", row("th", table.headings), *rows), class_="scroll")
-
-
-def _argument(schedule: Schedule, argument: Argument) -> Markup:
-    if argument is None:
-        return element("li", "null")
-    if isinstance(argument, Access):
-        tensor = argument.tensor
-        buffer = schedule.buffers.get(tensor.name)
-        where = f"at offset {buffer.offset}" if buffer else tensor.role
-        return element(
-            "li",
-            f"{labels.access_mode(argument)} ",
-            element("b", labels.region(argument)),
-            f": {labels.tensor_type(tensor)}, {where}",
-        )
-    value = plain(argument)
-    if not isinstance(value, dict):
-        return element("li", f"{type_name(argument)} {value}")
-    fields = (f"{name}: {json.dumps(item)}".replace('"', "") for name, item in value.items())
-    return element("li", _folded("struct", element("pre", lines(*fields))))
-
-
-def _node_card(schedule: Schedule, index: int, step: Step, program: int) -> Markup:
-    node = step.node
-    facts = {
-        "kind": node.kind,
-        "kernel": f"{node.kernel}, in program {program}",
-        "step": f"{index}, on queue {step.queue}",
-        "waits for": ", ".join(schedule.steps[wait].node.name for wait in step.waits),
-        "global size": labels.dimensions(node.global_size),
-        "local size": labels.dimensions(node.local_size),
-        "estimate": f"{node.estimate_s * 1e3:.3f} ms" if node.estimate_s else "",
-        "build options": " ".join(node.program.options),
-        "PTX target": node.program.ptx_target,
-    }
-    terms = (
-        element(tag, text)
-        for name, value in facts.items()
-        if value
-        for tag, text in (("dt", name), ("dd", value))
-    )
-    arguments = element("ol", *(_argument(schedule, item) for item in node.arguments), start=0)
-    body = element("div", element("dl", *terms), element("h4", "Arguments"), arguments)
-    return _folded(node.name, body, class_="card", data_step=index, data_program=program)
-
-
-def _source(number: int, program: Program) -> Markup:
-    text = element("pre", lines(*program.source.expandtabs(4).splitlines()))
-    return _folded(f"Source of program {number}", text, class_="source", data_program=number)
-
-
-def _plan(schedule: Schedule, critical: Container[str] = ()) -> Markup:
-    programs: dict[Program, int] = {}
-    cards = [
-        _node_card(schedule, index, step, programs.setdefault(step.node.program, len(programs)))
-        for index, step in enumerate(schedule.steps)
-    ]
-    parts = [_note(labels.summary(schedule))]
-    if schedule.steps:
-        canvas = element("div", graph_picture(schedule, critical), class_="canvas")
+def _plan(schedule: Schedule, overlay: Overlay, legend: str, *more: str, number: int = 0) -> Markup:
+    parts: list[str] = []
+    if count := len(schedule.steps):
+        layers = len(schedule.layers)
+        forms = [layers > 1 and count > MOST_UNFOLDED]
+        forms += [not forms[0]] * (1 < layers < count)
+        pictures = (graph_picture(schedule, overlay, folded=form) for form in forms)
         parts += [
-            element("div", canvas, class_="viewer"),
-            _note("Colours are queues. A dashed edge only orders the reuse of memory."),
+            element("div", element("div", *pictures, class_="canvas"), class_="viewer"),
+            _note(f"{legend} A dashed edge only orders the reuse of memory; a dot is a long edge."),
         ]
+    parts.append(_note(labels.summary(schedule)))
     if schedule.buffers:
         parts += [element("h3", "Workspace"), workspace_map(schedule)]
     parts += [
-        _folded("Steps", _table(tables.node_table(schedule))),
-        _folded("Tensors", _table(tables.tensor_table(schedule))),
-        _folded("Launches and arguments", *cards),
-        _folded("Programs", *(_source(number, program) for program, number in programs.items())),
+        *more,
+        folded("Steps", _table(tables.node_table(schedule))),
+        folded("Tensors", _table(tables.tensor_table(schedule))),
+        *Cards(schedule, overlay).sections(),
     ]
-    return element("section", *parts, class_="plan")
+    return element("section", *parts, class_="plan", data_plan=number)
 
 
 def _fragment(title: str, *children: str) -> str:
@@ -122,22 +78,50 @@ def _fragment(title: str, *children: str) -> str:
 
 def schedule_html(schedule: Schedule, title: str) -> str:
     """A fragment, for a notebook."""
-    return _fragment(title, _plan(schedule))
+    return _fragment(title, _plan(schedule, Overlay(), "Colours are queues."))
+
+
+def _measured(runs: Sequence[RunTimes], slowest_ms: float) -> Overlay:
+    schedule, totals = runs[0].schedule, step_totals_ms(runs)
+    path = critical_path(runs[-1]) if schedule.queue_count > 1 else ()
+    return Overlay(
+        times_ms=[total / len(runs) for total in totals],
+        heat=[total / slowest_ms for total in totals],
+        critical={schedule.step_of[time.name] for time in path},
+    )
 
 
 def timeline_html(runs: Sequence[RunTimes]) -> str:
     """A fragment, for a notebook."""
-    parts = [_note(tables.timeline_summary(runs))]
+    ranked, groups = ranking(runs), runs_by_plan(runs)
+    parts = [_note(" ".join([f"{times.timeline_summary(runs)}.", *times.roofline_notes(runs)]))]
+    slowest_ms = next((entry.time.time_ms for entry in ranked if entry.steps), 0) or 1
+    overlays = [_measured(group, slowest_ms) for group in groups]
     if any(run.nodes or run.copies for run in runs):
-        parts += [timeline_chart(runs), _note("Each run's critical path is outlined in red.")]
-    for group in tables.runs_by_plan(runs):
-        critical = {time.name for time in critical_path(group[-1])}
         parts += [
-            element("h3", tables.runs_heading(group)),
-            _table(tables.time_table(group)),
-            _plan(group[-1].schedule, critical),
+            _table(times.ranking_table(ranked), "scroll lead"),
+            timeline_chart(runs, overlays),
         ]
+    for number, (group, overlay) in enumerate(zip(groups, overlays, strict=True)):
+        legend = "Darker is slower." + " The critical path is red." * bool(overlay.critical)
+        kernels = folded("Times of kernels and copies", _table(times.time_table(group)))
+        plan = _plan(group[0].schedule, overlay, legend, kernels, number=number)
+        state = "" if len(groups) == 1 else None
+        parts.append(folded(times.runs_heading(group), plan, class_="choice", open=state))
     return _fragment("Profile", *parts)
+
+
+def findings_html(findings: Findings) -> str:
+    """A fragment, for a notebook."""
+    spoiled = {step for name, step in findings.steps.items() if findings.extents[name].nonfinite}
+    overlay = Overlay(spoiled=spoiled, bad=findings.bad_step)
+    style = "verdict bad" if findings.first_bad else "verdict"
+    return _fragment(
+        findings.title,
+        element("p", " ".join(findings.verdict), class_=style),
+        _table(findings_table(findings), "scroll lead"),
+        _plan(findings.schedule, overlay, "Red has the first bad value, and pink any other."),
+    )
 
 
 def page(title: str, fragment: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphconv.scheduler.dumps.labels import access_mode
+from graphconv.scheduler.plan.layers import Layer
 from graphconv.scheduler.plan.schedule import Schedule, Step
 from graphconv.scheduler.plan.tasks import Access, Argument
 
@@ -42,10 +43,24 @@ def _argument(argument: Argument) -> dict[str, Any]:
     return {"type": type_name(argument), "value": plain(argument)}
 
 
-def _node(schedule: Schedule, step: Step) -> dict[str, Any]:
+def layer_fields(layer: Layer) -> dict[str, Any]:
+    return {
+        "name": layer.name,
+        "operation": layer.operation,
+        "geometry": layer.geometry,
+        "solver": layer.solver,
+        "measured": layer.measured,
+        "fused": layer.fused,
+        "flops": layer.flops,
+        "bytes": layer.moved_bytes,
+    }
+
+
+def _node(schedule: Schedule, step: Step, layer: int) -> dict[str, Any]:
     node = step.node
     return {
         "id": node.name,
+        "layer": layer,
         "kind": node.kind,
         "kernel": node.kernel,
         "queue": step.queue,
@@ -80,8 +95,13 @@ def schedule_json(schedule: Schedule, title: str) -> str:
             "lower_bound_bytes": schedule.lower_bound_bytes,
             "tensors": tensors,
             "buffers": buffers,
+            "layers": [layer_fields(layer) for layer, _ in schedule.layers],
         },
-        "nodes": [_node(schedule, step) for step in schedule.steps],
+        "nodes": [
+            _node(schedule, schedule.steps[index], number)
+            for number, (_, steps) in enumerate(schedule.layers)
+            for index in steps
+        ],
         "edges": [
             {"source": edge.source, "target": edge.target, "buffers": edge.buffers}
             for edge in schedule.edges

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from graphconv.errors import Error
+from graphconv.scheduler.plan.layers import Layer
 from graphconv.scheduler.plan.queues import assign_queues
 from graphconv.scheduler.plan.stages import Stage, joined_edges
 from graphconv.scheduler.plan.tasks import Node, TaskGraph
@@ -61,6 +63,27 @@ class Schedule:
     """No layout for these edges is smaller."""
     queue_count: int
     """The queues in use, numbered from 0. At least one."""
+
+    @cached_property
+    def step_of(self) -> Mapping[str, int]:
+        """Each node's index in `steps`."""
+        return {step.node.name: index for index, step in enumerate(self.steps)}
+
+    @cached_property
+    def layers(self) -> tuple[tuple[Layer, range], ...]:
+        """In order, each with its steps. A node that names no layer is one by itself."""
+        layers, start = [], 0
+        nodes = (step.node for step in self.steps)
+        for _, group in groupby(nodes, lambda node: node.layer or node.name):
+            first, *others = group
+            steps = range(start, start := start + 1 + len(others))
+            layers.append((first.layer() if first.layer else Layer(first.name, first.kind), steps))
+        return tuple(layers)
+
+    @cached_property
+    def layer_of(self) -> Mapping[str, Layer]:
+        """Each node's layer."""
+        return {self.steps[i].node.name: layer for layer, steps in self.layers for i in steps}
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:

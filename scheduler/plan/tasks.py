@@ -5,12 +5,15 @@ and writes.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from graphconv.scheduler.plan.layers import Layer
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -107,6 +110,8 @@ class Node:
     local_size: tuple[int, ...] | None
     estimate_s: float = 0.0
     """The cost model's time for the kernel alone, without the launch."""
+    layer: Callable[[], Layer] | None = field(default=None, compare=False, repr=False)
+    """Shared by the nodes of one layer. Most plans are never asked, so it is worked out late."""
 
     @cached_property
     def accesses(self) -> tuple[Access, ...]:

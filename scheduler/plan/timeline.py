@@ -1,5 +1,6 @@
 """The measured times of runs, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphconv.scheduler.plan.schedule import Schedule
@@ -29,6 +30,13 @@ class RunTimes:
     nodes: tuple[NodeTime, ...]
     copies: tuple[NodeTime, ...]
     """Of kind "upload" or "download"."""
+
+
+def runs_by_plan(runs: Sequence[RunTimes]) -> list[list[RunTimes]]:
+    groups: dict[tuple[str, Schedule], list[RunTimes]] = {}
+    for run in runs:
+        groups.setdefault((run.title, run.schedule), []).append(run)
+    return list(groups.values())
 
 
 def critical_path(run: RunTimes) -> list[NodeTime]:

@@ -1,7 +1,7 @@
 """Runs that give each tensor a buffer of its own, to find the node at fault."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -25,14 +25,11 @@ _CELLWISE_KINDS = ("add", "cast")
 """Nodes whose every cell comes from the same cell of each operand."""
 
 
-@dataclass(frozen=True)
-class DebugReport:
-    """What `plan.debug` found."""
-
-    tensors: Mapping[str, HostArray] = field(repr=False)
-    """Every tensor of the graph by name, on the host. Cells that no node wrote are zero."""
-    first_nonfinite: str | None
+class Culprit(NamedTuple):
     """The first node to write a NaN although it read no NaN, or likewise an infinity."""
+
+    node: str
+    tensor: str
 
 
 class _IsolatedWork(Work):
@@ -123,7 +120,8 @@ class PoisonedWork(Work):
 class DebugWork(_IsolatedWork):
     """Runs one node at a time, and reads back what each wrote. It needs no outputs."""
 
-    report: DebugReport
+    tensors: Mapping[str, HostArray]
+    culprit: Culprit | None
 
     def __init__(self, executable: Executable) -> None:
         super().__init__(executable, 0)
@@ -148,12 +146,12 @@ class DebugWork(_IsolatedWork):
                 queue.finish()
             except cl.Error as error:
                 raise DeviceError(f"node {node.name!r} failed: {error}") from error
-            for tensor in {use.tensor for use in node.accesses if use.writes}:
+            for tensor in dict.fromkeys(use.tensor for use in node.accesses if use.writes):
                 before, after = tensors[tensor.name], self._read(queue, tensor)
                 tensors[tensor.name] = after
                 if culprit is None and _is_at_fault(node, operands, before, after):
-                    culprit = node.name
-        self.report = DebugReport(tensors, culprit)
+                    culprit = Culprit(node.name, tensor.name)
+        self.tensors, self.culprit = tensors, culprit
 
     def _read(self, queue: cl.CommandQueue, tensor: Tensor) -> HostArray:
         content = np.empty(tensor.nbytes, np.uint8)
@@ -168,18 +166,18 @@ def _is_at_fault(
     """NaN and infinity count apart: an infinity that was read does not excuse inf - inf."""
     is_cellwise = node.kind in _CELLWISE_KINDS and all(a.shape == after.shape for a in operands)
     for test in (np.isnan, np.isinf):
-        made = _cells(test, after) & ~_cells(test, before)
+        made = cells_that(test, after) & ~cells_that(test, before)
         if not made.any():
             continue
         for operand in operands:
-            read = _cells(test, operand)
+            read = cells_that(test, operand)
             made &= ~(read if is_cellwise else read.any())
         if made.any():
             return True
     return False
 
 
-def _cells(test: np.ufunc, array: HostArray) -> HostArray:
+def cells_that(test: np.ufunc, array: HostArray) -> HostArray:
     if array.dtype.kind in "iub" or array.dtype.names:
         return np.zeros(array.shape, bool)
     with np.errstate(invalid="ignore"):

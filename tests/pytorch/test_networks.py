@@ -1,6 +1,7 @@
 """Whole networks through the back end, against PyTorch in float64."""
 
 import copy
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -29,6 +30,19 @@ def step(model, x):
     loss = (y - torch.linspace(0, 1, y.numel(), dtype=y.dtype).view(y.shape)).square().mean()
     loss.backward()
     return y, loss
+
+
+def test_a_profile_names_the_modules_in_both_passes():
+    nn = torch.nn
+    body = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+    model = compiled(nn.Sequential(OrderedDict(body=body, head=nn.Conv2d(8, 8, 1))))
+    with graphconv.profile() as profile:
+        model(torch.randn(2, 8, 4, 4)).sum().backward()
+    products = {(layer.name, layer.operation) for layer in profile.layers if layer.solver}
+    wanted = {(name, kind) for name in ("body.0", "head") for kind in ("conv", "conv dw")}
+    assert products == wanted | {("head", "conv dx")}
+    norms = {layer.plan for layer in profile.layers if layer.name == "body.1"}
+    assert norms == {"forward pass", "backward pass"}
 
 
 def outcome(model, x):

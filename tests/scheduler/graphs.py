@@ -2,9 +2,11 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from graphconv.scheduler.plan.layers import Layer, Roofline
 from graphconv.scheduler.plan.schedule import make_schedule
 from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, update, write
 from graphconv.scheduler.plan.timeline import NodeTime, RunTimes
@@ -101,6 +103,25 @@ def training(node_count):
     return tasks
 
 
+def in_layers(tasks, size, **fields):
+    """Each `size` nodes become a layer of 1 GFLOP and 1 MB, which takes 0.5 ms at the least."""
+    nodes = list(tasks.nodes.values())
+    for start in range(0, len(nodes), size):
+        layer = Layer(
+            f"layer{start // size}",
+            "conv",
+            "3x3 8->8 on 1x4x4",
+            "direct",
+            flops=10**9,
+            moved_bytes=10**6,
+            roofline=Roofline("model", "float32", 2e12, 1e10),
+        )
+        describe = partial(replace, layer, **fields)
+        for node in nodes[start : start + size]:
+            tasks.nodes[node.name] = replace(node, layer=describe)
+    return tasks
+
+
 def random_graph(seed, node_count=12):
     """Any mix of reads, writes and updates, of whole tensors and of parts in two partitions."""
     rng = random.Random(seed)
@@ -150,4 +171,6 @@ def hostile():
     add(tasks, "first", read(x), write(t), estimate_s=1e-3)
     arguments = read(t), write(y, ((HOSTILE, 0),))
     tasks.add(Node(HOSTILE, HOSTILE, program, HOSTILE, arguments, (1,), None, 1e-3))
+    words = {"name": HOSTILE, "operation": HOSTILE, "fused": (HOSTILE,), "details": {"x": HOSTILE}}
+    tasks.nodes[HOSTILE] = replace(tasks.nodes[HOSTILE], layer=partial(Layer, **words))
     return tasks

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -17,6 +18,8 @@ from tests.scheduler.graphs import (
     UNIT,
     add,
     hostile,
+    in_layers,
+    network,
     plan,
     simulated_run,
     slices,
@@ -88,7 +91,7 @@ def test_json_keeps_names_exactly_and_text_keeps_them_on_one_line(tmp_path):
     assert dumped_json(schedule, tmp_path)["nodes"][1]["id"] == HOSTILE
     text = schedule_text(schedule, HOSTILE)
     assert text.splitlines()[0] == HOSTILE_SHOWN
-    assert len(text.splitlines()) == 13
+    assert len(text.splitlines()) == 17
 
 
 def test_a_plan_as_text():
@@ -115,9 +118,9 @@ def test_a_plan_as_text():
 def test_a_profile_as_text_averages_the_runs_of_a_plan():
     schedule = plan(uneven_branches())
     runs = [simulated_run(schedule), simulated_run(schedule, start_ms=10)]
-    assert timeline_text(runs).splitlines() == [
-        "2 runs, kernels 10.000 ms in a span of 14.000 ms, copies 4.000 ms",
-        "",
+    lines = timeline_text(runs, whole=True).splitlines()
+    assert lines[0] == "2 runs, kernels 10.000 ms in a span of 14.000 ms, copies 4.000 ms"
+    assert lines[-8:] == [
         "plan (mean of 2 runs)",
         "node  kind      queue  start ms  time ms  share  critical",
         "----  --------  -----  --------  -------  -----  --------",
@@ -129,9 +132,57 @@ def test_a_profile_as_text_averages_the_runs_of_a_plan():
     ]
 
 
+def test_a_profile_opens_with_one_ranking_of_all_plans():
+    first = plan(in_layers(uneven_branches(), 2))
+    second = plan(in_layers(uneven_branches(), 3, name="other", measured=True))
+    runs = [
+        simulated_run(first),
+        simulated_run(second, "second", 10),
+        simulated_run(first, "plan", 20),
+    ]
+    lines = timeline_text([replace(run, copies=()) for run in runs]).splitlines()
+    assert [" ".join(line.split()) for line in lines[2:8] if "--" not in line] == [
+        "layer total ms share calls operation solver GFLOP/s GB/s roofline",
+        "layer0 8.000 53.3% 2 conv 3x3 8->8 on 1x4x4 direct 250 0.2 12%",
+        "other 5.000 33.3% 1 conv 3x3 8->8 on 1x4x4 direct (measured) 200 0.2 10%",
+        "layer1 2.000 13.3% 2 conv 3x3 8->8 on 1x4x4 direct 1000 1.0 50%",
+        "The roofline is estimated, not measured: 10 GB/s, 2,000 GFLOP/s in float32 for model.",
+    ]
+
+
+def test_a_large_profile_prints_its_top_rows_and_dumps_them_all(tmp_path):
+    schedule = plan(in_layers(network(200), 2))
+    runs = [simulated_run(schedule, durations_ms={schedule.steps[140].node.name: 50})]
+    lines = timeline_text(runs).splitlines()
+    assert len(lines) == 21
+    assert lines[4].startswith("layer70 ")
+    assert lines[-2].startswith(f"and {len(schedule.layers) + 2 - 15} more")
+    dump_timeline(runs, tmp_path / "all.txt")
+    assert all(
+        f"{layer.name} " in (tmp_path / "all.txt").read_text() for layer, _ in schedule.layers
+    )
+
+
+def test_the_dumps_give_each_node_its_layer_and_count_its_work_once(tmp_path):
+    schedule = plan(in_layers(slices(2), 2, fused=("relu",)))
+    record = dumped_json(schedule, tmp_path)
+    layers = [record["graph"]["layers"][node["layer"]] for node in record["nodes"]]
+    assert [layer["name"] for layer in layers] == ["layer0", "layer0", "layer1", "layer1"]
+    assert (layers[0]["solver"], layers[0]["fused"]) == ("direct", ["relu"])
+    dump_timeline([simulated_run(schedule)], tmp_path / "trace.json")
+    trace = json.loads((tmp_path / "trace.json").read_text())
+    facts = {e["name"]: e["args"] for e in trace["traceEvents"] if e["ph"] == "X"}
+    assert trace["otherData"] == {"version": 1}
+    assert holds(facts["gemm1"], {"run": 0, "plan": "plan", "layer": "layer1", "flops": 10**9})
+    assert sum(each.get("flops", 0) for each in facts.values()) == 2 * 10**9
+    assert facts["col2im1"]["reads"] == {"columns1": "uint8 1024"}
+    assert facts["col2im1"]["writes"] == {"y[slice 1]": "uint8 256"}
+
+
 def test_the_pieces_of_a_copy_add_up_to_one_row():
     pieces = NodeTime("x", "upload", 0, 5.0, 1.0), NodeTime("x", "upload", 0, 7.0, 2.0)
-    text = timeline_text([RunTimes("to_device", plan(TaskGraph()), (), pieces)])
+    text = timeline_text([RunTimes("to_device", plan(TaskGraph()), (), pieces)], whole=True)
+    assert text.splitlines()[4].split() == ["x", "3.000", "100.0%", "1", "upload"]
     assert text.splitlines()[-1].split() == ["x", "upload", "0.000", "3.000"]
 
 

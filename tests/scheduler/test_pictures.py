@@ -9,17 +9,22 @@ import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
+from graphconv.api.debugging.report import DebugReport, entries_of
 from graphconv.scheduler.dumps import dump_schedule, dump_timeline, schedule_html, timeline_html
+from graphconv.scheduler.run.inspection import Culprit
 from tests.scheduler.graphs import (
     HOSTILE,
     HOSTILE_SHOWN,
     hostile,
+    in_layers,
     network,
     plan,
     simulated_run,
     slices,
+    training,
     uneven_branches,
 )
 
@@ -46,13 +51,14 @@ def test_graphviz_draws_nodes_shapes_and_reuse(tmp_path):
 def test_names_stay_text_through_dot_and_svg(tmp_path):
     picture = drawn_by_graphviz(plan(hostile()), HOSTILE, tmp_path)
     assert not list(picture.iter(f"{SVG}script"))
-    # The title, the node and the edge.
-    assert [text.text for text in picture.iter(f"{SVG}text")].count(HOSTILE_SHOWN) == 3
+    # The title, the node, its operation and the edge.
+    assert [text.text for text in picture.iter(f"{SVG}text")].count(HOSTILE_SHOWN) == 4
 
 
 def test_fragments_can_share_a_notebook():
     schedule = plan(slices(2))
-    for fragment in (schedule_html(schedule, "plan"), timeline_html([simulated_run(schedule)])):
+    report = spoiled_report(schedule, "y")._repr_html_()
+    for fragment in (schedule_html(schedule, ""), timeline_html([simulated_run(schedule)]), report):
         root = ElementTree.fromstring(fragment)
         assert not {part.tag for part in root.iter()} & {"script", "html", "body", "link"}
         assert not any({"id", "src", "href"} & part.attrib.keys() for part in root.iter())
@@ -60,6 +66,13 @@ def test_fragments_can_share_a_notebook():
         selectors = [selector for rule in rules for selector in rule.split(", ")]
         assert len(selectors) == root.find("style").text.count("{") + "".join(rules).count(", ")
         assert all(selector.startswith(".graphconv") for selector in selectors)
+
+
+def spoiled_report(schedule, tensor, title="report"):
+    arrays = {name: np.zeros(1) for name in schedule.tasks.tensors} | {tensor: np.full(1, np.nan)}
+    entries = entries_of(schedule, arrays)
+    node = schedule.steps[entries[tensor].step].node.name
+    return DebugReport(title, schedule, entries, Culprit(node, tensor))
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +86,12 @@ def seen(tmp_path_factory):
     dump_schedule(plan(hostile()), folder / "hostile.html", title=HOSTILE)
     runs = [simulated_run(plan(uneven_branches())), simulated_run(plan(hostile()), HOSTILE, 10)]
     dump_timeline(runs, folder / "profile.html")
+    step = plan(in_layers(training(90), 3), queues=1)
+    times_ms = {each.node.name: 0.01 + index / 1e4 for index, each in enumerate(step.steps)}
+    slow = simulated_run(step, "step", 10, times_ms | {"data7": 30})
+    dump_timeline([runs[0], slow], folder / "step.html")
+    spoiled_report(step, "h20").dump(folder / "report.html")
+    spoiled_report(plan(hostile()), HOSTILE, HOSTILE).dump(folder / "hostile_report.html")
 
     frames = "".join(
         f'<iframe name="{page.stem}" width="1300" height="900" '
@@ -91,7 +110,7 @@ def seen(tmp_path_factory):
     return json.loads(html.unescape(report[1]))
 
 
-@pytest.mark.parametrize("name", ["small", "large", "hostile", "profile"])
+@pytest.mark.parametrize("name", ["small", "large", "hostile", "profile", "step", "report"])
 def test_a_page_loads_nothing_and_its_boxes_are_legible(seen, name):
     page = seen[name]
     assert (page["links"], page["scripts"]) == (["data:,"], 1)
@@ -124,7 +143,7 @@ def test_a_large_graph_has_an_overview_and_search_scrolls_to_a_node(seen):
 def test_a_profile_shows_lanes_and_the_critical_path(seen):
     page = seen["profile"]
     assert page["lanes"] == ["upload", "queue 0", "queue 1", "download"]
-    assert page["criticalSpans"] == ["n1.0", "join", "first", HOSTILE_SHOWN]
+    assert page["criticalSpans"] == ["n1.0", "join"]
     assert page["selectedCriticalOutline"] == "rgb(207, 34, 46)"
 
 
@@ -133,3 +152,45 @@ def test_names_stay_text_in_the_browser(seen):
     assert page["title"] == page["clicked"] == page["nodes"][1] == HOSTILE_SHOWN
     assert "// </pre>" in page["inspector"]
     assert seen["profile"]["title"] == "Profile"
+    assert HOSTILE_SHOWN in seen["profile"]["rows"]
+    assert seen["hostile_report"]["title"] == seen["hostile_report"]["badRow"] == HOSTILE_SHOWN
+
+
+def test_a_profile_opens_at_its_slowest_layer_with_the_graph_folded(seen):
+    page = seen["step"]
+    assert page["rows"][0] == "layer25"
+    assert page["opening"] == {
+        "row": "layer25",
+        "spans": ["data7", "weights6", "data6"],
+        "boxes": ["layer25 (3 nodes)"],
+        "inspector": "layer25",
+        "plan": "step",
+    }
+    assert (len(page["nodes"]), page["darkest"]) == (30, "layer25 (3 nodes)")
+    assert page["unfolded"]["boxes"] == ["data7", "weights6", "data6"]
+    assert page["longEdges"] > 0
+
+
+def test_a_click_in_one_view_of_a_profile_selects_in_the_others(seen):
+    page = seen["step"]
+    for view, name in (("bySpan", "n1.0"), ("byRow", "layer3"), ("byBox", "layer29")):
+        assert page[view]["row"] == page[view]["inspector"] == name
+        assert page[view]["boxes"][0].startswith(name)
+    assert (page["bySpan"]["plan"], page["byRow"]["plan"]) == ("plan", "step")
+    assert page["byRow"]["spans"] == ["forward9", "forward10", "forward11"]
+
+
+def test_the_table_sorts_and_the_timeline_and_the_graph_zoom(seen):
+    page = seen["step"]
+    assert page["byName"][:4] == ["join", "layer0", "layer1", "layer2"]
+    assert page["byRate"][0] == "layer0"
+    assert page["byRateAgain"][0] == "layer25"
+    assert page["zooms"] == pytest.approx({"timeline": 4, "wheel": 2**0.5, "graph": 0.5}, rel=0.01)
+    assert page["ticksAfter"] != page["ticksBefore"]
+
+
+def test_a_report_opens_at_the_first_bad_value(seen):
+    page = seen["report"]
+    assert (page["badRow"], page["badBoxes"]) == ("h20", ["layer6 (3 nodes)"])
+    assert page["opening"]["row"] == "h20"
+    assert page["opening"]["boxes"] == ["layer6 (3 nodes)"]

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from graphconv.api.debugging.declared import declared_steps
+from graphconv.api.debugging.report import DebugReport, Entry, entries_of
 from graphconv.api.graphs.kernel_checks import check_user_kernels
 from graphconv.api.plans import Plan, PlanData
 from graphconv.api.state import RuntimeState
@@ -18,8 +20,7 @@ from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.programs import RetargetError
-from graphconv.scheduler.plan.tasks import DeviceData
-from graphconv.scheduler.run.inspection import DebugReport
+from graphconv.scheduler.plan.tasks import DeviceData, Role
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import run_blocking, wait
 
@@ -38,22 +39,34 @@ class GraphPlan(Plan):
     _data: GraphPlanData
 
     async def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
-        """As for any plan. The report also has each operation's result as it was declared."""
-        report, flow = await super().debug(*operands, **named), self._data.flow
-        known = {value: report.tensors[name] for name, value in flow.outputs.items()}
-        results = {v.name: v for op in flow.operations for v in op.outputs if v in flow.named}
-        for value in results.values():
+        """As for any plan. The report also has each constant and result as it was declared."""
+        work, flow = await self._stepped(operands, named), self._data.flow
+        known = {value: work.tensors[name] for name, value in flow.outputs.items()}
+        for value, snapshot in flow.constants.items():
+            known[value] = np.frombuffer(snapshot.data, value.dtype).reshape(value.shape)
+        results = (value for operation in flow.operations for value in operation.outputs)
+        declared = {v.name: v for v in (*flow.constants, *results) if v in flow.named}
+        for value in declared.values():
             view = self._data.views.get(value)
-            if view and view.tensor.name in report.tensors and value not in flow.fixed:
-                known.setdefault(value, _seen(report.tensors[view.tensor.name], value, view))
-        if missing := [value for value in results.values() if value not in known]:
-            arrays = await (await self._exposing(missing)).debug(*operands, **named)
-            known |= {value: arrays.tensors[_label(value)] for value in missing}
-        tensors = dict(report.tensors)
-        for name, value in results.items():
-            is_taken = flow.outputs.get(name, value) is not value
-            tensors[name + _VALUE_SUFFIX * is_taken] = known[value]
-        return replace(report, tensors=tensors)
+            if view and view.tensor.name in work.tensors and value not in flow.fixed:
+                known.setdefault(value, _seen(work.tensors[view.tensor.name], value, view))
+        if missing := [value for value in declared.values() if value not in known]:
+            exposed = await (await self._exposing(missing))._stepped(operands, named)
+            known |= {value: exposed.tensors[_label(value)] for value in missing}
+
+        schedule, names = self._executable.schedule, {value: value.name for value in flow.inputs}
+        own, steps = entries_of(schedule, work.tensors), declared_steps(flow, schedule)
+        entries = {}
+        for name, value in declared.items():
+            names[value] = name + _VALUE_SUFFIX * (flow.outputs.get(name, value) is not value)
+            role = Role.CONSTANT.value if value in flow.fixed else "result"
+            entry = Entry(known[value], role, steps.get(value))
+            entries[names[value]] = own[name] if flow.outputs.get(name) is value else entry
+        entries |= {name: entry for name, entry in own.items() if name not in entries}
+        aliases = {
+            k: names[v] for k, v in flow.aliases.items() if v in names and k not in flow.outputs
+        }
+        return DebugReport(self._data.title, schedule, entries, work.culprit, aliases)
 
     async def _exposing(self, values: list[GraphTensor]) -> Plan:
         """A plan whose outputs are `values`, which this one fuses away or computes beforehand."""

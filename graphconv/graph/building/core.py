@@ -100,6 +100,10 @@ class GraphCore:
         self._outputs: dict[str, GraphTensor] = {}
         self._tensors: set[GraphTensor] = set()
         self._names: set[str] = set()
+        self._aliases: dict[str, GraphTensor] = {}
+        self._layer: str | None = None
+        """An importer's name for what it is adding, which may take several operations."""
+        self._layers: dict[str, str] = {}
         self._numbers: Counter[str] = Counter()
         self._count = 0
 
@@ -145,7 +149,8 @@ class GraphCore:
         """The graph as it stands."""
         inputs, operations = tuple(self._inputs.values()), tuple(self._operations)
         constants, outputs = dict(self._constants), dict(self._outputs)
-        return Dataflow(inputs, constants, operations, outputs, self.name, frozenset(self._tensors))
+        names = self.name, frozenset(self._tensors), self._aliases, self._layers
+        return Dataflow(inputs, constants, operations, outputs, *names)
 
     @contextmanager
     def _step(self, name: str | None, kind: str) -> Iterator[Step]:
@@ -163,6 +168,8 @@ class GraphCore:
             raise ProblemError(f"in {step.name!r}, {error}") from None
         self._count += len(step.results)
         self._names.add(step.name)
+        if self._layer:
+            self._layers[step.name] = self._layer
         self._operations += step.operations
         self._constants.update(step.constants)
         for value in step.results:

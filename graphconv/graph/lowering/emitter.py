@@ -9,6 +9,7 @@ import numpy as np
 from graphconv.errors import Error, ProblemError
 from graphconv.graph.dataflow import Dataflow
 from graphconv.graph.lowering.choices import Choices
+from graphconv.graph.lowering.layers import Layers
 from graphconv.graph.lowering.templates import Templates
 from graphconv.graph.operations.operation import Arrangement, Computation, Operation, Site
 from graphconv.graph.strides import (
@@ -33,6 +34,10 @@ _WIDEST_CELL = np.dtype(np.int64)
 @dataclass(frozen=True, eq=False)
 class _Copy(Computation):
     kind: str
+
+    @property
+    def label(self) -> str:
+        return self.kind
 
     def add_nodes(
         self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site
@@ -81,6 +86,9 @@ class Emitter:
         self._copies: dict[GraphTensor, dict[Order, Strided]] = defaultdict(dict)
         self._templates = Templates()
         self._repeats: Counter[str] = Counter()
+        self._layers = Layers(flow.layers, choices)
+        self._owner: Operation | None = None
+        """The one being emitted."""
         self._limit: int | None = None
 
     def emit(self, limits: Sequence[int | None]) -> None:
@@ -102,10 +110,11 @@ class Emitter:
         for operation in reversed(self._arrangements):
             self._offer(operation.places(self))
         for operation, limit in zip(self._arrangements, limits, strict=True):
-            self._limit = limit
+            self._owner, self._limit = operation, limit
             operation.emit(self)
             if not all(value in self.views for value in operation.outputs):
                 raise Error(f"{operation.name!r} gave no result, which is a bug in graphconv")
+        self._owner = None
         for value, place in outputs:
             self.store(f"{place.tensor.name}.copy", value, place)
 
@@ -197,12 +206,14 @@ class Emitter:
                 tasks.tensor(unique, own.shape, own.dtype, own.role, own.data), ()
             )
             self.scratch.add(unique)
+        owner = self._owner or operation
+        layer = self._layers.of(owner, operation, self._limit, owner.outputs[0] in self._constant)
         for node in template.nodes.values():
             name = self._unique(prefix + node.name, tasks.nodes)
             arguments = tuple(
                 _rebound(a, bound) if isinstance(a, Access) else a for a in node.arguments
             )
-            tasks.add(replace(node, name=name, arguments=arguments))
+            tasks.add(replace(node, name=name, arguments=arguments, layer=layer))
             if not operation.is_pure:
                 self.impure.add(name)
         if len(tasks.nodes) > MAX_NODES:

@@ -27,6 +27,7 @@ Triple: TypeAlias = tuple[str, ...]
 """The layouts of x, w and y."""
 
 _FIRST, _LAST = "NCHW", "NHWC"
+_GRADIENTS = {"backward_data": " dx", "backward_weights": " dw"}
 _TRANSPOSE_EFFICIENCY = 0.7
 _MANY_CHANNELS = 16
 """From here on, channels fill the kernels' vectors."""
@@ -48,6 +49,20 @@ class Convolve(Product):
     @property
     def channel_axis(self) -> int:
         return 1 if self.problem.layout[2] == _FIRST else self.result.ndim - 1
+
+    def summary(self) -> tuple[str, str]:
+        """Such as `3x3/2 16->32 on 8x56x56`, which has a stride of 2 and a batch of 8."""
+        problem = self.problem
+        batch, channels, *image = channels_first(problem.input_shape, problem.layout[0])
+        taps = channels_first(problem.weight_shape, problem.layout[1])[2:]
+        geometry = (
+            f"{_by(taps)}{_unless_ones('/', problem.stride)} {channels}->{_channels(problem, 2)}"
+        )
+        geometry += f" on {_by((batch, *image))}{_unless_ones(', dilation ', problem.dilation)}"
+        is_depthwise = problem.groups == channels > 1
+        geometry += "" if is_depthwise else _unless_ones(", groups ", (problem.groups,))
+        words = ["transposed"] * problem.transposed + ["depthwise" if is_depthwise else "conv"]
+        return " ".join(words) + _GRADIENTS.get(problem.direction, ""), geometry
 
     def by_weights(self, value: GraphTensor, rewriter: Rewriter) -> GraphTensor:
         problem, layout = self.problem, self.problem.layout[1]
@@ -72,7 +87,8 @@ class Convolve(Product):
             (a + c, b + d) for (a, b), (c, d) in zip(widths, problem.padding, strict=True)
         )
         problem = varied(problem, input_shape=pad.inputs[0].shape, padding=padding)
-        return rewriter.add(self.changed(inputs=pad.inputs + self.inputs[1:], problem=problem))
+        padded = self.changed(inputs=pad.inputs + self.inputs[1:], problem=problem)
+        return rewriter.add(padded.absorbing(pad, self))
 
     def arranged(self, layouts: Layouts) -> Arrangement:
         problem, triple = self.problem, self.problem.layout
@@ -125,6 +141,14 @@ class Convolve(Product):
         if in_place == last and min(_channels(problem, 0), _channels(problem, 2)) >= _MANY_CHANNELS:
             return last
         return min(forms, key=lambda triple: choices.estimate_s(forms[triple]) + copies_s[triple])
+
+
+def _by(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def _unless_ones(prefix: str, steps: Shape) -> str:
+    return "" if set(steps) == {1} else prefix + _by(steps[:1] if len(set(steps)) == 1 else steps)
 
 
 def _shape(problem: Problem, place: int) -> Shape:

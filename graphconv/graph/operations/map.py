@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _MOST_VIEWS_CROSSED = 4
 """Each map before a chain of views rebuilds it, so a longer one would take quadratic time."""
+_MOST_STEPS_NAMED = 2
 _remembered = lru_cache(maxsize=1024)
 """Networks repeat their expressions."""
 
@@ -45,6 +46,11 @@ class Map(StridedComputation):
     expression: Expression
 
     takes_epilogue = writes_any_order = True
+
+    @property
+    def label(self) -> str:
+        steps = {term.operation: None for term in terms(self.expression) if isinstance(term, Apply)}
+        return "+".join(steps) if 0 < len(steps) <= _MOST_STEPS_NAMED else "map"
 
     def add_nodes(
         self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site

@@ -35,6 +35,10 @@ class MatMul(Product):
 
     channel_axis = 2
 
+    def summary(self) -> tuple[str, str]:
+        shapes = (value.shape[self.problem.groups == 1 :] for value in self.inputs[:2])
+        return "matmul", " @ ".join("x".join(map(str, shape)) for shape in shapes)
+
     def by_weights(self, value: GraphTensor, rewriter: Rewriter) -> GraphTensor:
         return value
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
@@ -62,6 +62,8 @@ class Operation(ABC):
     name: str
     inputs: tuple[GraphTensor, ...]
     outputs: tuple[GraphTensor, ...]
+    fused: tuple[str, ...] = field(default=(), kw_only=True)
+    """The names of the operations that passes have merged into it."""
 
     is_pure: ClassVar[bool] = True
     """Whether equal operations may share a result, and constants be worked on beforehand."""
@@ -87,6 +89,11 @@ class Operation(ABC):
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **changes)
         return copy
+
+    def absorbing(self, *parts: Operation) -> Self:
+        """With a note that it does the work of `parts`, which may include its former self."""
+        names = (name for part in parts for name in (*part.fused, part.name))
+        return self.changed(fused=tuple(dict.fromkeys(names)))
 
     @abstractmethod
     def emit(self, emitter: Emitter) -> None:
@@ -128,10 +135,25 @@ class Operation(ABC):
         """Inputs that need no copy if they are written straight into these places."""
         return ()
 
+    def summary(self) -> tuple[str, str]:
+        """What it does and on what shapes, in a few words each, for dumps and profiles."""
+        largest = max(self.inputs or self.outputs, key=lambda value: value.size)
+        shapes = dict.fromkeys((largest.shape, self.outputs[0].shape))
+        return self.label, " -> ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def moved_bytes(self) -> int:
+        """The least that it reads and writes."""
+        return sum(value.nbytes for value in (*dict.fromkeys(self.inputs), *self.outputs))
+
 
 @cache
 def _settings(kind: type[Operation]) -> list[str]:
-    return [field.name for field in fields(kind)[len(fields(Operation)) :]]
+    return [each.name for each in fields(kind)[len(fields(Operation)) :]]
 
 
 class Computation(Operation):

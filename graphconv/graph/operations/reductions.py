@@ -38,6 +38,10 @@ class OverAxes(StridedComputation):
 
     takes_epilogue = True
 
+    @property
+    def label(self) -> str:
+        return self.kind
+
     def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
         """Go over the axes that a reshape has merged, which in channels-last would take a copy.
 

@@ -50,6 +50,10 @@ class Pool(StridedComputation):
     mode: str
     counts_padding: bool
 
+    @property
+    def label(self) -> str:
+        return f"{self.mode} pool"
+
     def add_nodes(
         self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site
     ) -> None:
@@ -88,6 +92,10 @@ class Gather(StridedComputation):
     """The inputs are a source and indices, which choose along `axis` and broadcast on the rest."""
 
     axis: int
+
+    @property
+    def moved_bytes(self) -> int:
+        return self.inputs[1].nbytes + 2 * self.result.nbytes
 
     def arranged(self, layouts: Layouts) -> Arrangement:
         source, shape = self.inputs[0], self.result.shape

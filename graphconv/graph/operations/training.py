@@ -33,6 +33,10 @@ class PairedSums(StridedComputation):
     axes: tuple[int, ...]
     expressions: tuple[Expression, Expression]
 
+    @property
+    def label(self) -> str:
+        return "two sums"
+
     def arranged(self, layouts: Layouts) -> Arrangement:
         strides = strides_in(self.result.shape, natural(self.result.ndim))
         return Arrangement(self, (None,) * len(self.inputs), (strides,))

@@ -23,6 +23,10 @@ class UserKernel(Computation):
 
     is_pure = False
 
+    @property
+    def label(self) -> str:
+        return self.function
+
     def add_nodes(
         self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site
     ) -> None:

@@ -31,7 +31,8 @@ def _folded(operation: Map, private: list[GraphTensor], rewriter: Rewriter) -> O
         return operation
     writer = rewriter.writer(varying[0])
     affine = writer and writer.takes_epilogue and operation.as_affine(varying[0])
-    return (writer and affine and writer.scaled(affine, rewriter)) or operation
+    scaled = writer.scaled(affine, rewriter) if writer and affine else None
+    return scaled.absorbing(scaled, operation) if scaled else operation
 
 
 @dataclass(eq=False)
@@ -69,7 +70,8 @@ class _Group:
                     inputs.append(value)
             operands = {index: bodies[value] for index, value in enumerate(member.inputs)}
             bodies[member.result] = substitute(member.expression, operands)
-        return mapped(root.name, bodies[root.result], inputs, root.result)
+        whole = mapped(root.name, bodies[root.result], inputs, root.result)
+        return whole.absorbing(*reversed(self.members))
 
 
 def fuse(flow: Dataflow) -> Dataflow:
@@ -84,7 +86,7 @@ def fuse(flow: Dataflow) -> Dataflow:
             for head in group.heads:
                 if ended := head.followed_by(chain):
                     del kept[head]  # it takes the chain's place, where all its operands are ready
-                    fused = ended
+                    fused = ended.absorbing(head, chain)
                     break
             kept[fused] = None
     return _with_prologues(flow.with_operations(kept))
@@ -121,7 +123,7 @@ def _with_prologues(flow: Dataflow) -> Dataflow:
         ]:
             if (chain.result in flow.fixed) == is_fixed and (fused := operation.preceded_by(chain)):
                 del kept[chain]
-                operation = fused
+                operation = fused.absorbing(chain, operation)
         kept[operation] = None
         if isinstance(operation, Map) and len(flow.readers[operation.result]) == 1:
             private[operation.result] = operation

@@ -52,7 +52,8 @@ class Piece:
         for handover in self.handed:
             flat = outputs[handover.name] = handover.flat()
             operations.append(InMemoryOrder(flat.name, (handover.value,), (flat,), handover.stored))
-        return Dataflow(tuple(inputs), whole.constants, tuple(operations), outputs, name)
+        parts = tuple(inputs), whole.constants, tuple(operations), outputs
+        return Dataflow(*parts, name, layers=whole.layers)
 
 
 def cut(whole: Dataflow, stages: Sequence[Stage], is_shared: bool) -> list[Piece]:

@@ -5,6 +5,7 @@ a stage, if it reads that stage's results. So a pass that lacks none is one plan
 """
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,8 @@ from graphconv.torch.backend.stages import HostStep, Pass, Slot, Stage, Transfer
 from graphconv.torch.tensors import TORCH_TYPES, as_array
 
 BACKWARD = "backward pass"
+_PATH_NOISE = ("L", "G", "self", "_modules", "getattr", "fn")
+"""Dynamo spells a path as the expression that reached it, such as `L['self']._modules['0']`."""
 _DRAWS = """rand randn randint randperm rand_like randn_like randint_like.default uniform
     exponential randint_like.low_dtype normal_functional normal.float_float bernoulli.p"""
 """They read no cells, only a tensor's shape. PyTorch's generator serves them, so its seed holds."""
@@ -120,7 +123,7 @@ class _PassLowering:
     def build(self) -> list[Any]:
         """Returns the outputs."""
         for node in self._module.graph.nodes:
-            self._graph.label = node.name
+            self._graph.label = self._graph._layer = _label(node)
             if node.op == "get_attr":
                 attribute = partial(operator.attrgetter(str(node.target)), self._module)
                 self.values[node] = _Value(node, slot=self._step(attribute), is_from_host=True)
@@ -246,6 +249,14 @@ class _PassLowering:
 
     def _begin_stage(self) -> None:
         self._pass.stages.append(Stage(first_operation=len(self._graph._operations)))
+
+
+def _label(node: Node) -> str:
+    """The path of the module that `node` runs or differentiates, or else the node's own name."""
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    path = next(reversed(modules.values()))[0] if modules else ""
+    words = [word for word in re.findall(r"\w+", path) if word not in _PATH_NOISE]
+    return ".".join(words) or node.name
 
 
 def _in_schema_order(target: OpOverload, node: Node) -> tuple[Any, ...]:

@@ -1,0 +1,1 @@
+"""What `plan.debug` returns."""
