@@ -14,13 +14,14 @@ from graphconv.solvers.implicit_gemm_nhwc.block_diagonal import BlockDiagonal
 from graphconv.solvers.implicit_gemm_nhwc.depth_last import DepthLast
 from graphconv.solvers.implicit_gemm_nhwc.padded import Padded
 from graphconv.solvers.implicit_gemm_nhwc.unfolding import Unfolded
+from graphconv.solvers.implicit_gemm_nhwc.wide_pixels import WidePixels
 from graphconv.solvers.phases import axis_tiles
 from graphconv.solvers.repack import (
     has_channels_last,
 )
 
 _PLAIN = Padded()
-_ARRANGEMENTS = (Unfolded(), _PLAIN, BlockDiagonal(), DepthLast())
+_ARRANGEMENTS = (Unfolded(), _PLAIN, BlockDiagonal(), DepthLast(), WidePixels())
 """Between equal estimates the earlier wins, and so it does if several parameters are set."""
 
 
