@@ -11,6 +11,7 @@ from graphconv.errors import SolverError
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.gemm.backend import GemmConfig
 from graphconv.kernels.gemm.backends import has_copy_engine, has_tensor_cores
+from graphconv.kernels.gemm.gpu.search import MAX_SPLITS
 from graphconv.kernels.gemm.lowering import tuning_configs
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.problem.options import shown
@@ -272,6 +273,8 @@ def _shrinking(
             yield (leanest := _build_if_promising(request, solver, lean, math.inf))
             while leanest.fits(request.room) and not choice.fits(request.room):
                 splits = max(config.splits for _, config in choice.gemms)
+                if not choice.config.max_splits and any(c.always_packs for _, c in choice.gemms):
+                    splits = 2 * MAX_SPLITS  # another back end, with all the splits that it likes
                 fewer = replace(choice.config, max_splits=splits // 2)
                 choice = attempt(fewer) if splits >= 4 else leanest
             if leanest.fits(request.room):

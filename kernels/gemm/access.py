@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from graphconv.kernels.common.strided import Strided
@@ -43,6 +44,7 @@ def taps_inner(gemm: Gemm) -> bool:
     return gemm.channels == 1 or (image_is_planar and gemm.filter.channel != 1)
 
 
+@lru_cache(maxsize=64)
 def walks(gemm: Gemm, operand_vector: int, result_vector: int) -> Walks:
     """Vectors are used where they are contiguous, aligned and all padding or none."""
     image_positions, grid_positions = _position_digits(gemm)

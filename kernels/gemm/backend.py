@@ -17,6 +17,8 @@ class GemmConfig:
     """A back end's tuning parameters. Subclasses add fields of type int or bool."""
 
     backend: ClassVar[str]
+    always_packs: ClassVar[bool] = False
+    """Whether the back end takes workspace for a whole operand, however few its splits."""
     splits: int = 1
     """Parts of the reduction, each summed by its own work-groups. One if there are phases."""
     atomic: bool = False

@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import Backend
 from graphconv.kernels.gemm.spec import Gemm
@@ -16,7 +16,8 @@ _MODULES = {
     "portable": "gpu.portable",
     "mma": "nvidia.mma",
     "wgmma": "nvidia.wgmma",
-    "wgmma_tf32": "nvidia.wgmma_tf32",
+    "wgmma_tf32": "nvidia.float32.tf32",
+    "wgmma_f32": "nvidia.float32.exact",
 }
 
 
@@ -45,9 +46,11 @@ BACKENDS = _Backends()
 TENSOR_CORE_CHANNELS = 8
 """Tensor-core kernels load 16-bit channels in multiples of this."""
 TF32_CHANNELS = 4
+INT8_CHANNELS = 16
 _TENSOR_CORES = {
     "wgmma": ((9, 0), (9, 0)),
     "wgmma_tf32": ((9, 0), (9, 0)),
+    "wgmma_f32": ((9, 0), (9, 0)),
     "mma": ((8, 0), (99, 0)),
 }
 """The first and last NVIDIA architecture that has each."""
@@ -76,6 +79,13 @@ def has_tensor_cores(dtype: DType, target: Target, *, tf32: bool = False) -> boo
     """Whether GEMMs of `dtype` run on tensor cores; with `tf32`, whether they do as TF32."""
     types = (FLOAT32,) if tf32 else (FLOAT16, BFLOAT16)
     return _first_backend(target) in _TENSOR_CORES and dtype in types
+
+
+def may_use_tensor_cores(gemm: Gemm, target: Target) -> bool:
+    """Unlike `has_tensor_cores`, this counts the types for which only some GEMMs can."""
+    if gemm.dtype == FLOAT32 and not gemm.tf32:
+        return "wgmma_f32" in (target.backend, *native_backends(target))
+    return gemm.dtype != FLOAT64 and _first_backend(target) in _TENSOR_CORES
 
 
 def has_copy_engine(target: Target) -> bool:

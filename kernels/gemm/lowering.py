@@ -14,7 +14,7 @@ from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import NO_EPILOGUE
 from graphconv.kernels.gemm.backend import Backend, GemmConfig
-from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, has_tensor_cores
+from graphconv.kernels.gemm.backends import BACKENDS, backend_tiers, may_use_tensor_cores
 from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.kernels.gemm.spec import Gemm
 from graphconv.kernels.move.strided_sum import emit_fill, emit_sum_of_parts
@@ -35,7 +35,7 @@ class GemmPolicy:
     workspace: bool = True
     """False rules out temporaries: packed operands and split parts."""
     max_splits: int = 0
-    """Zero for no bound."""
+    """Zero for no bound. A bound is for short workspace, so it rules out `always_packs` too."""
     atomic: bool = False
     """Add a split's parts atomically, where the back end can."""
 
@@ -79,6 +79,8 @@ def _default_config(question: _Question) -> tuple[GemmConfig, float]:
 def _backend_default(
     backend: Backend[Any], gemm: Gemm, target: Target, policy: GemmPolicy
 ) -> GemmConfig | None:
+    if policy.max_splits and backend.config_type.always_packs:
+        return None
     config: GemmConfig | None
     config = backend.default_config(gemm, target, workspace=policy.workspace)
     if config and 0 < policy.max_splits < config.splits:
@@ -96,7 +98,7 @@ def _total_s(gemm: Gemm, target: Target, config: GemmConfig) -> float:
 
 def least_time_s(gemm: Gemm, target: Target) -> float:
     """About the least that any configuration takes. It costs far less than choosing one."""
-    if has_tensor_cores(gemm.dtype, target, tf32=gemm.tf32):
+    if may_use_tensor_cores(gemm, target):
         return gemm.traffic_bytes / target.bandwidth
     dot = dot_product(gemm.dtype, target)
     return _LEAST_USEFUL_SHARE * gemm.flops / target.flops / (dot.channels if dot else 1)

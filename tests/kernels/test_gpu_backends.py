@@ -8,12 +8,13 @@ import pytest
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.gpu import portable
-from graphconv.kernels.gemm.nvidia import mma, wgmma, wgmma_tf32
+from graphconv.kernels.gemm.nvidia import mma, wgmma
+from graphconv.kernels.gemm.nvidia.float32 import tf32
 from graphconv.kernels.gemm.spec import Axis, Form, Phase
 from tests.support import devices, serial
 from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
 
-BACKENDS = {module.BACKEND.name: module.BACKEND for module in (portable, mma, wgmma, wgmma_tf32)}
+BACKENDS = {module.BACKEND.name: module.BACKEND for module in (portable, mma, wgmma, tf32)}
 TYPES = {
     "portable": [FLOAT32, FLOAT16, FLOAT32, BFLOAT16, FLOAT64, FLOAT32, INT8],
     "mma": [FLOAT16, FLOAT32, BFLOAT16, FLOAT16, FLOAT32],
@@ -95,7 +96,7 @@ def test_more_padded_taps_than_a_mask_has_bits(name, form):
 def test_vectors_along_positions(name, form):
     layout = {"channels_last": (False,) * 3}
     case = one_axis(name, form, size=24, taps=1, channels=13, features=70, batch=7, **layout)
-    assert BACKENDS[name].walks(case.gemm).image.vector > 1
+    assert portable.BACKEND.walks(case.gemm).image.vector > 1
     target = target_for(name)
     assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
 
@@ -138,14 +139,10 @@ def test_an_unsplit_long_sum_keeps_its_precision_and_its_infinity(name, terms, l
     np.testing.assert_allclose(got, want, rtol=limit)
 
 
-def test_tf32_is_opt_in_and_rounds_to_nearest():
-    case, target = one_axis("portable", Form.GATHER, size=9, taps=1), target_for("mma")
-    assert mma.BACKEND.refusal(case.gemm, target) is not None
-    case.gemm = replace(case.gemm, tf32=True)
-    case.arrays["image"][:] = 1 + 3 * 2**-12
-    case.arrays["filter"][:] = 1
-    got = computed(mma.BACKEND, case, target, default("mma", case, target))
-    np.testing.assert_array_equal(got, 8 * (1 + 2**-10))
+@pytest.mark.parametrize("name", ["mma", "wgmma", "wgmma_tf32"])
+def test_tf32_is_opt_in(name):
+    gemm = one_axis("portable", Form.GATHER, size=9, taps=1).gemm
+    assert BACKENDS[name].refusal(gemm, target_for(name)) is not None
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -162,36 +159,25 @@ def test_tf32_through_the_copy_engine_is_exact(seed):
     assert_exact(wgmma.BACKEND, case, target, config)
 
 
+@pytest.mark.parametrize("name", ["mma", "wgmma", "wgmma_tf32"])
 @pytest.mark.parametrize("operand", ["image", "filter"])
-def test_the_copy_engine_rounds_either_operand_to_nearest(operand):
-    case, target = one_axis("portable", Form.GATHER, size=9, taps=1), target_for("wgmma")
+def test_tf32_rounds_either_operand_to_nearest(name, operand):
+    case, target = one_axis("portable", Form.GATHER, size=9, taps=1), target_for(name)
     case.gemm = replace(case.gemm, tf32=True)
-    for name, array in case.arrays.items():
-        array[:] = 1 + 3 * 2**-12 * (name == operand)
-    got = computed(wgmma.BACKEND, case, target, default("wgmma", case, target))
+    for key, array in case.arrays.items():
+        array[:] = 1 + 3 * 2**-12 * (key == operand)
+    got = computed(BACKENDS[name], case, target, default(name, case, target))
     np.testing.assert_array_equal(got, 8 * (1 + 2**-10))
 
 
-@pytest.mark.parametrize("phases", [1, 4])
-def test_tf32_packs_a_filter_that_it_cannot_copy_in_vectors(phases):
-    case = make_case(
-        np.random.default_rng(3),
-        Form.GATHER,
-        FLOAT32,
-        batch=3,
-        groups=2,
-        channels=12,
-        features=9,
-        axes=[Axis(20, dilation=-1)],
-        phases=[Phase((20,), (3 - i,), (1,)) for i in range(phases)],
-        channels_last=(False,) * 3,
-        epilogue=True,
-    )
-    view = case.gemm.filter.restrided(outer=3 * phases, channel=27 * phases, group=324 * phases)
-    case.gemm = replace(case.gemm, filter=view)
-    target = target_for("wgmma_tf32")
-    config = replace(default("wgmma_tf32", case, target), splits=1, pack=True)
-    assert_exact(wgmma_tf32.BACKEND, case, target, config)
+@pytest.mark.parametrize(("name", "channels"), [("wgmma", 48), ("wgmma", 208), ("mma", 48)])
+def test_int8_on_tensor_cores_is_exact_over_its_whole_range(name, channels):
+    rng, target = np.random.default_rng(channels), target_for(name)
+    sizes = {"channels": channels, "features": 72, "epilogue": True}
+    case = random_case(rng, Form.GATHER, INT8, **sizes)
+    for key in ("image", "filter"):
+        case.arrays[key] = rng.integers(-128, 128, case.arrays[key].size).astype(INT8)
+    assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
 
 
 def test_wgmma_splits_a_sum_too_long_for_the_tensor_cores():

@@ -136,7 +136,7 @@ def test_tf32_is_used_only_when_allowed_or_named(monkeypatch):
     assert not choose(LONG_SUM, CPU, allow="tf32").config.needs
     monkeypatch.setenv("GRAPHCONV_CONFIG", choice.solution.config)
     with pytest.warns(RuntimeWarning, match="allow='tf32'"):
-        assert backends(choose(LONG_SUM, HOPPER)) == {"portable"}
+        assert backends(choose(LONG_SUM, HOPPER)) <= {"portable", "wgmma_f32"}
 
 
 def test_atomics_let_a_long_sum_split_without_workspace():
@@ -176,11 +176,16 @@ def test_a_solver_that_cannot_fit_says_exactly_what_would(target, direction, tap
 
 
 def test_a_tight_limit_keeps_as_many_splits_as_fit():
-    full = choose(LONG_SUM, HOPPER, solver="implicit_gemm")
-    tight = choose(
-        LONG_SUM, HOPPER, solver="implicit_gemm", workspace_limit=full.workspace_bytes // 3
-    )
+    full = choose(LONG_SUM, Target(A100), solver="implicit_gemm")
+    limit = full.workspace_bytes // 3
+    tight = choose(LONG_SUM, Target(A100), solver="implicit_gemm", workspace_limit=limit)
     assert tight.gemms[0][1].splits == full.gemms[0][1].splits // 4 > 1
+
+
+def test_a_limit_too_tight_for_packed_pieces_still_leaves_splits():
+    assert backends(choose(LONG_SUM, HOPPER)) == {"wgmma_f32"}
+    ((_, config),) = choose(LONG_SUM, HOPPER, workspace_limit=500_000).gemms
+    assert (config.backend, config.splits > 4) == ("portable", True)
 
 
 def test_a_cpu_avoids_a_page_for_every_term_and_transposes_for_three_rows():
@@ -195,15 +200,17 @@ def test_a_cpu_avoids_a_page_for_every_term_and_transposes_for_three_rows():
 
 
 def test_gigabytes_of_workspace_are_spent_only_on_a_real_gain():
+    target = replace(HOPPER, excluded=frozenset({"wgmma_tf32"}))  # which would pack dy in each
+
     def choices(channels, features, size, taps, **geometry):
         sizes = (channels, features, (size, size), (taps, taps))
         problem = make_problem("backward_weights", 1280, *sizes, **geometry)
         solvers = (None, "implicit_gemm", "implicit_gemm_nhwc")
-        chosen, direct, copying = (choose(problem, HOPPER, solver=s, allow="tf32") for s in solvers)
+        chosen, direct, copying = (choose(problem, target, solver=s, allow="tf32") for s in solvers)
         assert direct.workspace_bytes < 2**30 < copying.workspace_bytes
         return chosen.solver.name, direct.time_s / copying.time_s
 
-    solver, gain = choices(3, 64, 224, 7, stride=2, padding=3)
+    solver, gain = choices(64, 128, 56, 3, stride=2, padding=1)
     assert 1 < gain < 1.05
     assert solver == "implicit_gemm"
     solver, gain = choices(64, 64, 56, 3, padding=1)

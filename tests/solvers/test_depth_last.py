@@ -54,11 +54,12 @@ def test_a_channels_first_1x1_weight_gradient_needs_no_transpose(pixels, stride)
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-def test_a_large_3x3_reaches_the_copy_engine_only_if_tf32_is_allowed(direction, layout):
+def test_a_large_3x3_is_rounded_only_if_tf32_is_allowed(direction, layout):
     problem = make_problem(direction, 128, 256, 256, (14, 14), (3, 3), padding=1, layout=layout)
-    for allow, backend in (("tf32", "wgmma"), ((), "portable")):
+    for allow, backends in (("tf32", ("wgmma", "wgmma_tf32")), ((), ("wgmma_f32",))):
         choice = choose(problem, Target(H100), allow=allow)
-        assert [config.backend for _, config in choice.gemms] == [backend]
+        ((gemm, config),) = choice.gemms
+        assert (gemm.tf32, config.backend in backends) == (bool(allow), True)
         again = choose(problem, Target(H100), solver=choice.solution, allow=allow)
         assert again.solution == choice.solution
 

@@ -23,13 +23,14 @@ from tests.support.convolutions import (
 from tests.support.devices import H100
 
 NHWC = solver_named("implicit_gemm_nhwc")
+WITHOUT_PATCHES = Target(H100, excluded=frozenset({"wgmma_patch"}))
 
 
 def hopper_variants(problem, solver):
     """The solver's graphs in the variants that it offers a Hopper, for the device at hand."""
     request = make_request(problem, serial.target(), (), None)
     for variant in solver.variants(request.conv, Target(H100)):
-        if any(variant.get(name) for name in ("pad", "unfold", "planes", "join")):
+        if any(variant.get(name) for name in ("pad", "unfold", "planes", "join", "widen")):
             yield variant, build(request, solver, SolverConfig(frozen_variant(variant)))
 
 
@@ -154,8 +155,20 @@ def test_a_recomputed_cell_gets_its_addend():
 def test_small_groups_reach_wgmma_joined(direction):
     options = {"groups": 32, "padding": 1, "layout": "NHWC"}
     problem = make_problem(direction, 128, 256, 256, (28, 28), (3, 3), "float16", **options)
-    ((gemm, config),) = choose(problem, Target(H100)).gemms
+    ((gemm, config),) = choose(problem, WITHOUT_PATCHES).gemms
     assert (config.backend, gemm.groups, gemm.channels) == ("wgmma", 4, 64)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("stride", [(4, 4), (3, 4), (5, 4)])
+def test_windows_that_tile_a_row_are_taken_as_wide_pixels(direction, stride):
+    options = {"stride": stride, "padding": (1, 0), "layout": "NHWC"}
+    problem = make_problem(direction, 2, 3, 5, (13, 12), (4, 4), "float16", **options)
+    widened = [choice for variant, choice in hopper_variants(problem, NHWC) if "widen" in variant]
+    assert widened
+    for choice in widened:
+        assert all(12 in (gemm.channels, gemm.features) for gemm, _ in choice.gemms)
+        assert_right(problem, choice, integer_operands(problem, np.random.default_rng(0)))
 
 
 def test_an_unfolded_window_lets_no_neighbouring_nan_in():
@@ -175,7 +188,7 @@ def test_a_first_layer_reaches_wgmma_by_unfolding(direction):
     problem = make_problem(
         direction, 128, 3, 64, (224, 224), (7, 7), "float16", stride=2, padding=3
     )
-    choice = choose(problem, Target(H100), solver="implicit_gemm_nhwc")
+    choice = choose(problem, WITHOUT_PATCHES, solver="implicit_gemm_nhwc")
     ((gemm, config),) = choice.gemms
     assert (config.backend, gemm.taps) == ("wgmma", (1, 1))
 

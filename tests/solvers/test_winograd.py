@@ -21,9 +21,9 @@ from graphconv.solvers.registry import lookup
 from graphconv.solvers.winograd_wrw import WINOGRAD_WRW
 from tests.support import serial
 from tests.support.convolutions import LAYOUTS, make_problem, run, run_with_residual
-from tests.support.devices import AVX2_CPU, H100
+from tests.support.devices import A100, AVX2_CPU
 
-CPU, HOPPER = Target(AVX2_CPU), Target(H100)
+CPU, GPU = Target(AVX2_CPU), Target(A100)
 
 
 def normal_operands(problem, mean=0):
@@ -123,7 +123,7 @@ def test_bias_addend_and_relu(transposed):
     assert deviation(got, want).within(16e-6)
 
 
-@pytest.mark.parametrize("target", [CPU, HOPPER], ids=["cpu", "hopper"])
+@pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
 @pytest.mark.parametrize(("stride", "points"), [(1, 6 * 6), (2, 9 * 9)])
 def test_a_weight_gradient_transforms_side_by_side(target, stride, points):
     n, c, k, size = 2, 128, 256, 15 * stride

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS
+from graphconv.kernels.gemm.backends import INT8_CHANNELS
 from graphconv.problem.limits import MAX_EXTENT
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
@@ -34,7 +34,7 @@ class Arrangement(ABC):
 def can_pad(conv: Convolution) -> bool:
     """False if padding the channels could take a sum past the limit."""
     terms = max(conv.channels, conv.features) * math.prod(conv.taps)
-    return terms * TENSOR_CORE_CHANNELS <= MAX_EXTENT
+    return terms * INT8_CHANNELS <= MAX_EXTENT
 
 
 def with_in_place(conv: Convolution, variants: list[Variant]) -> list[Variant]:

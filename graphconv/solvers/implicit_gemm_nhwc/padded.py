@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphconv.kernels.common.divisor import round_up
-from graphconv.kernels.common.dtypes import INT8
+from graphconv.kernels.common.dtypes import FLOAT16, INT8
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
+from graphconv.kernels.gemm.backends import INT8_CHANNELS, TENSOR_CORE_CHANNELS, has_tensor_cores
 from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.solvers.builder import Builder
@@ -24,7 +24,7 @@ from graphconv.solvers.repack import (
     with_staged_result,
 )
 
-_INT8_CHANNELS = 4
+_DOT_CHANNELS = 4
 
 
 class Padded(Arrangement):
@@ -67,7 +67,9 @@ def with_packed_operands(
 
 def _multiples(conv: Convolution, target: Target) -> list[int]:
     if conv.dtype == INT8:
-        return [_INT8_CHANNELS]
+        return (
+            [INT8_CHANNELS, _DOT_CHANNELS] if has_tensor_cores(FLOAT16, target) else [_DOT_CHANNELS]
+        )
     if has_tensor_cores(conv.dtype, target):
         is_ragged = math.gcd(conv.channels, conv.features) % TENSOR_CORE_CHANNELS
         return [TENSOR_CORE_CHANNELS, 0] if is_ragged else [0]

@@ -92,7 +92,8 @@ INLINE void multiply_tiles(sum_t *sums, local const sum4_t *rows, local const su
 }
 
 INLINE void store_sums(
-    const Geometry *g, const Tiling *tiling, const Tile *tile, const sum_t *sums, int row_item, int column_item) {
+    const Geometry *g, const Tiling *tiling, const Tile *tile, const Epilogue *epilogue,
+    const sum_t *sums, int row_item, int column_item) {
     const int row_step = RESULT_ALONG_ROWS ? RESULT_VECTOR : 1, column_step = RESULT_VECTOR / row_step;
     UNROLL for (int i = 0; i < ITEM_ROWS; i += row_step) {
         const int row = tile->first_row + (i / 4 * ROW_ITEMS + row_item) * 4 + i % 4;
@@ -102,11 +103,11 @@ INLINE void store_sums(
             if (!at.present || column >= g->features) continue;
             const offset_t offset = at.other.offset + column * RESULT_COLUMN_STRIDE(g);
 #if RESULT_VECTOR == 1
-            store_cell(g, tile, sums[i * ITEM_COLUMNS + j], offset, column);
+            store_cell(g, tile, epilogue, sums[i * ITEM_COLUMNS + j], offset, column);
 #else
 #define FINISHED(v) \
-    (RESULT_ALONG_ROWS ? finish(g, tile, sums[(i + v) * ITEM_COLUMNS + j], offset + v, column) \
-                       : finish(g, tile, sums[i * ITEM_COLUMNS + j + v], offset + v, column + v))
+    (RESULT_ALONG_ROWS ? finish(g, tile, epilogue, sums[(i + v) * ITEM_COLUMNS + j], offset + v, column) \
+                       : finish(g, tile, epilogue, sums[i * ITEM_COLUMNS + j + v], offset + v, column + v))
             FOUR(RESULT) run;
             UNROLL for (int v = 0; v < 4; v++) {
                 const sum_t value = FINISHED(v);
@@ -123,7 +124,7 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
     local DepthTable table;
 
     const Epilogue epilogue = EPILOGUE_ARGUMENTS;
-    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, &epilogue);
+    const Tile tile = locate_tile(&geometry, &tiling, get_group_id(0), image, other, result);
     const OuterPlaces outer = place_loads(&geometry, &tiling, &tile);
 
     /* 32 work-items form a block that shares its reads, with eight along the result's memory.
@@ -161,5 +162,5 @@ kernel WORK_GROUP_SIZE(THREADS) void portable_gemm(GEMM_PARAMETERS, const Tiling
     }
     if (SHORT_SUMS) EACH_SUM sums[i] += blocks[i];
     if (IS_LONG_SUM(tile)) UNROLL for (int i = 0; i < SUMS; i++) sums[i] += totals[i];
-    store_sums(&geometry, &tiling, &tile, sums, row_item, column_item);
+    store_sums(&geometry, &tiling, &tile, &epilogue, sums, row_item, column_item);
 }

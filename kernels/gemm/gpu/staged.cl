@@ -1,4 +1,4 @@
-/* Addressing for the back ends whose work-items stage tiles in local memory: portable and mma.
+/* Addressing for the back ends whose work-items stage tiles in local memory: portable, mma and float32/.
  *
  * The product is image[row, depth] * other[column, depth]. Columns are features. Rows are
  * positions and depth is terms (a channel and a tap) in a GATHER, and the reverse otherwise.
@@ -99,6 +99,17 @@ INLINE Places place_term(const Geometry *g, const Tiling *tiling, const Phase *p
     return at;
 }
 
+INLINE Place masked_row(Places at) {
+    at.image.mask |= at.present ? DEPTH_ABSENT : DEPTH_ABSENT | ROW_ABSENT;
+    return at.image;
+}
+
+INLINE Places masked_depth(Places at) {
+    at.other.mask = at.present ? ROW_ABSENT : ROW_ABSENT | DEPTH_ABSENT;
+    at.image.mask |= at.other.mask;
+    return at;
+}
+
 #if GATHER
 #define place_row place_position
 #define place_depth place_term
@@ -119,34 +130,40 @@ INLINE Places place_term(const Geometry *g, const Tiling *tiling, const Phase *p
 typedef struct {
     Phase phase;
     int first_row, first_column, first_depth, steps;
+    int group, phase_index;
+    long result_start;
     global const input_t *image, *other;
     global result_t *result;
-    Epilogue epilogue; /* of the group */
 } Tile;
 
-/* Neighbouring work-groups share rows, so that the image is read from memory once. */
+INLINE int depth_of(const Geometry *g, const Phase *phase) {
+    return GATHER ? phase->tap_count * g->channels.value : g->position_count;
+}
+
+/* Neighbouring tiles share rows, so that the image is read from memory once. The phases start one
+ * later in each row, or a work-group that takes every nth tile might get only the longest. */
 INLINE Tile locate_tile(
-    const Geometry *g, const Tiling *tiling, global const input_t *image, global const input_t *other,
-    global result_t *result, const Epilogue *epilogue) {
+    const Geometry *g, const Tiling *tiling, int index, global const input_t *image, global const input_t *other,
+    global result_t *result) {
     Tile tile;
-    int index = get_group_id(0);
     tile.first_column = take_digit(&index, tiling->column_tiles) * COLUMNS;
-    tile.phase = select_phase(g, index % PHASES);
+    const int phase = (uint)(index % PHASES + index / PHASES) % PHASES;
+    tile.phase = select_phase(g, phase);
     index /= PHASES;
     tile.first_row = take_digit(&index, tiling->row_tiles) * ROWS;
     const int group = take_digit(&index, tiling->groups), split = index;
 
-    const int depth = GATHER ? tile.phase.tap_count * g->channels.value : g->position_count;
+    const int depth = depth_of(g, &tile.phase);
+    tile.group = group, tile.phase_index = phase;
     tile.first_depth = split * tiling->split_depth;
     tile.steps = (clamp(depth - tile.first_depth, 0, tiling->split_depth) + DEPTH - 1) / DEPTH;
 
     const long other_phase = GATHER ? tile.phase.filter_offset : tile.phase.grid_offset;
     const long result_phase = GATHER ? tile.phase.grid_offset : tile.phase.filter_offset;
-    const long result_start = RESULT_VIEW(g).offset + group * RESULT_VIEW(g).group + result_phase;
+    tile.result_start = RESULT_VIEW(g).offset + group * RESULT_VIEW(g).group + result_phase;
     tile.image = image + g->image.offset + group * g->image.group;
     tile.other = other + OTHER_VIEW(g).offset + group * OTHER_VIEW(g).group + other_phase;
-    tile.result = result + result_start + split * g->split_stride;
-    tile.epilogue = epilogue_from(*epilogue, group * g->features, result_start);
+    tile.result = result + tile.result_start + split * g->split_stride;
     return tile;
 }
 
@@ -163,9 +180,7 @@ INLINE void fill_table(
     local DepthTable *table, const Geometry *g, const Tiling *tiling, const Tile *tile, int step) {
     for (int i = get_local_id(0); i < TABLE_HALF; i += THREADS) {
         const uint depth = step * DEPTH + i;
-        Places at = place_depth(g, tiling, &tile->phase, tile->first_depth + depth);
-        at.other.mask = at.present ? ROW_ABSENT : ROW_ABSENT | DEPTH_ABSENT;
-        at.image.mask |= at.other.mask;
+        const Places at = masked_depth(place_depth(g, tiling, &tile->phase, tile->first_depth + depth));
         table->image[depth % (2 * TABLE_HALF)] = at.image;
         table->other[depth % (2 * TABLE_HALF)] = at.other;
     }
@@ -198,11 +213,8 @@ typedef struct {
 
 INLINE OuterPlaces place_loads(const Geometry *g, const Tiling *tiling, const Tile *tile) {
     OuterPlaces outer;
-    UNROLL for (int i = 0; i < OUTER_PLACES(IMAGE); i++) {
-        const Places at = place_row(g, tiling, &tile->phase, tile->first_row + LOAD_OUTER(IMAGE, i));
-        outer.image[i] = at.image;
-        outer.image[i].mask |= at.present ? DEPTH_ABSENT : DEPTH_ABSENT | ROW_ABSENT;
-    }
+    UNROLL for (int i = 0; i < OUTER_PLACES(IMAGE); i++)
+        outer.image[i] = masked_row(place_row(g, tiling, &tile->phase, tile->first_row + LOAD_OUTER(IMAGE, i)));
     /* Columns past the end repeat the first; their sums are never stored. */
     UNROLL for (int i = 0; i < OUTER_PLACES(OTHER); i++) {
         const int column = tile->first_column + LOAD_OUTER(OTHER, i);
@@ -225,17 +237,19 @@ INLINE global const input_t *address_of(global const input_t *start, offset_t a,
 
 #define TABLE_SLOT(X, step, i) ((uint)(step) % (2 * TABLE_STEPS) * DEPTH + LOAD_DEPTH(X, i))
 
-INLINE Source image_source(
-    const Geometry *g, const Tile *tile, const OuterPlaces *outer, local const DepthTable *table,
-    int step, int i) {
-    const Place row = outer->image[IMAGE_ALONG_DEPTH ? i : 0];
-    const Place depth = table->image[TABLE_SLOT(IMAGE, step, i)];
+INLINE Source image_cell(const Geometry *g, const Tile *tile, Place row, Place depth) {
     Source source = {address_of(tile->image, row.offset, depth.offset), !(row.mask & depth.mask)};
 #if MANY_TAPS
     UNROLL for (int axis = 0; axis < RANK; axis++)
         source.present &= (uint)(row.cell[axis] + depth.cell[axis]) < (uint)g->size[axis];
 #endif
     return source;
+}
+
+INLINE Source image_source(
+    const Geometry *g, const Tile *tile, const OuterPlaces *outer, local const DepthTable *table,
+    int step, int i) {
+    return image_cell(g, tile, outer->image[IMAGE_ALONG_DEPTH ? i : 0], table->image[TABLE_SLOT(IMAGE, step, i)]);
 }
 
 INLINE Source other_source(
@@ -262,21 +276,24 @@ INLINE void bank_sums(sum_t *sums, sum_t *totals, int count, bool first) {
     }
 }
 
+/* A Tile has no copy of the epilogue: in a loop, NVIDIA's compiler would keep both in memory. */
+#define TILE_BIAS (epilogue->bias + tile->group * g->features)
+#define TILE_ADDEND (epilogue->addend + tile->result_start)
+
 /* The epilogue of the cell at `offset` from the tile's result. */
-INLINE sum_t finish(const Geometry *g, const Tile *tile, sum_t sum, offset_t offset, int column) {
+INLINE sum_t finish(const Geometry *g, const Tile *tile, const Epilogue *epilogue, sum_t sum, offset_t offset, int column) {
 #if FUSED
-    const Epilogue *epilogue = &tile->epilogue;
-    APPLY_EPILOGUE(epilogue, 1, , sum, LOAD(RESULT, epilogue->bias + column),
-                   LOAD(RESULT, epilogue->addend + offset), offset, 0, 1);
+    APPLY_EPILOGUE(epilogue, 1, , sum, LOAD(RESULT, TILE_BIAS + column),
+                   LOAD(RESULT, TILE_ADDEND + offset), tile->result_start + offset, 0, 1);
 #endif
     return sum;
 }
 
-INLINE void store_cell(const Geometry *g, const Tile *tile, sum_t sum, offset_t offset, int column) {
+INLINE void store_cell(const Geometry *g, const Tile *tile, const Epilogue *epilogue, sum_t sum, offset_t offset, int column) {
 #if ATOMIC
     add_atomically(tile->result + offset, sum);
 #else
-    const sum_t value = finish(g, tile, sum, offset, column);
+    const sum_t value = finish(g, tile, epilogue, sum, offset, column);
     STORE(RESULT, tile->result + offset, value);
 #endif
 }

@@ -1,10 +1,9 @@
-"""The host's half of staged.cl, which the portable and mma back ends are built on."""
+"""The host's half of staged.cl, and the base of the portable and mma back ends."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -22,8 +21,6 @@ from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph
 
 MASK_BITS = 30
 _TILING = Struct("gemm/gpu/staged.cl", "Tiling")
-
-_cached_walks = lru_cache(maxsize=64)(walks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +44,6 @@ class StagedBackend(search.GpuBackend[Staged]):
     result_vector: ClassVar[int]
     load_cost: ClassVar[int]
     """One load with its addressing, in float32 multiply-adds."""
-    ragged_store_cost: ClassVar[int] = 0
-    """A cell's further cost where the result's planes have an odd size, and so split sectors."""
     block_terms: ClassVar[int]
     """Of a long sum, between two moves into the totals."""
 
@@ -69,7 +64,7 @@ class StagedBackend(search.GpuBackend[Staged]):
         """One product with its reads of local memory, in float32 multiply-adds."""
 
     def walks(self, gemm: Gemm) -> Walks:
-        return _cached_walks(gemm, self.operand_vector(gemm), self.result_vector)
+        return walks(gemm, self.operand_vector(gemm), self.result_vector)
 
     def accepts(self, gemm: Gemm, target: Target, config: Staged) -> bool:
         sizes = (config.rows, config.columns, config.depth)
@@ -79,20 +74,22 @@ class StagedBackend(search.GpuBackend[Staged]):
             and self.fits(gemm, target, config)
             and max(sizes) <= config.threads <= min(target.device.max_work_group_size, 512)
             and 1 <= config.resident * config.threads <= 1024
-            and round_up(gemm.reduction, config.depth) + config.splits * config.depth < 2**31 - 1024
+            and can_count_depth(gemm, config)
         )
 
     def split_choices(self, gemm: Gemm, target: Target, config: Staged) -> Iterable[int]:
         slots = target.device.compute_units * config.resident
         most = gemm.reduction // (8 * config.depth)
-        return search.filling_splits(_tiles(gemm, config), slots, self.fewest_splits(gemm), most)
+        return search.filling_splits(
+            tile_count(gemm, config), slots, self.fewest_splits(gemm), most
+        )
 
     def estimate_s(self, gemm: Gemm, target: Target, config: Staged) -> float:
         """Counts instructions, with weights fitted to every configuration's time on an H200."""
         terms = sum(math.prod(phase.taps) for phase in gemm.phases) * gemm.channels
         depth = terms / len(gemm.phases) if gemm.gathers else gemm.reduction
         steps = math.ceil(depth / config.splits / config.depth)
-        rounds = ceil_div(_tiles(gemm, config) * config.splits, target.device.compute_units)
+        rounds = ceil_div(tile_count(gemm, config) * config.splits, target.device.compute_units)
         image, other, result = (found := self.walks(gemm)).image, found.other, found.result
         cells = config.rows * config.columns
 
@@ -103,8 +100,7 @@ class StagedBackend(search.GpuBackend[Staged]):
         # Too few warps cannot cover each other's barriers and loads.
         warps = min(rounds, config.resident) * config.threads / 32
         scatter = min(result.stride, 8) - 1
-        is_ragged = gemm.gathers and result.along_second and result.vector == 1
-        store = 45 / result.vector + 180 * scatter + self.ragged_store_cost * is_ragged
+        store = 45 / result.vector + 180 * scatter
         ends = 300 * config.threads + cells * store
         instructions = rounds * (steps * step * (1 + 8 / warps**2) + ends)
         compute_s = 2 * instructions * target.device.compute_units / target.flops
@@ -133,7 +129,7 @@ class StagedBackend(search.GpuBackend[Staged]):
             OTHER_ALONG_DEPTH=other.along_second,
             RESULT_VECTOR=result.vector if stores_vectors else 1,
             RESULT_ALONG_ROWS=result.along_second,
-            MANY_TAPS=_many_taps(gemm),
+            MANY_TAPS=many_taps(gemm),
             FUSED=bool(gemm.epilogue),
             BLOCK_STEPS=self.block_terms // config.depth,
             ON_GPU=target.device.is_gpu,
@@ -148,22 +144,29 @@ class StagedBackend(search.GpuBackend[Staged]):
                 "gemm",
                 self.program(gemm, target, config),
                 f"{self.name}_gemm",
-                (*gemm_arguments(gemm, config), _tiling(gemm, config)),
-                (_tiles(gemm, config) * config.splits * config.threads,),
+                (*gemm_arguments(gemm, config), tiling(gemm, config)),
+                (tile_count(gemm, config) * config.splits * config.threads,),
                 (config.threads,),
                 self.estimate_s(gemm, target, config),
             )
         )
 
 
+def place_bytes(gemm: Gemm, target: Target) -> int:
+    offset = 8 if gemm.span > target.offset_limit else 4
+    return round_up(offset + 4 + 4 * gemm.rank * many_taps(gemm), 8)
+
+
 def table_bytes(gemm: Gemm, target: Target, config: StagedConfig) -> int:
     """The size of staged.cl's DepthTable."""
-    offset = 8 if gemm.span > target.offset_limit else 4
-    place = round_up(offset + 4 + 4 * gemm.rank * _many_taps(gemm), 8)
-    return 4 * max(4 * config.depth, 128) * place
+    return 4 * max(4 * config.depth, 128) * place_bytes(gemm, target)
 
 
-def _tiles(gemm: Gemm, config: StagedConfig) -> int:
+def can_count_depth(gemm: Gemm, config: StagedConfig) -> bool:
+    return round_up(gemm.reduction, config.depth) + config.splits * config.depth < 2**31 - 1024
+
+
+def tile_count(gemm: Gemm, config: StagedConfig) -> int:
     tiles = ceil_div(gemm.rows, config.rows) * ceil_div(gemm.features, config.columns)
     return tiles * gemm.groups * len(gemm.phases)
 
@@ -172,12 +175,12 @@ def _masked_taps(gemm: Gemm) -> list[int]:
     return [max(t, 1) * padded for t, padded in zip(gemm.taps, gemm.padded_axes, strict=True)]
 
 
-def _many_taps(gemm: Gemm) -> bool:
+def many_taps(gemm: Gemm) -> bool:
     return sum(_masked_taps(gemm)) > MASK_BITS
 
 
-def _tiling(gemm: Gemm, config: StagedConfig) -> np.void:
-    bits = per_axis([] if _many_taps(gemm) else _masked_taps(gemm), 0)
+def tiling(gemm: Gemm, config: StagedConfig) -> np.void:
+    bits = per_axis([] if many_taps(gemm) else _masked_taps(gemm), 0)
     first_bits = [sum(bits[:axis]) for axis in range(MAX_RANK)]
     return _TILING(
         column_tiles=divisor(ceil_div(gemm.features, config.columns)),

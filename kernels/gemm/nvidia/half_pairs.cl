@@ -1,4 +1,8 @@
-/* The 16-bit INPUT type as tensor-core kernels handle it: raw bits, two to a register. */
+/* The INPUT type as tensor-core kernels handle it. 16-bit values are raw bits, two to a register.
+ *
+ * EMULATED              1 to use the primitives' portable twins
+ * HAS_TF32_CONVERSION   1 from sm_90, which rounds to TF32 in one instruction
+ */
 
 #include "gemm/geometry.cl"
 
@@ -6,13 +10,29 @@
 #define INPUT_IS_HALF PASTE(is_half_, INPUT)
 #define is_float_f32 1
 #define INPUT_IS_FLOAT PASTE(is_float_, INPUT)
-#define RESULT_IS_FLOAT PASTE(is_float_, RESULT)
+#define is_byte_i8 1
+#define INPUT_IS_BYTE PASTE(is_byte_, INPUT)
+#define is_wide_f32 1
+#define is_wide_i32 1
+#define RESULT_IS_WIDE PASTE(is_wide_, RESULT)
+
+typedef VECTOR(ACCUMULATOR(INPUT), 2) sum_pair_t;
+
+#ifndef UNROLL
+#if EMULATED
+#define UNROLL
+#else
+#define UNROLL _Pragma("unroll")
+#endif
+#endif
 
 #if EMULATED
 
-INLINE float widen(ushort bits) {
+INLINE sum_t widen(ushort bits) {
 #if INPUT_IS_HALF
     return vload_half(0, (const half *)&bits);
+#elif INPUT_IS_BYTE
+    return (char)bits;
 #else
     return as_float((uint)bits << 16);
 #endif
@@ -40,7 +60,24 @@ INLINE uint round_pair(float low, float high) {
 #define PTX_INPUT "bf16"
 #endif
 
+#if INPUT_IS_BYTE
+#define SUM_OPERAND(sum) "+r"(sum)
+#else
+#define SUM_OPERAND(sum) "+f"(sum)
+#endif
+
 #define LOCAL_ADDRESS(pointer) ((uint)(size_t)(pointer))
+
+/* Tensor cores would truncate, which biases a sum. */
+INLINE float round_to_tf32(float cell) {
+    uint bits;
+#if HAS_TF32_CONVERSION
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(cell));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(cell));
+#endif
+    return as_float(bits);
+}
 
 INLINE uint round_pair(float low, float high) {
     uint pair;
@@ -51,11 +88,11 @@ INLINE uint round_pair(float low, float high) {
 #endif
 
 /* Two neighbouring cells of the result's type, at an even offset. */
-INLINE float2 load_aligned_pair(global const result_t *cells) {
+INLINE sum_pair_t load_aligned_pair(global const result_t *cells) {
 #if EMULATED
     return LOAD_VECTOR(RESULT, 2, cells);
-#elif RESULT_IS_FLOAT
-    return *(global const float2 *)cells;
+#elif RESULT_IS_WIDE
+    return *(global const sum_pair_t *)cells;
 #else
     const uint pair = *(global const uint *)cells;
 #if INPUT_IS_HALF
@@ -68,12 +105,12 @@ INLINE float2 load_aligned_pair(global const result_t *cells) {
 #endif
 }
 
-INLINE void store_pair(global result_t *cells, float low, float high) {
+INLINE void store_pair(global result_t *cells, sum_t low, sum_t high) {
 #if EMULATED
     STORE(RESULT, cells, low);
     STORE(RESULT, cells + 1, high);
-#elif RESULT_IS_FLOAT
-    *(global float2 *)cells = (float2)(low, high);
+#elif RESULT_IS_WIDE
+    *(global sum_pair_t *)cells = (sum_pair_t)(low, high);
 #else
     *(global uint *)cells = round_pair(low, high);
 #endif

@@ -1,14 +1,19 @@
-/* The implicit GEMM on NVIDIA's tensor cores from sm_80, for float16, bfloat16 and TF32 in any layout.
+/* The implicit GEMM on NVIDIA's tensor cores from sm_80, for float16, bfloat16 and TF32 in any layout,
+ * and for int8 in packets along the depth.
  *
  * Operands are copied asynchronously, STAGES - 1 steps ahead, but for single 16-bit elements,
- * which pass through registers. Takes the parameters of warp_tiles.cl, and:
+ * which pass through registers. Takes the parameters of warp_sums.cl and half_pairs.cl, and:
  *
  * STAGES                    tiles in local memory
- * HAS_TF32_CONVERSION       1 from sm_90, which rounds to TF32 in one instruction
- * EMULATED                  1 to use the primitives' portable twins
  */
 
-#include "gemm/nvidia/warp_tiles.cl"
+#include "gemm/nvidia/warp_sums.cl"
+#include "gemm/nvidia/mma_primitives.cl"
+
+/* Tiles keep the orientation of memory. The extra cells spread a fragment over all banks. */
+#define PITCH(X) (X##_ALONG_DEPTH ? DEPTH + PACKET : X##_OUTER + 8)
+#define CELLS(X) (PITCH(X) * (X##_ALONG_DEPTH ? X##_OUTER : DEPTH))
+#define CELL(X, outer, depth) (X##_ALONG_DEPTH ? (outer) * PITCH(X) + (depth) : (depth) * PITCH(X) + (outer))
 
 #define DESTINATION(X, tiles, stage, i) (tiles[stage] + CELL(X, LOAD_OUTER(X, i), LOAD_DEPTH(X, i)))
 
@@ -28,7 +33,7 @@
     if (!IS_COPIED(X) && HAS_LOAD(X)) UNROLL for (int i = 0; i < LOADS(X); i++) \
         *DESTINATION(X, tiles, stage, i) = values[i];
 
-INLINE void multiply_tiles(float *sums, local const input_t *rows, local const input_t *columns) {
+INLINE void multiply_tiles(sum_t *sums, local const input_t *rows, local const input_t *columns) {
     UNROLL for (int depth = 0; depth < DEPTH; depth += SLICE) {
         Fragment a[ROW_BLOCKS];
         UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
@@ -49,13 +54,13 @@ kernel WORK_GROUP_SIZE(THREADS) void mma_gemm(GEMM_PARAMETERS, const Tiling tili
     local DepthTable table;
 
     const Epilogue epilogue = EPILOGUE_ARGUMENTS;
-    const Tile tile = locate_tile(&geometry, &tiling, image, other, result, &epilogue);
+    const Tile tile = locate_tile(&geometry, &tiling, get_group_id(0), image, other, result);
     const OuterPlaces outer = place_loads(&geometry, &tiling, &tile);
     const uint warp = get_local_id(0) / 32;
     const int warp_row = warp % (ROWS / WARP_ROWS) * WARP_ROWS;
     const int warp_column = warp / (ROWS / WARP_ROWS) * WARP_COLUMNS;
 
-    float sums[SUMS];
+    sum_t sums[SUMS];
     DECLARE_TOTALS(SUMS);
     input_t image_values[LOADS(IMAGE)], other_values[LOADS(OTHER)];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
@@ -73,7 +78,7 @@ kernel WORK_GROUP_SIZE(THREADS) void mma_gemm(GEMM_PARAMETERS, const Tiling tili
             FETCH(OTHER, other_source, other_tiles, other_values, load_step, load_stage)
         }
         commit_copies();
-        if (step > 0 && (uint)step % BLOCK_STEPS == 0) bank_sums(sums, totals, SUMS, step == BLOCK_STEPS);
+        if (sizeof(input_t) > 1 && step > 0 && (uint)step % BLOCK_STEPS == 0) bank_sums(sums, totals, SUMS, step == BLOCK_STEPS);
         if (step >= 0) {
             multiply_tiles(sums, image_tiles[stage] + CELL(IMAGE, warp_row, 0),
                            other_tiles[stage] + CELL(OTHER, warp_column, 0));
@@ -85,5 +90,5 @@ kernel WORK_GROUP_SIZE(THREADS) void mma_gemm(GEMM_PARAMETERS, const Tiling tili
         load_stage = stage;
     }
     if (IS_LONG_SUM(tile)) UNROLL for (int i = 0; i < SUMS; i++) sums[i] += totals[i];
-    store_sums(&geometry, &tiling, &tile, sums, warp_row, warp_column);
+    store_sums(&geometry, &tiling, &tile, &epilogue, sums, warp_row, warp_column);
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from graphconv.kernels.common.dtypes import FLOAT32
+from graphconv.kernels.common.dtypes import FLOAT32, INT8
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.access import Walks
 from graphconv.kernels.gemm.gpu import search
@@ -61,7 +61,7 @@ def _is_native(target: Target) -> bool:
 
 
 def row_pairs(gemm: Gemm, walks: Walks) -> bool:
-    """The parameter ROW_PAIRS of warp_tiles.cl."""
+    """The parameter ROW_PAIRS of warp_sums.cl."""
     return gemm.dtype == FLOAT32 and not walks.image.along_second
 
 
@@ -80,6 +80,10 @@ class Mma(StagedBackend[MmaConfig]):
     def refusal(self, gemm: Gemm, target: Target) -> str | None:
         if not _is_native(target) and target.backend != self.name:
             return "mma.sync needs an NVIDIA GPU from sm_80"
+        if gemm.dtype == INT8:
+            operands = self.walks(gemm).image, self.walks(gemm).other
+            suits = all(walk.along_second and walk.vector > 1 for walk in operands)
+            return None if suits else "int8 operands must have runs of 16 along the reduction"
         return None if gemm.tf32 and gemm.dtype == FLOAT32 else search.tensor_core_refusal(gemm)
 
     def operand_vector(self, gemm: Gemm) -> int:
@@ -102,7 +106,7 @@ class Mma(StagedBackend[MmaConfig]):
             {config.warp_rows, config.warp_columns} <= {16, 32, 64}
             and config.warp_rows <= config.rows
             and config.warp_columns <= config.columns
-            and 16 <= config.depth <= 64
+            and 2 * packet <= config.depth <= max(64, 8 * packet)
             and 2 <= config.stages <= 6
             and tile_bytes + table_bytes(gemm, target, config) <= available
         )

@@ -5,9 +5,8 @@
  * of a 16 x 8 product.
  */
 
-#include "gemm/nvidia/half_pairs.cl"
+#include "gemm/nvidia/async_copy.cl"
 
-#define PACKET (16 / (int)sizeof(input_t)) /* elements in 16 bytes */
 #define SLICE (2 * PACKET)
 
 #if EMULATED
@@ -18,18 +17,12 @@ typedef struct {
     bool paired;
 } Fragment;
 
-INLINE void start_copy(local input_t *to, global const input_t *from, int count, bool present) {
-    for (int i = 0; i < count; i++) to[i] = present ? from[i] : 0;
-}
-INLINE void commit_copies(void) {}
-#define AWAIT_COPIES(groups_left)
-
 INLINE Fragment load_fragment(local const input_t *start, int pitch, bool along_depth, bool of_columns) {
     const Fragment fragment = {start, along_depth ? pitch : 1, along_depth ? 1 : pitch, ROW_PAIRS && !of_columns};
     return fragment;
 }
 
-INLINE float fragment_cell(Fragment fragment, int outer, int depth) {
+INLINE sum_t fragment_cell(Fragment fragment, int outer, int depth) {
     if (fragment.paired) outer = outer % 8 * 2 + outer / 8;
     const input_t cell = fragment.start[outer * fragment.outer_stride + depth * fragment.depth_stride];
 #if INPUT_IS_FLOAT
@@ -39,7 +32,7 @@ INLINE float fragment_cell(Fragment fragment, int outer, int depth) {
 #endif
 }
 
-INLINE void multiply_fragments(float *sums, Fragment rows, Fragment columns, int column_half) {
+INLINE void multiply_fragments(sum_t *sums, Fragment rows, Fragment columns, int column_half) {
     const int lane = get_local_id(0) % 32;
     for (int i = 0; i < 4; i++) {
         const int row = lane / 4 + i / 2 * 8, column = column_half * 8 + lane % 4 * 2 + i % 2;
@@ -53,30 +46,15 @@ INLINE void multiply_fragments(float *sums, Fragment rows, Fragment columns, int
 /* Quarters, in the order that the instruction wants: down the rows first, or the depth of columns. */
 typedef uint4 Fragment;
 
-/* Copies a packet or one float. If it is not present, `from` is left alone and zeros are written. */
-#define COPY(cache, bytes) \
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async." cache ".shared.global [%0], [%1], " bytes ", p; }" \
-                 :: "r"(LOCAL_ADDRESS(to)), "l"(from), "r"((uint)present))
-INLINE void start_copy(local input_t *to, global const input_t *from, int count, bool present) {
-    if (count == PACKET) COPY("cg", "16");
-    else COPY("ca", "4");
-}
-INLINE void commit_copies(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
-#define AWAIT_COPIES(groups_left) asm volatile("cp.async.wait_group %0;" :: "n"(groups_left) : "memory")
-
 #if INPUT_IS_FLOAT
 #define MMA_FORM "m16n8k8.row.col.f32.tf32.tf32.f32"
-/* Tensor cores would truncate, which biases a sum. */
-INLINE uint as_operand(uint bits) {
-#if HAS_TF32_CONVERSION
-    asm("cvt.rn.tf32.f32 %0, %0;" : "+r"(bits));
+#define as_operand(bits) as_uint(round_to_tf32(as_float(bits)))
 #else
-    asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(bits));
-#endif
-    return bits;
-}
+#if INPUT_IS_BYTE
+#define MMA_FORM "m16n8k32.row.col.s32.s8.s8.s32"
 #else
 #define MMA_FORM "m16n8k16.row.col.f32." PTX_INPUT "." PTX_INPUT ".f32"
+#endif
 #define as_operand(bits) (bits)
 #endif
 
@@ -107,10 +85,10 @@ INLINE Fragment load_fragment(local const input_t *start, int pitch, bool along_
     return (Fragment)(as_operand(x), as_operand(y), as_operand(z), as_operand(w));
 }
 
-INLINE void multiply_fragments(float *sums, Fragment rows, Fragment columns, int column_half) {
+INLINE void multiply_fragments(sum_t *sums, Fragment rows, Fragment columns, int column_half) {
     const uint low = column_half ? columns.z : columns.x, high = column_half ? columns.w : columns.y;
     asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : SUM_OPERAND(sums[0]), SUM_OPERAND(sums[1]), SUM_OPERAND(sums[2]), SUM_OPERAND(sums[3])
         : "r"(rows.x), "r"(rows.y), "r"(rows.z), "r"(rows.w), "r"(low), "r"(high));
 }
 

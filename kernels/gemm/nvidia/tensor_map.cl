@@ -13,7 +13,7 @@
 typedef struct {
     long offset;     /* elements */
     ulong stride[4]; /* bytes, from the second dimension */
-    uint size[5], box[5], step[5];
+    uint size[5], box[5], step[5], unused;
 } MapFields;
 
 typedef struct {
@@ -74,7 +74,7 @@ INLINE void publish_map(Map map, uint draft, const MapFields *fields, global con
     if (lane == 0) {
         SET_FIELD("global_address.shared::cta.b1024.b64", "%1", "l"(tensor + fields->offset));
         SET_CONSTANT("rank", 4); /* five dimensions */
-        SET_CONSTANT("elemtype", CELL_BYTES == 4 ? 11 : 1); /* TF32, or any 16 bits */
+        SET_CONSTANT("elemtype", CELL_BYTES == 4 ? 11 : CELL_BYTES - 1); /* TF32, or any 8 or 16 bits */
         if (line_bytes == 128) SET_CONSTANT("swizzle_mode", 3);
         else SET_CONSTANT("swizzle_mode", 2);
         SET_DIMENSION(0); SET_DIMENSION(1); SET_DIMENSION(2); SET_DIMENSION(3); SET_DIMENSION(4);

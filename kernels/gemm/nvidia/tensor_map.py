@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.gemm.spec import Gemm
@@ -22,14 +20,6 @@ DIMENSIONS = 5
 MAX_STEP = 8
 MAX_BOX = 256
 MAP_BYTES = 128
-MAP_FIELDS = np.dtype(
-    [
-        ("offset", "i8"),
-        ("stride", "u8", DIMENSIONS - 1),
-        *((name, "u4", DIMENSIONS) for name in ("size", "box", "step")),
-    ],
-    align=True,
-)
 
 
 class Dimension(NamedTuple):
@@ -67,15 +57,16 @@ class TensorMap:
         straddles_sectors = self.itemsize * alignment < _SECTOR_BYTES
         return 2.25 + 2.4 * ragged_share + 1.0 * straddles_lines + 3.0 * straddles_sectors
 
-    def fields(self) -> tuple[Any, ...]:
+    def fields(self) -> dict[str, Any]:
         dimensions = (*self.dimensions, *[Dimension(1, 0)] * DIMENSIONS)[:DIMENSIONS]
-        return (
-            self.offset,
-            [self.itemsize * d.stride if d.size > 1 else ALIGNMENT_BYTES for d in dimensions[1:]],
-            [d.size for d in dimensions],
-            [d.box * d.step for d in dimensions],
-            [d.step for d in dimensions],
-        )
+        strides = [self.itemsize * d.stride if d.size > 1 else ALIGNMENT_BYTES for d in dimensions]
+        return {
+            "offset": self.offset,
+            "stride": strides[1:],
+            "size": [d.size for d in dimensions],
+            "box": [d.box * d.step for d in dimensions],
+            "step": [d.step for d in dimensions],
+        }
 
 
 def line_length(gemm: Gemm) -> int:
@@ -109,7 +100,10 @@ def _box_shape(counts: tuple[int, ...], steps: tuple[int, ...]) -> tuple[int, ..
         shape
         for shape in itertools.product(powers, repeat=len(counts))
         if math.prod(shape) == BLOCK
-        and all(box == 1 or box * step <= MAX_BOX for box, step in zip(shape, steps, strict=True))
+        and all(
+            box == 1 or (box * step <= MAX_BOX and step <= MAX_STEP)
+            for box, step in zip(shape, steps, strict=True)
+        )
     ]
     # The fewest boxes; then the most compact in memory.
     return min(shapes, key=lambda s: (math.prod(map(ceil_div, counts, s)), s[-1], *s[:-1]))
@@ -164,9 +158,9 @@ def filter_map(gemm: Gemm, columns: int) -> TensorMap:
         start + sum(max(taps - 1, 0) * step for taps, step in zip(phase.taps, steps, strict=True))
         for start, phase in zip(starts, gemm.phases, strict=True)
     )
-    channels = Dimension(gemm.channels, view.channel, line_length(gemm))
+    channels = Dimension(gemm.channels, view.channel, step_depth(gemm))
     if filter_is_transposed(gemm):
-        line, lines = Dimension(gemm.features, view.outer, BLOCK), channels
+        line, lines = Dimension(gemm.features, view.outer, BLOCK), channels._replace(box=BLOCK)
     else:
         line, lines = channels, Dimension(gemm.features, view.outer, columns)
     dimensions = (line, Dimension(last_tap + 1, unit), lines, Dimension(gemm.groups, view.group))

@@ -17,12 +17,18 @@ INLINE uint swizzle(uint address, int line_bytes) { return address ^ (address >>
 INLINE void begin_multiplies(void) {}
 INLINE void commit_multiplies(void) {}
 #define AWAIT_MULTIPLIES(groups_left)
-INLINE void pin_sums(float *sums) {}
+INLINE void pin_sums(sum_t *sums) {}
 INLINE void publish_local_writes(void) {}
+INLINE uint from_first_lane(uint value) { return value; }
+
+#define EACH_QUAD_SLOT(i) for (int i = 0; i < 4; i++)
+INLINE void store_quad_slot(global ushort *cells, bool exists, const uint *pairs, int i) {
+    if (exists) vstore2(as_ushort2(pairs[i]), get_local_id(0) % 4, cells);
+}
 
 #else
 
-/* Hidden from the first compile, whose target lacks the instruction. See scheduler/ptx.py. */
+/* Hidden from the first compile, whose target lacks the instruction. See scheduler/device/ptx.py. */
 #define DEFERRED(text) "//DEFERRED " text
 #define TEXT_(value) #value
 #define TEXT(value) TEXT_(value)
@@ -40,9 +46,36 @@ INLINE void commit_multiplies(void) { asm volatile(DEFERRED("wgmma.commit_group.
     asm volatile(DEFERRED("wgmma.wait_group.sync.aligned " TEXT(groups_left) ";") ::: "memory")
 
 /* Keeps the compiler from moving uses of the sums across a fence or a wait. */
-INLINE void pin_sums(float *sums) { asm volatile("" : SUM_OPERANDS(sums) :: "memory"); }
+INLINE void pin_sums(sum_t *sums) { asm volatile("" : SUM_OPERANDS(sums) :: "memory"); }
 
 /* Makes this work-item's writes visible to the tensor cores and the copy engine. */
 INLINE void publish_local_writes(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/* A barrier for some whole warps. Number 0 is the work-group's. */
+INLINE void meet(uint number, uint items) { asm volatile("bar.sync %0, %1;" :: "r"(number), "r"(items) : "memory"); }
+
+/* Tells the compiler that the whole warp has this value, so it can stay in a uniform register. */
+INLINE uint from_first_lane(uint value) {
+    asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+    return value;
+}
+
+INLINE uint swap_lanes(uint value, int lane_bit) {
+    asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane_bit));
+    return value;
+}
+
+/* Four lanes each hold one pair of four slots of eight 16-bit cells. They trade them until each has
+ * a whole slot, number i, and store that at `cells`. */
+#define EACH_QUAD_SLOT(i) for (int i = get_local_id(0) % 4, once = 1; once; once = 0)
+INLINE void store_quad_slot(global ushort *cells, bool exists, const uint *pairs, int i) {
+    const bool odd = i & 1, upper = i & 2;
+    uint4 v = (uint4)(pairs[0], pairs[1], pairs[2], pairs[3]);
+    const uint a = swap_lanes(odd ? v.x : v.y, 1), b = swap_lanes(odd ? v.z : v.w, 1);
+    v = odd ? (uint4)(a, v.y, b, v.w) : (uint4)(v.x, a, v.z, b);
+    const uint c = swap_lanes(upper ? v.x : v.z, 2), d = swap_lanes(upper ? v.y : v.w, 2);
+    v = upper ? (uint4)(c, d, v.z, v.w) : (uint4)(v.x, v.y, c, d);
+    if (exists) *(global uint4 *)cells = v;
+}
 
 #endif

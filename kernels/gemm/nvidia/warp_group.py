@@ -29,7 +29,8 @@ def refusal(target: Target, backend: str) -> str | None:
 
 def defines(target: Target, width: int, operands: str) -> dict[str, int | str]:
     """`operands` is the text after the sums, with %a, %b and so on for its registers."""
-    return {"WIDTH": width, "EMULATED": not is_native(target), **_asm_text(width // 2, operands)}
+    native = {"EMULATED": not is_native(target), "HAS_TF32_CONVERSION": True}
+    return {"WIDTH": width, **native, **_asm_text(width // 2, operands)}
 
 
 @cache
@@ -37,7 +38,7 @@ def _asm_text(sums: int, operands: str) -> dict[str, str]:
     numbered = re.sub("%([a-z])", lambda match: f"%{sums + ord(match[1]) - ord('a')}", operands)
     return {
         "SUM_REGISTERS": '"' + ",".join(f"%{i}" for i in range(sums)) + '"',
-        "SUM_OPERANDS(sums)": ",".join(f'"+f"((sums)[{i}])' for i in range(sums)),
+        "SUM_OPERANDS(sums)": ",".join(f"SUM_OPERAND((sums)[{i}])" for i in range(sums)),
         "OPERAND_REGISTERS": f'"{numbered}"',
     }
 

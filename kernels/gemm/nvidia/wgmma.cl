@@ -1,4 +1,4 @@
-/* The implicit GEMM on Hopper, for float16, bfloat16 and TF32 operands that the copy engine can read.
+/* The implicit GEMM on Hopper, for 16-bit, int8 and TF32 operands that the copy engine can read.
  *
  * Work-groups stay resident and take tiles in turn. One work-item, the producer, keeps a ring of
  * stages full, running ahead into the next tile; warp-groups of consumers multiply and store.
@@ -14,7 +14,6 @@
  * X_TRANSPOSED         1 if the lines of X, which is ROWS or COLUMNS, do not run along the depth
  * RESULT_VECTOR        8 if the result is contiguous and aligned along the columns, else 1
  * FUSED                1 if there is an epilogue
- * EMULATED             1 to use the primitives' portable twins
  */
 
 #include "gemm/nvidia/wgmma_tiles.cl"
@@ -22,20 +21,15 @@
 #define BLOCK_SUMS (COLUMNS / 2)
 #define SUMS (CONSUMER_BLOCKS * BLOCK_SUMS)
 
-typedef struct {
-    global result_t *cells;
-    Epilogue epilogue;
-} Result;
-
 /* This lane's two cells in each eighth of a block of columns. Absent cells repeat a present one,
  * so that no load is conditional and all can be in flight together. */
-INLINE float2 load_pair(global const result_t *line, Span columns, offset_t stride, int eighth) {
+INLINE sum_pair_t load_pair(global const result_t *line, Span columns, offset_t stride, int eighth) {
     const int column = 8 * eighth + get_local_id(0) % 4 * 2;
     global const result_t *first = line + (column < columns.count ? columns.offset + column * stride : 0);
 #if RESULT_VECTOR > 1
     return load_aligned_pair(first);
 #else
-    return (float2)(LOAD(RESULT, first), LOAD(RESULT, column + 1 < columns.count ? first + stride : first));
+    return (sum_pair_t)(LOAD(RESULT, first), LOAD(RESULT, column + 1 < columns.count ? first + stride : first));
 #endif
 }
 
@@ -43,30 +37,31 @@ INLINE float2 load_pair(global const result_t *line, Span columns, offset_t stri
 #define SUM_COLUMN(i) ((i) / 4 % 8 * 8 + (int)get_local_id(0) % 4 * 2 + (i) % 2)
 #define SUM_STRIDE (RESULT_VECTOR > 1 ? 1 : COLUMN_STRIDE(g))
 
-INLINE float bias_of(const Geometry *g, const Tile *tile, global const result_t *bias, int i) {
+INLINE sum_t bias_of(const Geometry *g, const Tile *tile, global const result_t *bias, int i) {
     const int feature = (tile->first_column_block + i / 32) * 64;
     const Span features = {feature, g->features - feature};
-    const float2 pair = load_pair(bias, features, 1, i / 4 % 8);
+    const sum_pair_t pair = load_pair(bias, features, 1, i / 4 % 8);
     return i % 2 ? pair.y : pair.x;
 }
 
-INLINE float addend_of(const Geometry *g, global const result_t *addend, Span row, Span columns, int i) {
-    const float2 pair = load_pair(addend + (row.count ? row.offset : 0), columns, SUM_STRIDE, i / 4 % 8);
+INLINE sum_t addend_of(const Geometry *g, global const result_t *addend, Span row, Span columns, int i) {
+    const sum_pair_t pair = load_pair(addend + (row.count ? row.offset : 0), columns, SUM_STRIDE, i / 4 % 8);
     return i % 2 ? pair.y : pair.x;
 }
 
-INLINE void finish_block(const Geometry *g, const Tiling *tiling, const Tile *tile, const Epilogue *epilogue, float *sums, const Span *rows) {
+INLINE void finish_block(const Geometry *g, const Tiling *tiling, const Tile *tile, const Epilogue *epilogue, sum_t *sums, const Span *rows) {
+    const long start = result_start(g, tile);
     Span columns[COLUMN_BLOCKS];
     UNROLL for (int j = 0; j < COLUMN_BLOCKS; j++) columns[j] = result_columns(g, tiling, tile, j);
     APPLY_EPILOGUE(epilogue, 1, UNROLL for (int i = 0; i < BLOCK_SUMS; i++), sums[i],
-                   bias_of(g, tile, epilogue->bias, i),
-                   addend_of(g, epilogue->addend, rows[i / 2 % 2], columns[i / 32], i),
-                   rows[i / 2 % 2].offset + columns[i / 32].offset + SUM_COLUMN(i) * SUM_STRIDE, 0,
+                   bias_of(g, tile, epilogue->bias + tile->group * g->features, i),
+                   addend_of(g, epilogue->addend + start, rows[i / 2 % 2], columns[i / 32], i),
+                   start + (rows[i / 2 % 2].offset + columns[i / 32].offset + SUM_COLUMN(i) * SUM_STRIDE), 0,
                    rows[i / 2 % 2].count && SUM_COLUMN(i) < columns[i / 32].count);
 }
 
-INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row, Span columns) {
-    global result_t *cells = to.cells + (row.offset + columns.offset);
+INLINE void store_row(const Geometry *g, global result_t *result, const sum_t *sums, Span row, Span columns) {
+    global result_t *cells = result + (row.offset + columns.offset);
     const int quad_lane = get_local_id(0) % 4, count = row.count ? columns.count : 0;
 #if RESULT_VECTOR == 1 || ATOMIC
     UNROLL for (int i = 0; i < 16; i++) {
@@ -78,55 +73,43 @@ INLINE void store_row(const Geometry *g, Result to, const float *sums, Span row,
         STORE(RESULT, cells + column * COLUMN_STRIDE(g), sums[i / 2 * 4 + i % 2]);
 #endif
     }
-#elif RESULT_IS_FLOAT
+#elif RESULT_IS_WIDE
     UNROLL for (int j = 0; j < 8; j++) {
         if (8 * j < count) store_pair(cells + 8 * j + quad_lane * 2, sums[4 * j], sums[4 * j + 1]);
     }
 #else
     UNROLL for (int first = 0; first < 64; first += 32) {
         const float *s = sums + first / 2;
-        const uint4 pairs = (uint4)(round_pair(s[0], s[1]), round_pair(s[4], s[5]),
-                                    round_pair(s[8], s[9]), round_pair(s[12], s[13]));
-        store_quad(cells + first, count - first, pairs);
+        const uint pairs[4] = {round_pair(s[0], s[1]), round_pair(s[4], s[5]), round_pair(s[8], s[9]), round_pair(s[12], s[13])};
+        EACH_QUAD_SLOT(i) store_quad_slot(cells + first + 8 * i, first + 8 * i < count, pairs, i);
     }
 #endif
 }
 
 INLINE void store_tile(
-    const Geometry *g, const Tiling *tiling, const Tile *tile, Result to, float *sums, int consumer) {
-    const long start = result_start(g, tile);
-    to.cells += start;
-    to.epilogue = epilogue_from(to.epilogue, tile->group * g->features, start);
+    const Geometry *g, const Tiling *tiling, const Tile *tile, global result_t *result, const Epilogue *epilogue,
+    sum_t *sums, int consumer) {
+    result += result_start(g, tile);
     const int first_row = get_local_id(0) / 32 % 4 * 16 + get_local_id(0) % 32 / 4;
     UNROLL for (int i = 0; i < CONSUMER_BLOCKS; i++, sums += BLOCK_SUMS) {
         const int block = consumer * CONSUMER_BLOCKS + i;
         const Span rows[2] = {result_row(g, tiling, tile, block, first_row), result_row(g, tiling, tile, block, first_row + 8)};
-        if (FUSED) finish_block(g, tiling, tile, &to.epilogue, sums, rows);
+        if (FUSED) finish_block(g, tiling, tile, epilogue, sums, rows);
         UNROLL for (int j = 0; j < 2 * COLUMN_BLOCKS; j++) {
             const Span columns = result_columns(g, tiling, tile, j / 2);
-            store_row(g, to, sums + j / 2 * 32 + j % 2 * 2, rows[j % 2], columns);
+            store_row(g, result, sums + j / 2 * 32 + j % 2 * 2, rows[j % 2], columns);
         }
     }
 }
 
-INLINE void multiply_stage(float *sums, local const uchar *memory, uint stage, int consumer) {
+INLINE void multiply_stage(sum_t *sums, local const uchar *memory, uint stage, int consumer) {
     const uint rows = stage + consumer * CONSUMER_BLOCKS * BLOCK_BYTES, columns = stage + ROW_BLOCKS * BLOCK_BYTES;
     begin_multiplies();
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
         UNROLL for (int i = 0; i < SUMS; i += WIDTH / 2)
-            multiply_slice(sums + i, memory, rows + i / BLOCK_SUMS * BLOCK_BYTES, columns + i % BLOCK_SUMS * 256, slice);
+            multiply_slice(sums + i, memory, rows + i / BLOCK_SUMS * BLOCK_BYTES, columns + i % BLOCK_SUMS * 2 * COLUMN_LINE_BYTES, slice);
     }
     commit_multiplies();
-}
-
-/* A place in the ring. Each stage has a barrier for being full and one for being free. */
-typedef struct {
-    uint stage, lap;
-} Ring;
-
-INLINE Ring advance(Ring ring) {
-    if (++ring.stage == STAGES) ring.stage = 0, ring.lap ^= 1;
-    return ring;
 }
 
 #define FULL(stage) (LOCAL_ADDRESS(memory) + STAGES * STAGE_BYTES + 2 * MAP_BYTES + 8 * (stage))
@@ -140,7 +123,7 @@ INLINE void produce(const Geometry *g, const Tiling *tiling, const Map *maps, lo
         const Blocks blocks = locate_blocks(g, tiling, &tile);
         _Pragma("unroll 1") for (int step = 0; step < tile.steps; step++, ring = advance(ring)) {
             await_barrier(FREE(ring.stage), ring.lap);
-            arrive_expecting(FULL(ring.stage), 64 * ROW_LINE_BYTES * ROW_BLOCKS + COLUMN_BLOCKS * BLOCK_BYTES);
+            arrive_expecting(FULL(ring.stage), 64 * ROW_LINE_BYTES * ROW_BLOCKS + COLUMNS * COLUMN_LINE_BYTES);
             load_step(g, tiling, &tile, &blocks, maps, step, memory, ring.stage * STAGE_BYTES, FULL(ring.stage));
         }
     }
@@ -160,7 +143,7 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
     const Map maps[2] = {{descriptors}, {descriptors + MAP_BYTES}};
     const uint drafts = LOCAL_ADDRESS(memory) + STAGES * STAGE_BYTES;
     if (warp == 0) publish_map(maps[0], drafts, &tiling.rows, rows, ROW_LINE_BYTES);
-    if (warp == 1) publish_map(maps[1], drafts + MAP_BYTES, &tiling.columns, columns, 128);
+    if (warp == 1) publish_map(maps[1], drafts + MAP_BYTES, &tiling.columns, columns, COLUMN_LINE_BYTES);
     if (warp == 2 && elect_one_lane()) {
         UNROLL for (int i = 0; i < STAGES; i++) init_barrier(FULL(i), 1), init_barrier(FREE(i), 4 * CONSUMERS);
         publish_local_writes();
@@ -178,11 +161,11 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
 #endif
 #endif
 
-    const Result to = {result, EPILOGUE_ARGUMENTS};
+    const Epilogue epilogue = EPILOGUE_ARGUMENTS;
     Ring ring = {0, 0};
     for (int index = get_group_id(0); index < tiling.tile_count; index += get_num_groups(0)) {
         const Tile tile = locate_tile(&geometry, &tiling, index);
-        float sums[SUMS];
+        sum_t sums[SUMS];
         UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
         UNROLL for (int i = 0; i < SUMS; i += WIDTH / 2) pin_sums(sums + i);
 
@@ -211,6 +194,6 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
         if (tile.steps && get_local_id(0) % 32 == 0) arrive(FREE(last_stage));
 #endif
         UNROLL for (int i = 0; i < SUMS; i += WIDTH / 2) pin_sums(sums + i);
-        store_tile(&geometry, &tiling, &tile, to, sums, warp / 4);
+        store_tile(&geometry, &tiling, &tile, result, &epilogue, sums, warp / 4);
     }
 }

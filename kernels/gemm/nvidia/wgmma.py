@@ -7,16 +7,17 @@ from functools import lru_cache
 
 import numpy as np
 
-from graphconv.kernels.common.divisor import DIVISOR, ceil_div, divisor
-from graphconv.kernels.common.dtypes import FLOAT32
+from graphconv.kernels.common.divisor import ceil_div, divisor
+from graphconv.kernels.common.dtypes import FLOAT32, INT8
 from graphconv.kernels.common.source import program
+from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis, struct
+from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, per_axis
 from graphconv.kernels.gemm.gpu import search
 from graphconv.kernels.gemm.nvidia import tensor_map, warp_group
-from graphconv.kernels.gemm.nvidia.tensor_map import BLOCK, LINE_BYTES, MAP_BYTES, MAP_FIELDS
-from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm
+from graphconv.kernels.gemm.nvidia.tensor_map import BLOCK, LINE_BYTES, MAP_BYTES
+from graphconv.kernels.gemm.spec import MAX_PHASES, Gemm
 from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph, write
 
 BLOCK_BYTES = BLOCK * LINE_BYTES
@@ -29,20 +30,7 @@ _RESULT_VECTOR = 8
 _SLICE_BYTES = 32
 """Of the depth, in one instruction."""
 
-_TILING = np.dtype(
-    [
-        ("rows", MAP_FIELDS),
-        ("columns", MAP_FIELDS),
-        *((name, DIVISOR) for name in ("column_tiles", "row_tiles", "groups", "chunks")),
-        ("boxes", DIVISOR, MAX_RANK),
-        ("box_shift", "i4", MAX_RANK + 1),
-        ("image_step", "i4", MAX_RANK),
-        ("tap_step", "i4", MAX_RANK),
-        ("first_tap", "i4", MAX_PHASES),
-        *((name, "i4") for name in ("box_count", "split_steps", "tile_count")),
-    ],
-    align=True,
-)
+_TILING = Struct("gemm/nvidia/wgmma_tiles.cl", "Tiling")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +164,7 @@ def _stored_bytes(gemm: Gemm, config: WgmmaConfig) -> int:
     itemsize = 4 if config.splits > 1 else gemm.result.tensor.dtype.itemsize
     if _stores_vectors(gemm):
         return itemsize
-    if gemm.dtype != FLOAT32:
+    if gemm.dtype.itemsize == 2:
         return 12
     # A warp stores eight rows at a time, and it is slow to fill only part of a sector.
     run = tensor_map.box_shape(gemm)[-2] if gemm.grid.axes[-1] == 1 else 1
@@ -184,10 +172,10 @@ def _stored_bytes(gemm: Gemm, config: WgmmaConfig) -> int:
 
 
 def _type_refusal(gemm: Gemm) -> str | None:
-    if not (gemm.tf32 and gemm.dtype == FLOAT32):
+    if gemm.dtype != INT8 and not (gemm.tf32 and gemm.dtype == FLOAT32):
         return search.tensor_core_refusal(gemm)
     if not gemm.gathers or tensor_map.filter_is_transposed(gemm):
-        return "TF32 operands must be contiguous along the reduction"
+        return "TF32 and int8 operands must be contiguous along the reduction"
     return None
 
 
@@ -301,18 +289,22 @@ def _tiling(gemm: Gemm, config: WgmmaConfig) -> np.void:
     *boxes, _ = counts = tensor_map.box_counts(gemm)
     *shifts, batch_shift = (extent.bit_length() - 1 for extent in tensor_map.box_shape(gemm))
     _, tap_steps, first_taps = tensor_map.tap_coordinates(gemm)
-    return struct(
-        _TILING,
-        *(operand.fields() for operand in tensor_map.operand_maps(gemm, config.columns)),
-        *map(divisor, (column_tiles, row_tiles, gemm.groups, _tap_chunks(gemm))),
-        [divisor(count) for count in per_axis(boxes, 1)],
-        [*per_axis(shifts, 0), batch_shift],
-        per_axis(tensor_map.image_steps(gemm), 1),
-        per_axis(tap_steps, 0),
-        first_taps + [0] * (MAX_PHASES - len(first_taps)),
-        math.prod(counts),
-        ceil_div(max(_blocks(gemm).steps), config.splits),
-        _tile_count(gemm, config),
+    rows, columns = tensor_map.operand_maps(gemm, config.columns)
+    return _TILING(
+        rows=rows.fields(),
+        columns=columns.fields(),
+        column_tiles=divisor(column_tiles),
+        row_tiles=divisor(row_tiles),
+        groups=divisor(gemm.groups),
+        chunks=divisor(_tap_chunks(gemm)),
+        boxes=[divisor(count) for count in per_axis(boxes, 1)],
+        box_shift=[*per_axis(shifts, 0), batch_shift],
+        image_step=per_axis(tensor_map.image_steps(gemm), 1),
+        tap_step=per_axis(tap_steps, 0),
+        first_tap=first_taps + [0] * (MAX_PHASES - len(first_taps)),
+        box_count=math.prod(counts),
+        split_steps=ceil_div(max(_blocks(gemm).steps), config.splits),
+        tile_count=_tile_count(gemm, config),
     )
 
 

@@ -23,7 +23,7 @@ typedef struct {
     int box_shift[4]; /* log2 of a box's extent on each axis, then on the batch */
     int image_step[3]; /* the map's coordinates per position */
     int tap_step[3], first_tap[9]; /* the filter map's coordinates per tap, and for each phase */
-    int box_count, split_steps, tile_count;
+    int box_count, split_steps, tile_count, unused;
 } Tiling;
 
 typedef struct {
