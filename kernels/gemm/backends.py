@@ -18,6 +18,7 @@ _MODULES = {
     "wgmma": "nvidia.wgmma",
     "wgmma_tf32": "nvidia.float32.tf32",
     "wgmma_f32": "nvidia.float32.exact",
+    "wgmma_patch": "nvidia.patch.backend",
 }
 
 
@@ -51,6 +52,7 @@ _TENSOR_CORES = {
     "wgmma": ((9, 0), (9, 0)),
     "wgmma_tf32": ((9, 0), (9, 0)),
     "wgmma_f32": ((9, 0), (9, 0)),
+    "wgmma_patch": ((9, 0), (9, 0)),
     "mma": ((8, 0), (99, 0)),
 }
 """The first and last NVIDIA architecture that has each."""

@@ -3,6 +3,7 @@
 Run under Oclgrind, this module executes one workload, with a buffer of the exact size per tensor.
 """
 
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -132,6 +133,31 @@ def tensor_cores(target):
         yield run(direction, 1, 8, 8, (5,), (2,), dtype)
     if target.backend == "wgmma":
         yield run("forward", 1, 4, 5, (5,), (2,), "float32")
+    if target.backend in ("mma", "wgmma"):
+        yield run("forward", 1, 16, 5, (5,), (2,), "int8", bias=True)
+
+
+def float32_pieces(target):
+    run = partial(convolution, target, "implicit_gemm", padding=1, stride=2)
+    yield run("backward_data", 1, 5, 3, (7,), (3,))
+    yield run("backward_weights", 2, 3, 5, (9,), (2,), config=split(0))
+    problem = make_problem("forward", 1, 4, 6, (5,), (2,), layout="NHWC", bias=True)
+    choice = choose(problem, target, solver="implicit_gemm")
+    operands = integer_operands(problem, np.random.default_rng(0))
+    operands["x"] *= 2**120  # too large for pieces
+    operands["w"] *= 2**-120
+    yield choice.tasks, partial(assert_right, problem, choice, operands)
+
+
+def patches(target):
+    def small(text):
+        return re.sub(r"workers=\d+,warp_groups=\d+", "workers=2,warp_groups=1", text)
+
+    run = partial(convolution, target, "implicit_gemm", padding=1, config=small)
+    yield run("forward", 1, 3, 5, (5, 7), (3, 2), "float16", stride=2, bias=True)
+    yield run("forward", 1, 8, 24, (9,), (3,), "float16", layout="NHWC", bias=True)
+    yield run("backward_data", 1, 16, 16, (9,), (3,), "float16", stride=2, groups=2, layout="NHWC")
+    yield run("backward_weights", 2, 3, 8, (5, 3), (2, 2), "bfloat16", layout="NHWC")
 
 
 def packing(target):
@@ -252,6 +278,8 @@ WORKLOADS = {
         (("cpu", "portable"), (training,)),
         (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
         (("mma",), (packing,)),
+        (("wgmma_f32",), (float32_pieces,)),
+        (("wgmma_patch",), (patches,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
     )
     for backend in backends
