@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.nvidia.patch.backend import BACKEND
 from graphconv.kernels.gemm.nvidia.patch.sizes import STACKS, lanes
 from graphconv.kernels.gemm.spec import Axis, Form, Phase
+from graphconv.selection.choose import choose
+from tests.support.convolutions import make_problem
+from tests.support.devices import H100
 from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
 from tests.support.hopper import hopper_target
 from tests.support.markers import long
@@ -99,3 +103,12 @@ def test_small_groups_share_a_patch_and_keep_a_nan_apart(target, form):
     got, want = computed(BACKEND, case, target, config), expected(case)
     assert np.isnan(want).sum() == 9 * 16
     np.testing.assert_array_equal(got, want.astype(case.gemm.result.tensor.dtype).astype(float))
+
+
+def test_a_work_group_has_its_registers_whatever_the_epilogue():
+    for activation in (None, "silu"):
+        options = {"padding": 1, "layout": "NHWC", "activation": activation}
+        problem = make_problem("forward", 16, 24, 24, (160, 160), (3, 3), "float16", **options)
+        (node,) = choose(problem, Target(H100)).tasks.nodes.values()
+        assert node.kernel == "patch_gather"
+        assert node.local_size[0] * int(dict(node.program.defines)["REGISTER_LIMIT"]) <= 65536

@@ -51,9 +51,9 @@ class PatchConfig(GemmConfig):
 
 
 def most_warp_groups(gemm: Gemm, columns: int) -> int:
-    """In a work-group, by their registers."""
+    """In a work-group, by their registers. The epilogue cannot count: a choice holds for any."""
     if gemm.gathers:
-        return 8 if columns <= 32 and not gemm.epilogue.chain else 4
+        return 8 if columns <= 32 else 4
     return 3 if columns * STACKS[columns] > 160 else 4
 
 
