@@ -11,6 +11,7 @@ import ctypes
 import functools
 import gc
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -38,7 +39,7 @@ class ResNet50:
 
         def weights(*shape: int) -> graphconv.GraphTensor:
             if (array := next(known, None)) is None:
-                array = rng.random(shape, np.float32) / np.prod(shape[1:], dtype=np.float32)
+                array = rng.random(shape, np.float32) / math.sqrt(math.prod(shape[1:]))
                 self.arrays.append(array := array.astype(self.dtype))
             return graph.constant(array)
 

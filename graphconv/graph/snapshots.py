@@ -24,27 +24,38 @@ class Snapshot:
         self.data = data
         self.number = next(_numbers)
         """No other contents ever have it."""
+        self._largest: dict[np.dtype[Any], float] = {}
+
+    def largest_magnitude(self, dtype: np.dtype[Any]) -> float:
+        if dtype not in self._largest:
+            self._largest[dtype] = largest_magnitude(np.frombuffer(self.data, dtype))
+        return self._largest[dtype]
+
+
+def largest_magnitude(floats: NDArray[Any]) -> float:
+    """NaN if there is one. Their bits are compared, as NumPy is slow on 16-bit floats."""
+    signed, unsigned = (floats.view(f"{kind}{floats.itemsize}") for kind in "iu")
+    negative = int(unsigned.max(initial=0)) & np.iinfo(signed.dtype).max
+    bits = np.array(max(int(signed.max(initial=0)), negative), signed.dtype)
+    return float(bits.view(floats.dtype))
 
 
 def snapshot_of(array: NDArray[Any]) -> Snapshot:
     """A model passes its weights again for each new shape, and comparing is quicker than hashing.
 
-    So a sample finds the likely match, and only contents that differ beyond it need a digest.
+    So a sample finds the likely match, and only other contents need a digest.
     """
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     step = content.size // _SAMPLED_BYTES | 1  # odd, to meet every byte of a cell
-    key: Hashable = content.size, content[::step].tobytes()
-    found = _live.get(key)
+    sample = content.size, content[::step].tobytes()
+    found = _live.get(sample)
     if found and _are_equal(content, np.frombuffer(found.data, np.uint8)):
         return found
-    if found:
-        key = hashlib.sha256(content.data).digest()
-        if found := _live.get(key):
-            return found
     made = Snapshot(content.tobytes())
+    digest = hashlib.sha256(made.data).digest()
     with _lock:
-        _live.setdefault(key, made)
-    return made
+        found = _live[sample] = _live.setdefault(digest, made)
+    return found
 
 
 def _are_equal(one: NDArray[np.uint8], other: NDArray[np.uint8]) -> bool:

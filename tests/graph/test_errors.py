@@ -26,6 +26,7 @@ class Case:
 
 
 MISTAKES = {
+    "condition is False.*graph.equal": lambda c: c.g.where(c.x == 0, 1, c.x),
     "w is a ndarray.*graph.constant": lambda c: c.g.forward(c.x, np.ones((4, 4, 3, 3))),
     "b is the tensor 'x' of another graph": lambda c: c.g.add(c.x, FOREIGN),
     "tensor is None": lambda c: c.g.output("z", None),

@@ -145,6 +145,8 @@ def test_snapshots_are_one_object_exactly_if_they_are_equal():
     snapshots = [snapshot_of(array) for array in arrays]
     assert [snapshot.data for snapshot in snapshots] == [array.tobytes() for array in arrays]
     assert [snapshot_of(array.copy()) for array in arrays] == snapshots
+    del snapshots[0]  # which the others resemble
+    assert [snapshot_of(array) for array in arrays[1:]] == snapshots
 
 
 async def test_weights_that_change_between_builds_are_not_mistaken(runtime):
@@ -168,6 +170,12 @@ async def test_a_graph_follows_the_context_of_its_constants(runtime):
     y = (await (await graphconv.plan(graph))(to_device(queue, x)))["y"]
     assert y.context == queue.context
     np.testing.assert_array_equal(y.get(), expected(x))
+
+
+async def test_a_model_plans_ahead_in_the_context_of_the_arrays_given(runtime):
+    x = to_device(cl.CommandQueue(cl.Context([runtime.device])), integers((2, 16, 6, 6)))
+    plan = await graphconv.Model(layer).plan(x)
+    np.testing.assert_array_equal((await plan(x))["y"].get(), expected(x.get()))
 
 
 def held_bytes(runtime):

@@ -198,3 +198,13 @@ def test_casts_round_and_integers_wrap_inside_one_kernel():
         return rounded + graph.cast(graph.cast(graph.cast(x, "int32"), "int8") * 2, "float32")
 
     assert_same(run("cpu", chain, x), np.float32([2050, 2058, 44.5, -44.5]))
+
+
+def test_argmax_sees_the_ties_that_rounding_makes():
+    a, b = np.array([2048, 2048], "float16"), np.array([0, 0.5], "float16")
+    assert run("cpu", lambda graph, a, b: graph.argmax(a + b, 0), a, b) == 0
+
+
+def test_a_lone_power_of_a_half_is_a_square_root_too():
+    x = np.array([-np.inf, 4, -1], "float32")
+    np.testing.assert_array_equal(run("cpu", lambda graph, x: x**0.5, x), [np.nan, 2, np.nan])

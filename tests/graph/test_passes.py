@@ -16,7 +16,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.scheduler.plan.schedule import minimum_workspace
 from graphconv.scheduler.plan.tasks import Role
 from graphconv.selection.choose import choose
-from tests.graph import blocks
+from tests.graph import blocks, simulation
 from tests.support.devices import AVX2_CPU, H100
 
 CPU, HOPPER = Target(AVX2_CPU), Target(H100)
@@ -182,7 +182,7 @@ def test_batch_norm_and_constant_scales_go_into_the_weights(transposed):
     ("dtype", "scaled"),
     [
         ("float16", lambda net, h: h * 1e-4),
-        ("float16", lambda net, h: h * net.constant(np.full((64, 1, 1), 1000, "float16"))),
+        ("float16", lambda net, h: h * net.constant(np.full((64, 1, 1), 40000, "float16"))),
         ("float32", lambda net, h: h * np.inf),
         ("float32", lambda net, h: h / 6),
         ("float32", lambda net, h: h * net.weights(28)),
@@ -195,6 +195,59 @@ def test_what_would_harm_the_weights_stays_in_the_epilogue(dtype, scaled):
     (fused,) = optimised(net.flow(scaled(net, net.conv(net.x, "a")))).operations
     assert fused.inputs[1] is net.w
     assert fused.after
+
+
+def normed(graph, y, variance, **options):
+    mean, variance = (graph.constant(np.array(v, "float32")) for v in ([0, 0, 0], variance))
+    return graph.batch_norm(y, mean, variance, **options)
+
+
+def steep(graph, y):
+    return y * graph.exp(graph.constant(np.full(3, 80, "float32")))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "x", "w", "ending", "expected"),
+    [
+        ("float16", 2**-7, 2048, lambda g, y: y * 64, 1024),
+        ("float16", 2**-10, 1, lambda g, y: y * 64 * 64 * 64, 256),
+        ("float16", 2**15, 0.01, lambda g, y: y * 2**-6 * 2**-6 * 2**-6, 0.01 / 8),
+        ("float16", 2**15, 165 * 2**-24, lambda g, y: y * 2**-6, 165 * 2**-15),
+        ("float16", 2001, 1, lambda g, y: (y - 2000) * 50, 50),
+        ("float16", 60000, 0.01, lambda g, y: normed(g, y, [1e10] * 3), 0.006),
+        ("float16", 2**-10, 512, lambda g, y: normed(g, y, [0] * 3, eps=2**-16), 128),
+        ("float32", 1, 1, lambda g, y: normed(g, y, [0] * 3, eps=0), np.inf),
+        ("float32", 1e-20, 1e10, steep, 1e-10 * np.exp(80)),
+    ],
+)
+def test_folding_neither_overflows_nor_underflows(monkeypatch, dtype, x, w, ending, expected):
+    simulation.simulate_kernels(monkeypatch)
+    graph = graphconv.Graph()
+    y = graph.input("x", (1, 1), dtype) @ graph.constant(np.full((1, 3), w, dtype))
+    graph.output("y", ending(graph, y))
+    got = simulation.run(lower(graph._flow(), CPU), {"x": np.full((1, 1), x, dtype)})["y"]
+    np.testing.assert_allclose(got.astype(float), np.full((1, 3), expected), 2e-3)
+
+
+def test_a_norm_with_a_channel_switched_off_is_still_folded():
+    net = Net("float16", (1, 64))
+    scale = net.constant(np.array([1, 1e-8, 0.5], "float32"))
+    flow = optimised(net.flow(normed(net, net.x @ net.weights(64, 3), [1, 1, 1], scale=scale)))
+    assert not any(getattr(operation, "after", None) for operation in flow.operations)
+
+
+def test_padding_stays_out_of_a_convolution_whose_solver_takes_none():
+    net = Net()
+    padded = net.pad(net.x, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    y = net.forward(padded, net.weights(64, 64, 1, 1), solver="gemm_1x1")
+    assert lower(net.flow(y), CPU).operations[0].solver == "gemm_1x1"
+
+
+@on_both
+def test_a_constant_matrix_that_a_batch_shares_is_held_once(target, dtype):
+    net = Net(dtype, (32, 64, 48))
+    tasks = lower(net.flow(net.weights(16, 64) @ net.x), target).tasks
+    assert [t.size for t in tasks.tensors.values() if t.role is Role.CONSTANT] == [16 * 64]
 
 
 def test_bias_residual_and_relu_need_no_program_of_their_own():

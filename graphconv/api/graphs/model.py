@@ -123,12 +123,13 @@ class Model:
     ) -> Plan[dict[str, HostArray], dict[str, Array]]:
         """The plan that calls with such inputs use. Give each a shape, or (shape, dtype)."""
         await checkpoint()
-        return await self._plan(self._kinds(shapes, named), None)
+        return await self._plan(self._kinds(shapes, named), self._context(shapes, named))
 
     async def find(self, /, *shapes: Any, tune: Tune = False, **named: Any) -> PlannedOperations:
         """As `graphconv.find`, for the graph of such inputs. Later calls use the winners."""
-        kinds, runtime = self._kinds(shapes, named), current_runtime(self._runtime)
-        state = await runtime._ready()
+        kinds, context = self._kinds(shapes, named), self._context(shapes, named)
+        runtime = current_runtime(self._runtime, context)
+        state = await runtime._ready(context)
         graph: Graph = await wait(state.planner.submit(self._graph, kinds))
         options: dict[str, Any] = {**self._selection, "runtime": runtime}
         return await find(graph, tune=tune, **options)
@@ -138,7 +139,9 @@ class Model:
         runtime = self._runtime or current_runtime(None, context)
         if (state := runtime._state) is None or (plans := self._plans.get(state)) is None:
             state = await runtime._ready(context)
-            self._plans = {other: kept for other, kept in self._plans.items() if not other.closed}
+            for other in list(self._plans):  # in place, as other threads may be here too
+                if other.closed:
+                    self._plans.pop(other, None)
             plans = self._plans.setdefault(state, SharedCache(state.planner, self._capacity))
         key = kinds, settings, read_disabled(), read_config(), generation()
         promise = plans.get(key, partial(self._make, state, kinds, settings))
@@ -192,6 +195,9 @@ class Model:
                 f"this model takes the inputs ({', '.join(self.inputs)}); {'; '.join(faults)}"
             )
         return found
+
+    def _context(self, shapes: Sequence[Any], named: Mapping[str, Any]) -> cl.Context | None:
+        return common_context(self._named(shapes, named).items())
 
     def _kinds(self, shapes: Sequence[Any], named: Mapping[str, Any]) -> Kinds:
         return tuple(

@@ -107,7 +107,13 @@ class Maps(GraphCore):
         name: str | None = None,
     ) -> GraphTensor:
         """a where `condition` is not zero, and b elsewhere."""
-        return self._map("where", name, condition=condition, a=a, b=b)
+        with self._step(name, "where") as step:
+            if isinstance(condition, bool):
+                raise ProblemError(
+                    f"condition is {condition}, as == and != do not compare a tensor's cells; "
+                    "use graph.equal"
+                )
+            return step.result(_apply(step, "where", {"condition": condition, "a": a, "b": b}))
 
     def clip(
         self,

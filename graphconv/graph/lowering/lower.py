@@ -65,7 +65,7 @@ def lower(
     for dtype in {value.dtype for op in flow.operations for value in op.inputs + op.outputs}:
         check_dtype(dtype, target)
     flow = with_selection(flow, target, solver, checked_allow(allow))
-    is_alone = len(flow.operations) == 1 and not flow.constants
+    is_alone = [isinstance(op, Product) for op in flow.operations] == [True] and not flow.constants
     flow = flow if is_alone else optimised(flow, passes)
     hoists = passes.constants and bool(flow.constants)
     choices, certain = Choices(target, is_alone, flow.fixed if hoists else ()), []

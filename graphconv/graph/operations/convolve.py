@@ -75,9 +75,9 @@ class Convolve(Product):
         return rewriter.add(reshape(value, in_layout(shape, layout)))
 
     def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
-        """Zeros around x become the convolution's own padding."""
+        """Zeros around x become its own padding, unless it has a solver, which may take none."""
         problem, pad = self.problem, rewriter.writer(self.inputs[0])
-        if not isinstance(pad, Pad) or not pad.adds_zeros or isinstance(self.solver, Solution):
+        if not isinstance(pad, Pad) or not pad.adds_zeros or self.solver is not None:
             return None
         order = channels_first(natural(self.result.ndim), problem.layout[0])
         batch, channels, *widths = permuted(pad.widths, order)

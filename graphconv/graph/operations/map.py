@@ -6,7 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from graphconv.graph.operations.operation import Site, StridedComputation
 from graphconv.graph.operations.views import View
@@ -19,6 +22,7 @@ from graphconv.kernels.common.expression import (
     Number,
     Operand,
     apply,
+    evaluate,
     operands_of,
     substitute,
     terms,
@@ -60,6 +64,9 @@ class Map(StridedComputation):
         operands = spread(self.inputs, inputs, len(shape))
         kind = steps[0] if len(steps) == 1 else "map"
         emit_map(tasks, "", shape, body, operands, outputs[0], site.target, kind=kind)
+
+    def evaluated(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return np.broadcast_to(evaluate(self.expression, arrays), self.result.shape)
 
     def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
         body, result = self.expression, self.result

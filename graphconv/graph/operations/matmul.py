@@ -53,12 +53,14 @@ class MatMul(Product):
 
     def arranged(self, layouts: Layouts) -> Arrangement:
         """Matrices that lie by rows or by columns are used in place."""
-        (a, b), result = self.inputs[:2], self.result
-        found = [None if v in layouts.fixed else _order(v, layouts.strides[v]) for v in (a, b)]
+        (a, b), result, count = self.inputs[:2], self.result, self.problem.groups
+        # A constant is rearranged at will, unless it repeats: a copy would hold every repeat.
+        free = [v for v in (a, b) if v in layouts.fixed and (count == 1 or layouts.strides[v][0])]
+        found = [None if v in free else _order(v, layouts.strides[v]) for v in (a, b)]
         own = _order(result, layouts.wanted.get(result)) or _BY_ROWS
         orders = (found[0] or _BY_ROWS, found[1] or _BY_COLUMNS, own)
         problem = as_problem(a.shape, b.shape[2], a.dtype, self.problem.bias, orders)
-        is_batch = problem.groups > 1
+        is_batch = count > 1
         wanted = [None if is_batch and found[side] else orders[side] for side in (0, 1)]
         extras = (None,) * (len(self.inputs) - self.operand_count)
         moved = self.changed(problem=problem, solver=_ANY_STRIDES if is_batch else None)

@@ -10,7 +10,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from numpy.typing import NDArray
 
 from graphconv.graph.strides import Order, Strides, natural, order_of, strides_in
 from graphconv.graph.tensor import GraphTensor
@@ -101,6 +103,10 @@ class Operation(ABC):
 
     def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
         """A cheaper value that equals the result, made through `rewriter`."""
+        return None
+
+    def evaluated(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any] | None:
+        """The result from NumPy, by which the planner judges constants before it folds them."""
         return None
 
     def scaled(self, affine: Affine, rewriter: Rewriter) -> Operation | None:

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from graphconv.graph.operations.map import Affine, Map, mapped, spread
 from graphconv.graph.operations.operation import Computation, Operation, Site
 from graphconv.graph.operations.views import reshape
 from graphconv.graph.strides import Order, Strides, agree, permuted, with_rank
 from graphconv.graph.tensor import GraphTensor
-from graphconv.kernels.common.dtypes import FLOAT16
 from graphconv.kernels.common.expression import (
     Expression,
-    Number,
     Operand,
     apply,
     cast,
@@ -40,8 +36,6 @@ PLACES = {"forward": (0, 1, 2), "backward_data": (2, 1, 0), "backward_weights": 
 """Of the two operands and the result, among x, w and y. A gradient has its tensor's place."""
 _PACKET_BYTES = 16
 """The fastest kernels need offsets and strides that are multiples of this."""
-_MILD_SCALE = 64
-"""Beyond this factor, float16 weights could overflow or lose bits where the result would not."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +139,11 @@ class Product(Computation):
         cells = [rewriter.add(reshape(value, (value.size,))) for value in affine.operands]
         old = Operand(0, dtype)
         rescaled = apply("multiply", cast(old, scale.dtype), scale) if scale else old
+        magnitudes = rewriter.magnitudes
+        peaks = magnitudes.peaks.get(self.result)
         if scale:
+            if (peaks := magnitudes.scaled_peaks(self.result, weights, scale, cells)) is None:
+                return None
             factors = [v if v.size == 1 else self.by_weights(v, rewriter) for v in cells]
             body, name = cast(rescaled, dtype), f"{self.name}.weights"
             weights = rewriter.add(mapped(name, body, [weights, *factors], weights.shape))
@@ -155,6 +153,11 @@ class Product(Computation):
         if total:
             shape, name = (self.result.shape[self.channel_axis],), f"{self.name}.bias"
             bias = rewriter.add(mapped(name, cast(total, dtype), [bias or x, *cells], shape))
+            # A lone shift is the same as a bias. One that is computed may overflow.
+            if (rest or scale) and not magnitudes.is_finite(bias):
+                return None
+        if peaks is not None:
+            magnitudes.peaks[affine.result] = peaks
         inputs = (x, weights, bias) if bias else (x, weights)
         problem = varied(self.problem, bias=bias is not None)
         return self.changed(inputs=inputs, outputs=(affine.result,), problem=problem)
@@ -168,7 +171,6 @@ class Product(Computation):
             and bool(affine.scale or affine.shift)
             and rewriter.fixed.issuperset((*changing, *affine.operands))
             and all(value.size == with_rank(value.shape, rank)[axis] for value in affine.operands)
-            and _is_mild(affine, rewriter.cells)
         )
 
 
@@ -182,21 +184,6 @@ def _as_slice(shape: Shape, strides: Strides, layout: str) -> Strides | None:
     settled = (strides[0] if shape[0] > 1 else image, *rest)
     fits = pixel >= shape[-1] and settled[0] >= image and agree(shape, strides, settled)
     return settled if fits else None
-
-
-def _is_mild(affine: Affine, cells: Callable[[GraphTensor], Any]) -> bool:
-    """Whether the scale leaves the weights as good as they were.
-
-    Of one that is yet to be computed, only a norm's is trusted in float16. That has 32 bits.
-    """
-    scale = affine.scale
-    given = cells(affine.operands[scale.index - 1]) if isinstance(scale, Operand) else None
-    given = np.array([scale.value]) if isinstance(scale, Number) else given
-    if given is None:
-        return not scale or scale.dtype != FLOAT16
-    sizes = np.abs(given[given != 0].astype(np.float64))
-    most = _MILD_SCALE if affine.result.dtype == FLOAT16 else _MILD_SCALE**8
-    return bool(((sizes <= most) & (sizes >= 1 / most)).all())
 
 
 @lru_cache(maxsize=1024)

@@ -11,8 +11,8 @@ from graphconv.graph.operations.operation import Operation, Site, StridedComputa
 from graphconv.graph.operations.views import Reshape, reshape
 from graphconv.graph.strides import refined
 from graphconv.graph.tensor import GraphTensor
-from graphconv.kernels.common.dtypes import INT64
-from graphconv.kernels.common.expression import Expression, Operand, substitute
+from graphconv.kernels.common.dtypes import INT64, accumulator, is_float
+from graphconv.kernels.common.expression import Expression, Operand, cast, substitute
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.map.traversal import MAX_AXES
 from graphconv.kernels.reduce.reductions import emit_reduction
@@ -84,6 +84,8 @@ class OverAxes(StridedComputation):
         inlined = renumbered(chain.expression, chain.inputs, inputs)
         new = {index: numbers.get(value, inlined) for index, value in enumerate(self.inputs)}
         before, after = substitute(self.before, new), self.after
+        if self.kind.startswith("arg") and is_float(before.dtype):
+            before = cast(before, accumulator(before.dtype))  # which rounds, and so decides ties
         if after:
             own = Operand(len(inputs), self.core_type)
             after = substitute(after, new | {len(self.inputs): own})

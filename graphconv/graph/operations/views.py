@@ -5,7 +5,10 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from graphconv.graph.operations.operation import Arrangement, Operation
 from graphconv.graph.strides import (
@@ -59,6 +62,13 @@ class View(Operation):
         """The same view of another value of the source's shape."""
         result = GraphTensor(source.name, self.result.shape, source.dtype)
         return self.changed(name=source.name, inputs=(source,), outputs=(result,))
+
+    def evaluated(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        dense, size = strides_in(self.source.shape, natural(self.source.ndim)), arrays[0].itemsize
+        cells = np.ascontiguousarray(arrays[0]).reshape(-1).view(np.uint8)
+        strides = [size * stride for stride in self.strides(dense) or ()]
+        offset = size * self.offset(dense)
+        return np.ndarray(self.result.shape, self.result.dtype, cells, offset, strides)
 
     def simplified(self, rewriter: Rewriter) -> GraphTensor | None:
         return self.source if self.source.shape == self.result.shape else None

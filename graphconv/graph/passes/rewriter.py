@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from graphconv.graph.dataflow import Dataflow
 from graphconv.graph.operations.operation import Operation
+from graphconv.graph.passes.magnitudes import Magnitudes
 from graphconv.graph.tensor import GraphTensor
 
 
@@ -18,6 +19,8 @@ class Rewriter:
         self.fixed = set(flow.constants)
         self._operations: list[Operation] = []
         self._positions: dict[GraphTensor, int] = {}
+        self._writers: dict[GraphTensor, Operation] = {}
+        self.magnitudes = Magnitudes(flow.constants, self._writers.get)
         self._known: dict[Hashable, Operation] = {}
         self.equals: dict[GraphTensor, GraphTensor] = {}
         """For values of the old dataflow, those that stand for them."""
@@ -43,6 +46,7 @@ class Rewriter:
         if operation.is_pure and self.fixed.issuperset(operation.inputs):
             self.fixed.update(operation.outputs)
         self._positions.update(dict.fromkeys(operation.outputs, len(self._operations)))
+        self._writers.update(dict.fromkeys(operation.outputs, operation))
         self._operations.append(operation)
         return operation.outputs[0]
 
@@ -51,7 +55,7 @@ class Rewriter:
         return self._positions.get(value, -1)
 
     def writer(self, value: GraphTensor) -> Operation | None:
-        return self._operations[self._positions[value]] if value in self._positions else None
+        return self._writers.get(value)
 
     def cells(self, value: GraphTensor) -> NDArray[Any] | None:
         """Those of a constant, or of a view of all of one, in some order."""
