@@ -80,4 +80,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.picture and not arguments.picture.is_file():
         parser.error(f"{arguments.picture} is not a file")
-    asyncio.run(main(arguments.picture, arguments.output))
+    if arguments.output.suffix.lower() not in Image.registered_extensions():
+        parser.error(f"{arguments.output} must end as an image does, such as in .png")
+    try:
+        asyncio.run(main(arguments.picture, arguments.output))
+    except (OSError, Image.DecompressionBombError) as error:
+        parser.error(str(error))

@@ -3,24 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from graphconv.api.graphs.graph import Graph
 from graphconv.errors import ProblemError
 from graphconv.graph.tensor import GraphTensor
-from graphconv.kernels.common.dtypes import FLOAT32
+from graphconv.kernels.common.dtypes import FLOAT16, FLOAT32
 from graphconv.kernels.common.expression import OPERATIONS
 from graphconv.onnx.folding import MOST_CELLS, folded
 from graphconv.onnx.network import Array, Node
+from graphconv.onnx.precision import VIEWS, Precision, distinct_cells
 from graphconv.scheduler.plan.tasks import DType
 
 Value: TypeAlias = GraphTensor | Array
 """An array is known while planning."""
-
-_VIEWS = ("reshape", "transpose", "broadcast_to", "slice")
-_WIDE_PARAMETERS = ("batch_norm", "layer_norm", "group_norm", "rms_norm")
-"""After x, these take float32 whatever x is."""
 
 
 class IndexCheck(NamedTuple):
@@ -35,7 +31,7 @@ class IndexCheck(NamedTuple):
 class Builder:
     """`b.name(...)` is the Graph's method or map of that name. It folds what is small and known.
 
-    `float_type` stands in for float32 on the device.
+    `float_type` stands in for float32 on the device, and operands may mix the two.
     """
 
     node: Node
@@ -44,22 +40,27 @@ class Builder:
     def __init__(
         self, graph: Graph, float_type: DType, constants: Mapping[str, Array], taken: Iterable[str]
     ) -> None:
-        self.graph, self._float_type = graph, float_type
+        self.graph, self.precision = graph, Precision(float_type)
         self.index_checks: list[IndexCheck] = []
         self._names = dict.fromkeys(taken, 0)
         self._labels = {id(array): name for name, array in constants.items()}
-        self._tensors: dict[tuple[int, bool], tuple[Array, GraphTensor]] = {}
-        """Each entry holds its array, so that no other gets its id."""
+        self._tensors: dict[tuple[int, DType], tuple[Value, GraphTensor]] = {}
+        """Each entry holds its value, so that no other gets its id."""
 
     def __getattr__(self, method: str) -> Callable[..., Value]:
         return lambda *arguments, **options: self._call(method, arguments, options)
 
     def cast(self, x: Value, dtype: Any) -> Value:
-        if isinstance(x, np.ndarray) and x.size <= MOST_CELLS:
-            wanted = FLOAT32 if dtype == self._float_type else dtype
-        else:
-            x, wanted = self.tensor(x), self._float_type if dtype == FLOAT32 else dtype
-        return x if x.dtype == wanted else self._call("cast", (x, np.dtype(wanted)), {})
+        if self.precision.is_float32(dtype):
+            if self.precision.is_float32(x.dtype):
+                return x
+            dtype = FLOAT32 if self.precision.is_constant(x) else self.precision.float_type
+        return x if x.dtype == dtype else self._call("cast", (x, np.dtype(dtype)), {})
+
+    def widened(self, x: Value) -> Value:
+        """For steps that would overflow a file's own float16. Cast their result back."""
+        is_own = x.dtype == FLOAT16 != self.precision.float_type
+        return self._call("cast", (x, FLOAT32), {}) if is_own else x
 
     def known(self, value: Any, role: str) -> Array:
         if isinstance(value, GraphTensor):
@@ -85,29 +86,28 @@ class Builder:
             check_index(max(int(indices.max()), -1 - int(indices.min())), length)
         return indices
 
-    def tensor(self, value: Value, *, narrows: bool = True) -> GraphTensor:
-        if isinstance(value, GraphTensor):
-            return value
-        if (key := (id(value), narrows)) not in self._tensors:
-            name = self._labels.get(id(value)) or f"{self.node.name}.constant"
-            cells = np.asarray(value[*(slice(None if step else 1) for step in value.strides)])
-            cells = self.narrowed(cells) if narrows else cells
-            made = self.graph.constant(cells, name=self.fresh_name(name))
-            if made.shape != value.shape:
-                made = self.graph.broadcast_to(made, value.shape, name=self.fresh_name(name))
+    def tensor(self, value: Value, float_type: DType | None = None) -> GraphTensor:
+        """In `float_type`, if it is float32 or stands for that."""
+        is_chosen = float_type is not None and self.precision.is_float32(value.dtype)
+        dtype = np.dtype(float_type if is_chosen else value.dtype)
+        if (key := (id(value), dtype)) not in self._tensors:
+            if isinstance(value, np.ndarray):
+                made = self._constant(value, dtype)
+            elif value.dtype != dtype:
+                made = self.graph.cast(value, dtype, name=self.fresh_name(f"{self.node.name}.cast"))
+            else:
+                return value
             self._tensors[key] = value, made
         return self._tensors[key][1]
 
-    def narrowed(self, array: Array) -> Array:
-        """What is finite stays so, such as a mask's -3e38, and a lone epsilon stays above zero."""
-        if array.dtype != FLOAT32 or self._float_type == FLOAT32 or not array.size:
-            return array
-        limits = ml_dtypes.finfo(self._float_type)  # type: ignore[no-untyped-call]
-        most, least = np.float32(limits.max), np.float32(limits.smallest_subnormal)
-        if array.size == 1 or not -most <= array.min() <= array.max() <= most:
-            inside = np.sign(array) * np.clip(np.abs(array), least * (array.size == 1), most)
-            array = np.where(np.isfinite(array), inside, array)
-        return array.astype(self._float_type)
+    def _constant(self, array: Array, dtype: DType) -> GraphTensor:
+        name = self._labels.get(id(array)) or f"{self.node.name}.constant"
+        with np.errstate(over="ignore"):
+            cells = distinct_cells(array).astype(dtype, copy=False)
+        made = self.graph.constant(cells, name=self.fresh_name(name))
+        if made.shape == array.shape:
+            return made
+        return self.graph.broadcast_to(made, array.shape, name=self.fresh_name(name))
 
     def fresh_name(self, *choices: str) -> str:
         name = next((choice for choice in choices if choice not in self._names), None)
@@ -123,18 +123,21 @@ class Builder:
             arrays = [piece for piece in pieces if isinstance(piece, np.ndarray)]
             if (result := folded(method, arrays, arguments, options)) is not None:
                 return result
-        lifted = [
-            self.tensor(v, narrows=not (i and method in _WIDE_PARAMETERS))
-            if isinstance(v, np.ndarray)
-            else v
-            for i, v in enumerate(pieces)
+        types = self.precision.operand_types(method, pieces)
+        lifted: list[Any] = [
+            self.tensor(piece, None if method == "cast" else dtype)
+            if isinstance(piece, GraphTensor | np.ndarray)
+            else piece
+            for piece, dtype in zip(pieces, types, strict=True)
         ]
         lifted = [lifted, *arguments[1:]] if method == "concat" else lifted
         step = f"{self.node.name}.{method}"
-        name = self.fresh_name(step if method in _VIEWS else self.node.name, step)
+        name = self.fresh_name(step if method in VIEWS else self.node.name, step)
         if method in OPERATIONS:
-            return self.graph.map(method, *lifted, name=name)
-        made: GraphTensor = getattr(self.graph, method)(*lifted, **options, name=name)
+            made = self.graph.map(method, *lifted, name=name)
+        else:
+            made = getattr(self.graph, method)(*lifted, **options, name=name)
+        self.precision.note(made, pieces)
         return made
 
 

@@ -1,5 +1,6 @@
 """Turns a path or bytes into a ModelProto, and its tensors into arrays."""
 
+import copy
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -62,18 +63,35 @@ def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto, path: Path | Non
     """The onnx package keeps the reading of external weights inside the model's folder."""
     if isinstance(tensor, onnx.SparseTensorProto):
         return _dense(tensor, path)
-    title = f"tensor {tensor.name!r}"
-    if uses_external_data(tensor):
-        file = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-        title += f", from the external file {file!r},"
-        if path is None:
-            raise ProblemError(f"{title} cannot be read without the model's folder; pass its path")
+    title, folder = f"tensor {tensor.name!r}", ""
     try:
+        if uses_external_data(tensor):
+            file = next((e.value for e in tensor.external_data if e.key == "location"), "")
+            title += f", from the external file {file!r},"
+            if path is None:
+                raise ValueError("the model's folder is not known; pass the model's path")
+            tensor, folder = _without_links(tensor, path)
         if min(tensor.dims, default=0) < 0:
             raise ValueError(f"its shape is {tuple(tensor.dims)}")
-        return onnx.numpy_helper.to_array(tensor, str(path.absolute().parent) if path else "")
+        return onnx.numpy_helper.to_array(tensor, folder)
     except (ValidationError, ValueError, TypeError, OSError) as error:
         raise ProblemError(f"{title} cannot be read: {error}") from None
+
+
+def _without_links(tensor: onnx.TensorProto, path: Path) -> tuple[onnx.TensorProto, str]:
+    """The tensor with its file's real name, and the folder which that is relative to.
+
+    In a model hub's cache, the model and its weights are both links into one other folder.
+    """
+    direct, folder = copy.copy(tensor), path.absolute().parent
+    entry = next((e for e in direct.external_data if e.key == "location"), None)
+    if entry and not os.path.isabs(entry.value) and ".." not in Path(entry.value).parts:
+        file = Path(os.path.realpath(folder / entry.value))
+        for home in (folder.resolve(), path.resolve().parent):
+            if file.is_relative_to(home) and file.is_file():
+                entry.value = file.relative_to(home).as_posix()
+                return direct, str(home)
+    return tensor, str(folder)
 
 
 def _dense(tensor: onnx.SparseTensorProto, path: Path | None) -> Array:

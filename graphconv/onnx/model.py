@@ -145,16 +145,14 @@ class OnnxModel(Model):
             self.declared[name].check(name, shape, dtype)
             # A Graph keeps these names for itself.
             label = builder.fresh_name(f"{name}_") if name in ("out", *self.outputs) else name
-            builder.node = Node(f"{name}.cast", "Cast", 0, (), (), {})
-            values[name] = builder.cast(graph.input(label, shape, dtype), dtype)
+            builder.node = Node(name, "Cast", 0, (), (), {})
+            values[name] = builder.tensor(graph.input(label, shape, dtype), self._float_type)
         results = translate(builder, network.body, values)
         graph._aliases = {name: v for name, v in values.items() if isinstance(v, GraphTensor)}
         for (name, declared), value in zip(network.outputs.items(), results, strict=True):
-            builder.node = Node(f"{name}.cast", "Cast", 0, (), (), {})
-            result = builder.tensor(value, narrows=False)
-            if declared != result.dtype and {declared, result.dtype} == {FLOAT32, self._float_type}:
-                result = graph.cast(result, declared, name=builder.fresh_name(builder.node.name))
-            graph.output(name, result)
+            builder.node = Node(name, "Cast", 0, (), (), {})
+            is_declared = declared is not None and builder.precision.is_float32(declared)
+            graph.output(name, builder.tensor(value, declared if is_declared else FLOAT32))
         if builder.index_checks:
             farthest = builder.concat([check.farthest for check in builder.index_checks], 0)
             graph.output(FARTHEST_INDICES, builder.tensor(farthest))

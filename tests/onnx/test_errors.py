@@ -75,7 +75,7 @@ def test_external_weights_that_cannot_be_read(fault, tmp_path):
     (folder / "m.onnx").write_bytes(proto.SerializeToString())
     with pytest.raises(ProblemError, match=f"'w', from the external file '{location}', cannot be"):
         load(folder / "m.onnx")
-    with pytest.raises(ProblemError, match="without the model's folder"):
+    with pytest.raises(ProblemError, match="folder is not known"):
         load(proto)
 
 

@@ -140,6 +140,17 @@ def test_weights_are_read_from_the_models_folder(tmp_path):
     np.testing.assert_array_equal(load(tmp_path / "m.onnx").blocking(noise(60))["y"], 2 * noise(60))
 
 
+def test_a_hubs_cache_links_the_model_and_its_weights_into_one_folder(tmp_path):
+    proto = model_of("(float[60] x) => (float[60] y) { y = Add(x, w) }", w=noise(60))
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir()
+    snapshot.mkdir()
+    onnx.save(proto, blobs / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    for number, name in enumerate(("m.onnx", "w")):
+        (snapshot / name).symlink_to((blobs / name).rename(blobs / str(number)))
+    np.testing.assert_array_equal(load(snapshot / "m.onnx").blocking(noise(60))["y"], 2 * noise(60))
+
+
 @pytest.mark.parametrize(
     ("text", "change", "last"),
     [
@@ -172,5 +183,3 @@ def test_float16_keeps_the_declared_types_and_what_it_cannot_hold():
     proto = model_of(text, 13, lowest=np.float32(-3e38), zero=np.float32(0))
     model, x = load(proto, "float16"), 1000 * noise(1025, 64)
     assert_agrees(model, judge(proto), x, limit=2e-3)
-    y = model.blocking(x)["y"]
-    assert np.array_equal(y, y.astype(np.float16))

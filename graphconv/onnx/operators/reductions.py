@@ -61,7 +61,8 @@ def reduce(
     kind, named = b.node.operator, axes_of(b.integers(axes, "axes"), x.ndim)
     axes = tuple(named if named or noop_with_empty_axes else range(x.ndim))
     is_widened = ("L2" in kind or "Log" in kind) and not is_float(x.dtype)
-    result = b.cast(_REDUCTIONS[kind](b, b.cast(x, FLOAT64) if is_widened else x, axes), x.dtype)
+    cells = b.cast(x, FLOAT64) if is_widened else b.widened(x)
+    result = b.cast(_REDUCTIONS[kind](b, cells, axes), x.dtype)
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     return result if keepdims else b.reshape(result, kept)
 
@@ -180,16 +181,17 @@ def layer_norm(
 
 @operator("LpNormalization", p=(1, 2))
 def lp_norm(b: Builder, x: Value, *, axis: int, p: int) -> Value:
-    length = _REDUCTIONS[f"ReduceL{p}"](b, x, (axis_of(axis, x.ndim),))
-    return b.where(b.equal(length, 0), 0, b.divide(x, length))
+    cells = b.widened(x)
+    length = _REDUCTIONS[f"ReduceL{p}"](b, cells, (axis_of(axis, x.ndim),))
+    return b.cast(b.where(b.equal(length, 0), 0, b.divide(cells, length)), x.dtype)
 
 
 @operator("LRN")
 def local_response_norm(
     b: Builder, x: Value, *, alpha: float, beta: float, bias: float, size: int
 ) -> Value:
-    cells = b.reshape(x, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    cells = b.reshape(b.widened(x), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     padding = [((size - 1) // 2, size // 2), (0, 0)]
     means = b.average_pool(b.square(cells), (size, 1), stride=1, padding=padding)
     divisors = b.power(b.add(b.multiply(means, alpha), bias), beta)
-    return b.reshape(b.divide(cells, divisors), x.shape)
+    return b.reshape(b.cast(b.divide(cells, divisors), x.dtype), x.shape)

@@ -184,8 +184,9 @@ def pad(b: Builder, x: Value, pads: Any, value: Any = None, axes: Any = None, *,
         return x
     if mode != "constant" or value is None or not np.size(value):
         return b.pad(x, widths, mode)
-    if isinstance(value, float | np.ndarray):
-        return b.pad(x, widths, value=b.narrowed(np.asarray(value)).item())
+    value = np.array(value, np.float32) if isinstance(value, float) else value
+    if isinstance(value, np.ndarray) and not b.precision.needs_float32(value):
+        return b.pad(x, widths, value=value.item())
     inside = b.pad(np.broadcast_to(True, x.shape), widths)
     return b.where(inside, b.pad(x, widths), b.reshape(value, ()))
 
