@@ -36,7 +36,7 @@ def run_page(page, folder):
     """In a process and a folder of its own, since samples set defaults and write files."""
     own = {"GRAPHCONV_CACHE_DIR": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
     return subprocess.run(
-        [sys.executable, __file__, page],
+        [sys.executable, "-P", __file__, page],  # or tests/onnx would hide the onnx package
         cwd=folder,
         env=os.environ | own,
         capture_output=True,
