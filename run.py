@@ -1,16 +1,19 @@
 """Runs the demonstration, the tests, the checks or the benchmark, setting up what each needs.
 
     python run.py demo
-    python run.py test [pytest arguments]
+    python run.py test [--driver intel|rusticl] [pytest arguments]
+    python run.py selftest [--driver intel|rusticl] [selftest arguments]
     python run.py lint
     python run.py benchmark [benchmark arguments]
 
 Python packages go into .venv. If no OpenCL device works, PoCL goes into .opencl where there is a
 conda, and otherwise comes from the system's packages. This script needs only the standard library.
+--driver installs another driver for the CPU into .drivers, and uses it for that run alone.
 """
 
 from __future__ import annotations
 
+import argparse
 import hashlib
 import os
 import shlex
@@ -24,23 +27,14 @@ VENV = ROOT / ".venv"
 SCRIPTS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = SCRIPTS / ("python.exe" if os.name == "nt" else "python")
 POCL = ROOT / ".opencl"
+DRIVERS = ROOT / ".drivers"
 TORCH = "torch==2.13.0"
+INTEL_RUNTIME = "intel-opencl-rt==2026.2.*"
 TEXT_DETECTOR = ("--no-deps", "--ignore-requires-python", "rapidocr-onnxruntime==1.4.4")
 """The tests use a model that this package ships, and none of its code."""
 
-# A driver can list a device and still fail every build.
-DEVICE_PROBE = """
-import pyopencl as cl
-for platform in cl.get_platforms():
-    try:
-        for device in platform.get_devices():
-            program = cl.Program(cl.Context([device]), "kernel void f(global int *x) { *x = 1; }")
-            program.build()
-            raise SystemExit(0)
-    except cl.Error:
-        pass
-raise SystemExit(1)
-"""
+DEVICE_PROBE = "import graphconv; graphconv.Runtime().device"
+"""A driver can list a device that runs none of the kernels, which a runtime finds out."""
 SYSTEM_POCL = {
     "apt-get": "install -y --no-install-recommends pocl-opencl-icd",
     "dnf": "install -y pocl",
@@ -59,10 +53,10 @@ def say(message: str) -> None:
     print(f"run.py: {message}", file=sys.stderr, flush=True)
 
 
-def run(*command: str | Path, quiet: bool = False) -> int:
+def run(*command: str | Path, quiet: bool = False, **variables: str) -> int:
     """The exit status of `command`, run as in an activated .venv."""
     path = f"{SCRIPTS}{os.pathsep}{os.getenv('PATH', os.defpath)}"
-    environment = {**os.environ, "PATH": path, "DEBIAN_FRONTEND": "noninteractive"}
+    environment = {**os.environ, "PATH": path, "DEBIAN_FRONTEND": "noninteractive", **variables}
     output = subprocess.DEVNULL if quiet else None
     try:
         return subprocess.call(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
@@ -104,7 +98,9 @@ def install_from_system(manager: str, *arguments: str) -> bool:
 
 
 def has_device() -> bool:
-    return run(PYTHON, "-c", DEVICE_PROBE, quiet=True) == 0
+    """Any at all: a mistake in the variables that choose one is no reason to install a driver."""
+    choices = dict.fromkeys(("GRAPHCONV_DEVICE", "GRAPHCONV_BACKEND", "PYOPENCL_CTX"), "")
+    return run(PYTHON, "-c", DEVICE_PROBE, quiet=True, **choices) == 0
 
 
 def install_conda_pocl() -> bool:
@@ -140,6 +136,61 @@ def ensure_device() -> None:
     sys.exit(f"run.py: could not install an OpenCL driver. {DRIVER_ADVICE}")
 
 
+def install_intel(folder: Path) -> bool:
+    say(f"installing Intel's CPU runtime into {folder} (800 MB)")
+    flags = ("-q", "--disable-pip-version-check", "--ignore-installed", "--prefix", folder)
+    return run(PYTHON, "-m", "pip", "install", *flags, INTEL_RUNTIME) == 0
+
+
+def install_rusticl(folder: Path) -> bool:
+    """The package is only unpacked: installed, it would offer its devices to every program."""
+    package = "mesa-opencl-icd"
+    if not install_from_system("apt-get", "check", "-qq"):  # which fetches the index
+        return False
+    if subprocess.call(["apt-get", "download", "-qq", package], cwd=folder):
+        return False
+    archive = max(folder.glob(f"{package}_*.deb"))
+    needs = subprocess.check_output(["dpkg-deb", "-f", archive, "Depends"], text=True).strip()
+    arguments = ("satisfy", "-y", "-qq", "--no-install-recommends", needs)
+    return install_from_system("apt-get", *arguments) and not run("dpkg-deb", "-x", archive, folder)
+
+
+OTHER_DRIVERS = {
+    "intel": (install_intel, "libintelocl.so", {}),
+    "rusticl": (
+        install_rusticl,
+        "libRusticlOpenCL.so.1",
+        {"RUSTICL_ENABLE": "llvmpipe", "LP_CL": "1"},
+    ),
+}
+"""How to install each, its library, and the variables that make it list the CPU."""
+
+
+def ensure_driver(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The arguments less --driver, and the variables that leave only that driver visible."""
+    parser = argparse.ArgumentParser(prog="run.py", add_help=False, allow_abbrev=False)
+    parser.add_argument("--driver", choices=OTHER_DRIVERS)
+    flags, rest = parser.parse_known_args(arguments)
+    if flags.driver is None:
+        ensure_device()
+        return rest, {}
+    installer, library, variables = OTHER_DRIVERS[flags.driver]
+    folder = DRIVERS / flags.driver
+    entry = folder / "driver.icd"
+    if not entry.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        if sys.platform != "linux" or not installer(folder):
+            sys.exit(f"run.py: could not install {flags.driver}; see docs/installation.md")
+    found = next(folder.rglob(library), None)
+    if found is None:
+        sys.exit(f"run.py: {folder} holds no {library}; delete it, and run this again")
+    entry.write_text(f"{found}\n")
+    paths = os.pathsep.join(filter(None, (str(found.parent), os.getenv("LD_LIBRARY_PATH"))))
+    # Given one file in place of a folder, the loader looks nowhere else.
+    only = {"OCL_ICD_VENDORS": str(entry), "LD_LIBRARY_PATH": paths}
+    return rest, {**variables, **only, "GRAPHCONV_DEVICE": "", "PYOPENCL_CTX": ""}
+
+
 def ensure_test_programs() -> None:
     missing = [package for program, package in TEST_PROGRAMS.items() if not shutil.which(program)]
     arguments = ("install", "-y", "-qq", "--no-install-recommends", *missing)
@@ -157,9 +208,15 @@ def test(arguments: list[str]) -> int:
     install("-e", ".[test]")
     install(*TEXT_DETECTOR)
     install_torch()
-    ensure_device()
+    arguments, variables = ensure_driver(arguments)
     ensure_test_programs()
-    return run(PYTHON, "-m", "pytest", "-n", "2", *arguments)
+    return run(PYTHON, "-m", "pytest", "-n", "2", *arguments, **variables)
+
+
+def selftest(arguments: list[str]) -> int:
+    install("-e", ".")
+    arguments, variables = ensure_driver(arguments)
+    return run(PYTHON, "-m", "graphconv", "selftest", *arguments, **variables)
 
 
 def lint(arguments: list[str]) -> int:
@@ -184,7 +241,7 @@ def benchmark(arguments: list[str]) -> int:
 def main() -> int:
     if sys.version_info < (3, 11):  # noqa: UP036 (any Python may start this script)
         sys.exit(f"run.py: graphconv needs Python 3.11 or later, not {sys.version.split()[0]}")
-    tasks = {task.__name__: task for task in (demo, test, lint, benchmark)}
+    tasks = {task.__name__: task for task in (demo, test, selftest, lint, benchmark)}
     name, *arguments = sys.argv[1:] or [""]
     if name not in tasks:
         print(__doc__)

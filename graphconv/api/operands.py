@@ -16,6 +16,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
 from graphconv.scheduler.run.binding import Binding
+from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.memory.allocations import PinnedMemory
 from graphconv.scheduler.run.memory.host_copy import HostArray, is_revocable, owner_of
 from graphconv.scheduler.run.memory.results import Operand, memory_of
@@ -52,10 +53,10 @@ async def bind_operands(state: RuntimeState, run: Run, unbound: list[tuple[Opera
             if not operand.nbytes:
                 if array is None:
                     run.results[operand.name] = np.empty(operand.shape, operand.dtype)
-            elif not is_shared and array is not None and _is_pinned(array, state.engine.context):
+            elif not is_shared and array is not None and _needs_no_staging(array, state.engine):
                 _bind_pinned(run, operand, array)
             elif operand.is_output:
-                run.add(HostOutput(operand, array, is_shared))
+                run.add(HostOutput(operand, array, is_shared, state.engine.info.has_unified_memory))
             else:
                 _bind_host_input(run, operand, array, is_shared)
     return uses_host
@@ -94,11 +95,13 @@ def _is_aligned(array: HostArray | Array) -> bool:
     return not address_of(array)[1] % _WIDEST_VECTOR_BYTES
 
 
-def _is_pinned(array: HostArray, context: cl.Context) -> bool:
+def _needs_no_staging(array: HostArray, engine: Engine) -> bool:
+    """Pinned memory needs none, nor does any where the device's own lies in the host's."""
     if array.nbytes <= SMALL_COPY_BYTES or not (array.flags.c_contiguous and array.dtype.isnative):
         return False
     owner = owner_of(array)
-    return isinstance(owner, PinnedMemory) and owner.context == context
+    is_pinned = isinstance(owner, PinnedMemory) and owner.context == engine.context
+    return is_pinned or engine.info.has_unified_memory
 
 
 async def _bind_device_array(state: RuntimeState, run: Run, operand: Operand, array: Array) -> None:

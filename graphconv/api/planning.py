@@ -18,7 +18,7 @@ from graphconv.api.plans import Plan, PlanData
 from graphconv.api.runtime import Runtime
 from graphconv.api.spelling import spelling
 from graphconv.api.state import RuntimeState
-from graphconv.errors import Error, ProblemError
+from graphconv.errors import DeviceError, Error, ProblemError
 from graphconv.graph.dataflow import Dataflow
 from graphconv.graph.operations.product import Product
 from graphconv.graph.small_graphs import bias_gradient_flow, convolution_flow
@@ -26,10 +26,12 @@ from graphconv.kernels.common.target import Target
 from graphconv.problem.keywords import check_keywords, lists_options
 from graphconv.problem.options import Allow, LayoutName, Shape, shown
 from graphconv.problem.problem import Problem
+from graphconv.scheduler.device.limits import RefusedKernelError
 from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import checkpoint, wait
+from graphconv.selection.fallbacks import has_fallback
 from graphconv.selection.solution import Solution
 from graphconv.tuning.records import generation
 
@@ -167,10 +169,25 @@ def build_plan(state: RuntimeState, lower: Lowering, kind: type[Plan] = Plan) ->
         return kind(state, data, state.engine.compile(data.tasks, data.workspace_limit))
 
     made = state.with_fallback(build)
+    if has_fallback(state.target, made._data.tasks.nodes.values()):
+        made._replan = partial(_replanned, state, build)
     logger.debug("planned %s", made._data.title)
     if folder := os.environ.get("GRAPHCONV_DUMP_DIR"):
         _dump(made, Path(os.path.expanduser(folder)))
     return made
+
+
+def _replanned(
+    state: RuntimeState, build: Callable[[Target], Plan], refusal: RefusedKernelError
+) -> Plan:
+    def build_without(target: Target) -> Plan:
+        made, refused = build(target), refusal.node
+        launches = {(node.program, node.local_size) for node in made._data.tasks.nodes.values()}
+        if (refused.program, refused.local_size) in launches:
+            raise DeviceError(str(refusal)) from refusal.__cause__
+        return made
+
+    return state.with_fallback(build_without, refusal)
 
 
 def _dump(made: Plan, folder: Path) -> None:

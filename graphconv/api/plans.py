@@ -1,7 +1,7 @@
 """A compiled task graph, called with arrays."""
 
 import os
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, overload
 
@@ -19,6 +19,7 @@ from graphconv.errors import ProblemError
 from graphconv.graph.planned import PlannedOperation
 from graphconv.kernels.common.source import program
 from graphconv.problem.options import Shape, shown
+from graphconv.scheduler.device.limits import RefusedKernelError
 from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.schedule import Buffer
 from graphconv.scheduler.plan.tasks import DType, Node, Role, TaskGraph
@@ -120,6 +121,9 @@ class PlanDescription:
 class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
     """Compiled for fixed shapes. Await it with the operands, as often and as widely as you like."""
 
+    _replan: "Callable[[RefusedKernelError], Plan] | None" = None
+    """Until the driver has launched its kernels once: makes a plan without the one it refused."""
+
     def __init__(self, state: RuntimeState, data: PlanData, executable: Executable) -> None:
         super().__init__(data, executable)
         self._state = state
@@ -195,14 +199,38 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
         arrays, replay = inputs, self._replay
         if outs:
             arrays, replay = [*inputs, *map(outs.get, self._results)], self._replay_into
-        is_plain = replay.is_possible and not (_read_check() or recorders.get())
+        is_plain = replay.is_possible and not (_read_check() or recorders.get() or self._replan)
         if is_plain and type(arrays[0]) is not np.ndarray:
             return replay.call(arrays, sole_result, self._dispatch)
         return self._dispatch(arrays, sole_result)
 
+    async def _first_dispatch(
+        self, arrays: list[Any], sole_result: str | None, on_device: bool | None
+    ) -> Any:
+        """If the driver refuses a launch, this plan turns into one that does without it."""
+        while True:
+            binding, replan = self._binding, self._replan
+            try:
+                results = await self._dispatch(arrays, sole_result, on_device, is_first=True)
+            except RefusedKernelError as error:
+                if replan is None:
+                    raise
+                other = await wait(self._state.planner.submit(replan, error))
+                if self._binding is binding:
+                    vars(self).update(vars(other))
+            else:
+                self._replan = None
+                return results
+
     def _dispatch(
-        self, arrays: list[Any], sole_result: str | None, on_device: bool | None = None
+        self,
+        arrays: list[Any],
+        sole_result: str | None,
+        on_device: bool | None = None,
+        is_first: bool = False,
     ) -> Coroutine[Any, Any, Any]:
+        if self._replan and not is_first:
+            return self._first_dispatch(arrays, sole_result, on_device)
         state, operands = self._state, self._operands
         is_checked = os.fsdecode(_read_check() or "0") != "0"
         work = CheckedWork(state.engine, self._executable) if is_checked else self._binding

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -13,11 +12,12 @@ from graphconv.errors import DeviceError, ProblemError
 from graphconv.graph.snapshots import Snapshot
 from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.forks import refuse_if_forked
-from graphconv.scheduler.device.programs import RetargetError
+from graphconv.scheduler.device.limits import RefusedKernelError
 from graphconv.scheduler.plan.tasks import DeviceData
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.workers import Workers
+from graphconv.selection.fallbacks import fallback_for
 
 logger = logging.getLogger("graphconv")
 
@@ -25,13 +25,13 @@ T = TypeVar("T")
 
 MAX_PLANS = 1024
 _PLANNERS = 4
-_RETARGETED_BACKEND = "wgmma"
 
 
 class RuntimeState:
     def __init__(self, engine: Engine, backend: str | None) -> None:
         self.engine = engine
         self.target = Target(engine.info, backend=backend)
+        self._target_lock = threading.Lock()
         self.planner = Workers("plan", _PLANNERS, elastic=True)
         """For work that selects, schedules and waits for builds."""
         self.plans: SharedCache[Any] = SharedCache(self.planner, MAX_PLANS)
@@ -62,20 +62,36 @@ class RuntimeState:
         self.planner.refuse(closed_error)
         self.engine.programs.workers.refuse(closed_error)
 
-    def with_fallback(self, build: Callable[[Target], T]) -> T:
-        """`build(target)`, and again without wgmma if the driver refuses to be retargeted."""
-        target = self.target
-        try:
-            return build(target)
-        except RetargetError as error:
-            if self.closed:  # the build may have been refused, and not by the driver
-                raise closed_error() from error
-            if _RETARGETED_BACKEND in target.excluded:
-                raise
-            if target is self.target:
-                logger.warning("going on without the %s back end: %s", _RETARGETED_BACKEND, error)
-                self.target = replace(target, excluded=target.excluded | {_RETARGETED_BACKEND})
-        return build(self.target)
+    def with_fallback(
+        self, build: Callable[[Target], T], refused: RefusedKernelError | None = None
+    ) -> T:
+        """`build(target)`, and again with less while the driver refuses one of its kernels.
+
+        `refused` is a refusal that has happened already. Later plans start from what worked.
+        """
+        start = target = self.target
+        warnings, error = [], refused
+        if refused is not None and fallback_for(target, refused) is None:
+            error = None  # another call has given that up already
+        while True:
+            if error is not None:
+                if self.closed:  # the build may have been refused, and not by the driver
+                    raise closed_error() from error
+                if (fallback := fallback_for(target, error)) is None:
+                    raise error
+                target = fallback.target
+                warnings.append((fallback.change, str(error)))
+            try:
+                made = build(target)
+                break
+            except RefusedKernelError as another:
+                error = another
+        with self._target_lock:
+            if self.target is start:
+                self.target = target
+                for change, reason in warnings:
+                    logger.warning("going on %s: %s", change, reason)
+        return made
 
     def shut_down(self) -> list[threading.Thread]:
         """Wait for the runs, and free everything. Returns the threads to join."""

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from graphconv.kernels.common.divisor import round_up
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.spec import MAX_PHASES, Axis, Form, Gemm, Phase
+from graphconv.kernels.gemm.geometry import most_phases
+from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.kernels.reduce.weight_sum import weight_sum_node
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
@@ -57,7 +58,7 @@ def emit_implicit_gemm(builder: Builder, conv: Convolution) -> None:
         builder.gemm("gemm", window_gemm(conv))
         return
     tiles, residues = filled_tiles(conv), residue_count(conv)
-    per_launch = MAX_PHASES if builder.option("merge") else 1
+    per_launch = most_phases(builder.target) if builder.option("merge") else 1
     if len(tiles) < residues <= round_up(len(tiles), per_launch):
         tiles += empty_tiles(conv)  # they fit the launches that are needed anyway
     elif len(tiles) < residues:

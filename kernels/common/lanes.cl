@@ -72,8 +72,7 @@ INLINE void store_result(global result_t *cells, long stride, int first, int end
 
 #else
 
-#define WITH_WIDTH(macro, T, ...) macro(T, __VA_ARGS__)
-#define LOAD_LANES(T, p) WITH_WIDTH(LOAD_VECTOR, T, WIDTH, p)
+#define LOAD_LANES(T, p) LOAD_VECTOR(T, WIDTH, p)
 
 /* Lanes from `count` on repeat the last one, which needs no branch. */
 #define DEFINE_LOADS(role, T) \
@@ -94,7 +93,7 @@ OUTLINED void scatter(global result_t *cells, long stride, int first, int end, l
 
 /* Stores the lanes from `first` to before `end`. */
 INLINE void store_result(global result_t *cells, long stride, int first, int end, lanes_t sums) {
-    if (stride == 1 && end - first == WIDTH) WITH_WIDTH(STORE_VECTOR, RESULT, WIDTH, cells, sums);
+    if (stride == 1 && end - first == WIDTH) STORE_VECTOR(RESULT, WIDTH, cells, sums);
     else scatter(cells, stride, first, end, sums);
 }
 

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from graphconv.scheduler.plan.device_info import DeviceInfo
 
-_FALLBACK_CLOCK_MHZ = 1500
+_LEAST_CLOCK_MHZ = 100
+"""Drivers that do not know the clock report 0, 1 or 5."""
 
 
 @dataclass(frozen=True)
@@ -22,27 +23,24 @@ class Target:
 
     @cached_property
     def clock_hz(self) -> float:
-        return 1e6 * (self.device.clock_mhz or _FALLBACK_CLOCK_MHZ)
+        reported = self.device.clock_mhz
+        return 1e6 * (reported if reported >= _LEAST_CLOCK_MHZ else self.device.defaults.clock_mhz)
 
     @cached_property
     def flops(self) -> float:
         """Peak float32 operations a second, without tensor cores."""
         device = self.device
-        if not device.is_gpu:
-            lanes = 2 * device.vector_width  # two FMA pipes
-        else:
-            lanes = 128 if (device.compute_capability or (0, 0)) > (8, 0) else 64
+        lanes = device.defaults.lanes if device.is_gpu else 2 * device.vector_width  # two FMA pipes
         return 2 * lanes * device.compute_units * self.clock_hz
 
     @cached_property
     def bandwidth(self) -> float:
         """Bytes a second to main memory. OpenCL does not report it, so it scales with the cores."""
         if self.device.is_gpu:
-            has_stacked_memory = self.device.compute_capability in ((9, 0), (10, 0))
-            return (29e9 if has_stacked_memory else 14e9) * self.device.compute_units
+            return self.device.defaults.unit_bandwidth * self.device.compute_units
         return min(12e9 * self.device.compute_units, 100e9)
 
     @property
     def launch_s(self) -> float:
         """What one more node adds to a graph's time."""
-        return 1.5e-6 if self.device.is_gpu else 20e-6
+        return self.device.defaults.launch_s if self.device.is_gpu else 20e-6

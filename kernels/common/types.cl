@@ -12,6 +12,12 @@
 #define PASTE(a, b) PASTE_(a, b)
 #define INLINE static inline __attribute__((always_inline))
 
+/* Intel's CPU compiler spends most of a build on a version that runs many work-items at once,
+ * unless a kernel says that it is written in vectors. */
+#ifdef VECTORISES_ITEMS
+#define reqd_work_group_size(x, y, z) reqd_work_group_size(x, y, z), vec_type_hint(float16)
+#endif
+
 #define STORAGE(T) PASTE(storage_, T)
 #define ACCUMULATOR(T) PASTE(accumulator_, T)
 #define LOAD(T, p) PASTE(load_, T)(p)
@@ -21,7 +27,11 @@
 
 /* Scalars or vectors. PoCL does not always fuse a * b + c. */
 #define MULTIPLY_ADD(T, a, b, c) PASTE(multiply_add_, ACCUMULATOR(T))(a, b, c)
+#ifdef EMULATES_FMA /* in software, as Mesa and Adreno do */
+#define multiply_add_float(a, b, c) mad(a, b, c)
+#else
 #define multiply_add_float(a, b, c) fma(a, b, c)
+#endif
 #define multiply_add_double(a, b, c) fma(a, b, c)
 #define multiply_add_int(a, b, c) ((a) * (b) + (c))
 

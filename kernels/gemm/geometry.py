@@ -12,13 +12,24 @@ from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import GemmConfig
-from graphconv.kernels.gemm.spec import MAX_RANK, Gemm, Phase
+from graphconv.kernels.gemm.spec import MAX_PHASES, MAX_RANK, Gemm, Phase
 from graphconv.scheduler.plan.tasks import Argument, DType, read, update, write
+
+_PHASE = Struct("gemm/geometry.cl", "Phase")
+_OTHER_ARGUMENT_BYTES = 400
+"""The pointers, the tiling and the longest epilogue."""
 
 
 @cache
 def _geometry_struct(phases: int) -> Struct:
     return Struct("gemm/geometry.cl", "Geometry", PHASES=phases)
+
+
+def most_phases(target: Target) -> int:
+    """As many as fit the device's limit on a kernel's arguments."""
+    fixed = _geometry_struct(0).dtype.itemsize + _OTHER_ARGUMENT_BYTES
+    each = _PHASE.dtype.itemsize
+    return max(1, min(MAX_PHASES, (target.device.max_argument_bytes - fixed) // each))
 
 
 def struct(dtype: DType, *fields: Any) -> np.void:

@@ -1,4 +1,4 @@
-"""Lists the devices, and opens the best one that can build a kernel."""
+"""Lists the devices, and opens the best one that can run our kernels."""
 
 import logging
 import os
@@ -10,18 +10,17 @@ from typing import TypeAlias
 import pyopencl as cl
 
 from graphconv.errors import DeviceError, ProblemError
-from graphconv.scheduler.device.compiler import BuildError
+from graphconv.scheduler.device.description import describe
 from graphconv.scheduler.device.driver import is_pocl
 from graphconv.scheduler.device.forks import claim_driver
 from graphconv.scheduler.device.host import leaving_host_as_found, pinning_pocl_threads
-from graphconv.scheduler.device.programs import compile_program
-from graphconv.scheduler.plan.tasks import Program
+from graphconv.scheduler.device.pocl_cache import giving_pocl_a_cache, warn_of_lost_cache
+from graphconv.scheduler.device.trial import try_out
 
 logger = logging.getLogger("graphconv")
 
 DeviceSpec: TypeAlias = str | int | cl.Device | cl.Context | None
 
-_TRIAL = Program("kernel void trial(global float *cells) { cells[get_global_id(0)] = 1.0f; }")
 _INSTALL_LINES = {
     "linux": "`sudo apt install pocl-opencl-icd` or `conda install -c conda-forge pocl`",
     "darwin": "`conda install -c conda-forge pocl pyopencl`",
@@ -35,10 +34,14 @@ def devices() -> list[cl.Device]:
     """Every OpenCL device, in the drivers' order. `Runtime(device=i)` opens the one at index i."""
     claim_driver()
     found: list[cl.Device] = []
-    with leaving_host_as_found(), suppress(cl.Error):  # the loader raises when it has no driver
-        for platform in cl.get_platforms():
+    platforms: list[cl.Platform] = []
+    # The loader raises when it has no driver.
+    with leaving_host_as_found(), giving_pocl_a_cache(), suppress(cl.Error):
+        for platform in (platforms := cl.get_platforms()):
             with pinning_pocl_threads() if is_pocl(platform) else nullcontext(), suppress(cl.Error):
                 found += platform.get_devices()
+    if any(map(is_pocl, platforms)):
+        warn_of_lost_cache()
     return list(dict.fromkeys(found))  # a platform can be listed twice
 
 
@@ -72,13 +75,13 @@ def candidates(spec: DeviceSpec) -> list[cl.Device]:
 def open_device(
     choices: list[cl.Device], context: cl.Context | None = None
 ) -> tuple[cl.Context, cl.Device]:
-    """The first of `choices` that can build a kernel, with its context."""
+    """The first of `choices` that can run our kernels, with its context."""
     reasons = []
     for device in choices:
         try:
             opened = _prove(device, context)
-        except (cl.Error, BuildError) as error:
-            reasons.append(f"{device.name.strip()} cannot build a kernel: {error}")
+        except (cl.Error, DeviceError) as error:
+            reasons.append(f"{device.name.strip()} cannot run graphconv's kernels: {error}")
             continue
         for reason in reasons:
             logger.warning("using %s, because %s", device.name.strip(), reason)
@@ -87,10 +90,10 @@ def open_device(
 
 
 def unusable_reason(device: cl.Device) -> str | None:
-    """Why `device` cannot build a kernel, or None if it can."""
+    """Why `device` cannot run our kernels, or None if it can."""
     try:
         _prove(device, None)
-    except (cl.Error, BuildError) as error:
+    except (cl.Error, DeviceError) as error:
         return str(error)
     return None
 
@@ -99,7 +102,7 @@ def _prove(device: cl.Device, context: cl.Context | None) -> cl.Context:
     with leaving_host_as_found():
         context = context or cl.Context([device])
     if device not in _proven:
-        compile_program(context, device, _TRIAL)
+        try_out(context, device)
         _proven.add(device)
     return context
 
@@ -125,13 +128,15 @@ def _from_pyopencl_ctx() -> list[cl.Device]:
         ) from error
 
 
-def _merit(device: cl.Device) -> tuple[bool, bool, int]:
-    """A GPU first, then one with memory of its own, then the most compute."""
-    discrete = False
-    with suppress(cl.Error):
-        discrete = not device.host_unified_memory
+def _merit(device: cl.Device) -> tuple[bool, bool, bool, int]:
+    """GPUs, the discrete first; then CPUs, PoCL's first; then the rest, such as FPGA emulators."""
+    info = describe(device)
+    if not info.is_gpu:
+        # Mesa's llvmpipe runs a kernel as a GPU would, many times slower than the CPU drivers.
+        return False, "llvmpipe" not in info.name, is_pocl(device.platform), info.compute_units
+    speed = info.compute_units * info.defaults.lanes * max(info.clock_mhz, 1)
     is_gpu = bool(device.type & cl.device_type.GPU)
-    return is_gpu, discrete, device.max_compute_units * max(device.max_clock_frequency, 1)
+    return is_gpu, is_gpu and not info.has_unified_memory, False, speed * is_gpu
 
 
 def _install_advice() -> str:

@@ -19,6 +19,7 @@ import pyopencl as cl
 
 from graphconv.scheduler.device.compiler import option_line
 from graphconv.scheduler.device.native import NULL_POINTER, OPENCL_LOADER
+from graphconv.scheduler.device.pocl_cache import VARIABLE, pocl_cache
 from graphconv.scheduler.plan.tasks import Node, Program
 
 logger = logging.getLogger("graphconv")
@@ -50,7 +51,7 @@ def generate_code(device: cl.Device, node: Node) -> None:
     options = option_line(source, node.program.options)
     identity = (device.platform.version, device.name, source, options, *variant_of(node)[1:])
     # Inside PoCL's cache, so that emptying that removes these too.
-    stamp = _pocl_cache() / "graphconv" / hashlib.sha256(repr(identity).encode()).hexdigest()
+    stamp = pocl_cache() / "graphconv" / hashlib.sha256(repr(identity).encode()).hexdigest()
     is_possible = sys.executable and not getattr(sys, "frozen", False) and os.name == "posix"
     if not is_possible or os.environ.get("POCL_KERNEL_CACHE") == "0" or os.path.exists(stamp):
         return
@@ -60,6 +61,7 @@ def generate_code(device: cl.Device, node: Node) -> None:
         child = subprocess.run(
             [sys.executable, "-I", "-S", _SCRIPT],
             input=pickle.dumps((*job, node.global_size, node.local_size)),
+            env=os.environ | {VARIABLE: str(pocl_cache())},
             capture_output=True,
             timeout=_PATIENCE_S,
             start_new_session=True,  # Ctrl-C is for the program, which may survive it
@@ -73,8 +75,3 @@ def generate_code(device: cl.Device, node: Node) -> None:
     with suppress(OSError):
         stamp.parent.mkdir(exist_ok=True)
         stamp.touch()
-
-
-def _pocl_cache() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("POCL_CACHE_DIR") or Path(caches, "pocl", "kcache"))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -17,6 +18,7 @@ _SIGACTION_BYTES = 256
 """More than any system's `struct sigaction`."""
 
 _bindings: Any = cl._cl
+_kernel_lock = threading.Lock()
 
 OPENCL_LOADER: str = _bindings.__file__
 """A library through which the functions of pyopencl's own OpenCL loader are found."""
@@ -61,8 +63,21 @@ def build_program(
     return program
 
 
-def disable_pyopencl_cache() -> None:
-    vars(cl)["_PYOPENCL_NO_CACHE"] = True
+def make_kernel(program: cl.Program, name: str) -> cl.Kernel:
+    """pyopencl keeps each kernel's Python wrapper in one database, which may be out of order."""
+    with _kernel_lock:
+        try:
+            return cl.Kernel(program, name)
+        except cl.Error:
+            raise
+        except Exception:
+            setting, vars(cl)["_PYOPENCL_NO_CACHE"] = vars(cl)["_PYOPENCL_NO_CACHE"], True
+            try:
+                return cl.Kernel(program, name)
+            finally:
+                # If it could not even be opened, turning it on again would break every kernel.
+                if hasattr(sys.modules.get("pyopencl.invoker"), "invoker_cache"):
+                    vars(cl)["_PYOPENCL_NO_CACHE"] = setting
 
 
 def queue_pointer(queue: cl.CommandQueue) -> object:

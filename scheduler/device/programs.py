@@ -5,15 +5,21 @@ import json
 import logging
 import threading
 import time
+from functools import lru_cache, partial
 
 import pyopencl as cl
 
 from graphconv.scheduler.device.compiler import BuildError, binary_of, build
 from graphconv.scheduler.device.disk_cache import DiskCache
-from graphconv.scheduler.device.driver import Driver
+from graphconv.scheduler.device.driver import Driver, driver_of
 from graphconv.scheduler.device.first_launch import generate_code, variant_of
 from graphconv.scheduler.device.host import usable_cores
-from graphconv.scheduler.device.native import disable_pyopencl_cache
+from graphconv.scheduler.device.limits import (
+    USERS_KERNEL,
+    RefusedKernelError,
+    check_limits,
+    limits_of,
+)
 from graphconv.scheduler.device.ptx import build_retargeted
 from graphconv.scheduler.plan.tasks import Node, Program
 from graphconv.scheduler.threads.promise import Promise
@@ -25,30 +31,16 @@ logger = logging.getLogger("graphconv")
 KERNEL_STORE = DiskCache("kernels", 1)
 MAX_PROGRAMS = 512
 
-_kernel_lock = threading.Lock()
 
-
-class RetargetError(BuildError):
+class RetargetError(RefusedKernelError):
     """A program with a `ptx_target` did not compile, so one without may still."""
 
 
 def compile_program(context: cl.Context, device: cl.Device, program: Program) -> cl.Program:
     if program.ptx_target:
         return build_retargeted(context, device, program)
-    return build(context, device, program.source, program.options)
-
-
-def make_kernel(program: cl.Program, name: str) -> cl.Kernel:
-    # pyopencl generates each kernel's Python wrapper through one database in its cache folder.
-    with _kernel_lock:
-        try:
-            return cl.Kernel(program, name)
-        except cl.Error:
-            raise
-        except Exception as error:
-            logger.info("going on without pyopencl's cache: %s", error)
-            disable_pyopencl_cache()
-            return cl.Kernel(program, name)
+    options = (*program.options, *driver_of(device).build_options)
+    return build(context, device, program.source, options)
 
 
 class Programs:
@@ -57,7 +49,8 @@ class Programs:
     def __init__(self, context: cl.Context, device: cl.Device, driver: Driver) -> None:
         self._context = context
         self._device = device
-        self._stores_binaries = driver.stores_binaries
+        self._driver = driver
+        self._limits = lru_cache(MAX_PROGRAMS)(partial(limits_of, device=device))
         self.workers = Workers("build", 1 if driver.simulated else min(usable_cores(), 8))
         self._cache: SharedCache[cl.Program] = SharedCache(self.workers, MAX_PROGRAMS)
         self._launchable: SharedCache[None] = SharedCache(self.workers, 8 * MAX_PROGRAMS)
@@ -68,6 +61,20 @@ class Programs:
     def get(self, program: Program) -> Promise[cl.Program]:
         return self._cache.get(program, lambda: self._load(program) or self._build(program))
 
+    def checked(self, node: Node, promise: Promise[cl.Program]) -> cl.Program:
+        """Waits for `node`'s program, and sees that it allows the node's launch."""
+        is_users = node.kind == USERS_KERNEL
+        try:
+            built = promise.result()
+        except BuildError as error:
+            message = f"node {node.name!r} failed to build: {error}"
+            kind = RetargetError if node.program.ptx_target else RefusedKernelError
+            raise (BuildError(message) if is_users else kind(message, node)) from error
+        can_tell = self._driver.reports_kernel_limits and not is_users
+        if can_tell and (limits := self._limits(built, node.kernel)):
+            check_limits(node, limits)
+        return built
+
     def ready_to_launch(self, node: Node) -> Promise[None]:
         """For a driver that `compiles_at_launch`, once the node's program is built."""
         return self._launchable.get(variant_of(node), lambda: generate_code(self._device, node))
@@ -75,6 +82,7 @@ class Programs:
     def clear(self) -> None:
         self._cache.clear()
         self._launchable.clear()
+        self._limits.cache_clear()
 
     def _load(self, program: Program) -> cl.Program | None:
         if not self._is_stored(program):
@@ -103,7 +111,7 @@ class Programs:
 
     def _is_stored(self, program: Program) -> bool:
         """A program that is loaded from a binary need not describe its kernels' parameters."""
-        return self._stores_binaries and "-cl-kernel-arg-info" not in program.options
+        return self._driver.stores_binaries and "-cl-kernel-arg-info" not in program.options
 
     def _key(self, program: Program) -> str:
         device = self._device
@@ -112,7 +120,7 @@ class Programs:
                 "device": device.name,
                 "driver": [device.platform.version, device.version, device.driver_version],
                 "source": hashlib.sha256(program.source.encode()).hexdigest(),
-                "options": program.options,
+                "options": program.options + self._driver.build_options,
                 "ptx_target": program.ptx_target,
             }
         )

@@ -1,6 +1,9 @@
 """A device as plain data, so that its graphs can be built and tested without it."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from graphconv.scheduler.plan.device_defaults import Family, GpuDefaults, defaults_of, family_of
 
 
 @dataclass(frozen=True)
@@ -10,6 +13,7 @@ class DeviceInfo:
     driver: str
     is_gpu: bool
     compute_units: int
+    """A CPU's cores, or the parts of a GPU that each run whole work-groups."""
     clock_mhz: int
     vector_width: int
     """Floats in one native vector register."""
@@ -21,6 +25,18 @@ class DeviceInfo:
     """Of sub-buffers, in bytes."""
     has_float64: bool
     compute_capability: tuple[int, int] | None = None
-    """NVIDIA's architecture number; None for other vendors."""
+    """NVIDIA's architecture number; None under other drivers."""
     cpu_features: tuple[str, ...] = ()
     """The dot-product extensions that its kernels can reach, by Linux's names."""
+    max_argument_bytes: int = 4096
+    """Of all the arguments of one kernel."""
+    has_unified_memory: bool = False
+    """Whether its buffers lie in the host's memory."""
+
+    @cached_property
+    def family(self) -> Family:
+        return family_of(self.name, self.vendor, self.compute_capability) if self.is_gpu else ()
+
+    @cached_property
+    def defaults(self) -> GpuDefaults:
+        return defaults_of(self.family)

@@ -8,7 +8,8 @@ import pyopencl as cl
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device import native
 from graphconv.scheduler.device.forks import keep_in_children
-from graphconv.scheduler.device.programs import make_kernel
+from graphconv.scheduler.device.limits import launch_failure
+from graphconv.scheduler.device.native import make_kernel
 from graphconv.scheduler.plan.tasks import Access, Node, Role
 from graphconv.scheduler.run.executable import Executable
 from graphconv.scheduler.run.memory.allocations import Allocation, Kind
@@ -52,7 +53,7 @@ class Binding(Work):
         self.load = load_of(self.estimate_s + doubt_s, len(nodes))
         self.is_slow_to_enqueue = len(nodes) > _MANY_LAUNCHES
         self._launcher: Any = native.eventless_launcher(may_block=self.is_slow_to_enqueue)
-        self.saves_events = executable.driver.costly_events and self._launcher is not None
+        self.saves_events = executable.driver.launches_without_events and bool(self._launcher)
 
         self.launches: list[Launch] = []
         self._operands: list[_Argument] = []
@@ -109,7 +110,9 @@ class Binding(Work):
                 elif status := launcher(pointer, *eventless):
                     raise native.launch_error(status)
             except cl.Error as error:
-                raise DeviceError(f"node {label[1]!r} failed: {error}") from error
+                raise launch_failure(
+                    self.executable.schedule.tasks.nodes[label[1]], error
+                ) from error
 
     def launch_across_queues(self, run: Run) -> None:
         """Branches start after what is on the run's queue, and join it again."""

@@ -4,10 +4,9 @@ from typing import Any
 
 import pyopencl as cl
 
-from graphconv.scheduler.device.compiler import BuildError
 from graphconv.scheduler.device.driver import Driver
 from graphconv.scheduler.device.forks import keep_in_children
-from graphconv.scheduler.device.programs import Programs, RetargetError
+from graphconv.scheduler.device.programs import Programs
 from graphconv.scheduler.plan.schedule import Schedule
 from graphconv.scheduler.plan.tasks import Program, Role
 from graphconv.scheduler.run.memory.constants import Constant, Constants
@@ -27,11 +26,7 @@ class Executable:
         self.programs: dict[Program, cl.Program] = {}
         launchable = []
         for node in nodes:
-            try:
-                self.programs[node.program] = builds[node.program].result()
-            except BuildError as error:
-                kind = RetargetError if node.program.ptx_target else BuildError
-                raise kind(f"node {node.name!r} failed to build: {error}") from error
+            self.programs[node.program] = programs.checked(node, builds[node.program])
             if driver.compiles_at_launch:
                 launchable.append(programs.ready_to_launch(node))
         for promise in launchable:

@@ -231,8 +231,9 @@ class Run(Promise[None]):
                         if transfer.operand.is_output:
                             self.results[transfer.operand.name] = transfer.deliver(self)
         if self.timings is not None and not self.is_cancelled:
+            to_ns = self.engine.driver.nanoseconds
             self.timings[:] = [
-                Timing(*label, event.profile.start, event.profile.end)
+                Timing(*label, to_ns(event.profile.start), to_ns(event.profile.end))
                 for label, event in self.commands
                 if label[0] != "step"
             ]
@@ -267,7 +268,7 @@ class Run(Promise[None]):
         suspects = [(role, name) for role, name, event in named if status_of(event) < 0]
         suspects = suspects or [(role, name) for role, name, _ in named if role == "node"][-1:]
         what = "{} {!r}".format(*suspects[0]) if suspects else self.work.description
-        if self.engine.driver.costly_events and not self.is_profiled and suspects:
+        if self.engine.driver.launches_without_events and not self.is_profiled and suspects:
             what += f" (or another of {self.work.description}; a profiled run tells which)"
         return f"{what} failed: {symptom}"
 

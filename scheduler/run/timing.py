@@ -67,7 +67,9 @@ class TimedWork(Work):
         launches = [launch._replace(eventless=None) for launch in binding.launches] * count
         events = _launch(binding, launches, queue)
         queue.finish()
-        return 1e-6 * float(events[-1].profile.end - events[0].profile.start)
+        return 1e-6 * run.engine.driver.nanoseconds(
+            events[-1].profile.end - events[0].profile.start
+        )
 
     def _by_host(self, run: Run, binding: Binding, count: int, steps: int) -> float | None:
         assert self._delay is not None

@@ -117,27 +117,31 @@ class PinnedInput(Transfer):
 class HostOutput(Transfer):
     """The device writes to memory of ours, which becomes the result or is copied to it."""
 
-    def __init__(self, operand: Operand, out: HostArray | None, is_shared: bool) -> None:
+    def __init__(
+        self, operand: Operand, out: HostArray | None, is_shared: bool, is_unified: bool
+    ) -> None:
         self.operand, self.array = operand, out
         size = operand.nbytes
         is_large = size > SMALL_COPY_BYTES
         self._lends = is_large and out is None
         self.is_slow_to_deliver = is_large and not (is_shared and self._lends)
         self.needs = [(Kind.HOST, size)] * (is_shared or self._lends)
+        self._is_shared = is_shared
         if not is_shared:
-            self.needs += [(Kind.PINNED, size), operand.need]
+            self.needs += [(Kind.PINNED, size)] * (not (is_unified and self._lends))
+            self.needs += [operand.need]
 
     def stage(self, run: "Run", allocations: Sequence[Allocation]) -> Any:
         self._result, self._staging = allocations[0], allocations[max(len(allocations) - 2, 0)]
         return allocations[-1].buffer
 
     def after(self, run: "Run") -> None:
-        if self._staging.kind is Kind.PINNED and not self.is_slow_to_deliver:
+        if not (self._is_shared or self.is_slow_to_deliver):
             self._download(run, self._staging.host[: self.operand.nbytes])
 
     def deliver(self, run: "Run") -> Any:
         staging = self._staging
-        if staging.kind is Kind.PINNED and self.is_slow_to_deliver:
+        if self.is_slow_to_deliver and not self._is_shared:
             self._download(run, staging.host[: self.operand.nbytes])
         result = lend_to_host(self.operand, self._result) if self._lends else self.array
         if result is None:

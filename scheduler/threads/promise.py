@@ -4,14 +4,18 @@ A signal handler may raise between any two steps of the main thread. That can le
 `concurrent.futures.Future` held for good, so this class has none.
 """
 
+import os
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+
+_SLICE_S = 0.05 if os.name == "nt" else 0
+"""On Windows, Ctrl-C does not end a wait for a lock."""
 
 
 class _ThisThread(threading.local):
@@ -53,7 +57,11 @@ class Promise(Generic[T]):
             self.when_done(partial(latch.put, None))
             try:
                 with this_thread.while_waiting():
-                    latch.get(timeout=timeout_s)
+                    while timeout_s is None and _SLICE_S and not self.is_done:
+                        with suppress(Empty):
+                            latch.get(timeout=_SLICE_S)
+                    if not self.is_done:
+                        latch.get(timeout=timeout_s)
             except Empty:
                 return False
         return True

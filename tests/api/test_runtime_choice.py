@@ -57,7 +57,7 @@ def test_pyopencl_ctx_is_honoured(device, monkeypatch):
 def test_a_device_that_cannot_build_is_skipped(device, monkeypatch, caplog):
     monkeypatch.setattr(device_choice, "_proven", set())
     outcomes = [BuildError("unknown target CPU")] * 2 + [None]
-    with mock.patch.object(device_choice, "compile_program", side_effect=outcomes):
+    with mock.patch.object(device_choice, "try_out", side_effect=outcomes):
         with pytest.raises(DeviceError, match=r"(?s)unknown target CPU.*conda install"):
             device_choice.open_device([device])
         assert device_choice.open_device([device, device])[1] == device

@@ -152,9 +152,10 @@ async def test_only_launches_that_are_waited_for_get_events_where_events_cost(mo
         assert len(profile.nodes) == 3
 
         tasks = diamond()
-        tasks.nodes["triple"] = replace(tasks.nodes["triple"], local_size=(1 << 20,))
+        tasks.nodes["triple"] = replace(tasks.nodes["triple"], local_size=(63,))
         with pytest.raises(graphconv.DeviceError, match=r"node 'triple' failed.*INVALID_WORK"):
             await plan_of(runtime, tasks)(x)
+        assert runtime._target.device == runtime._state.engine.info
         assert_array_equal(await plan(x), diamond_result(x))
 
 

@@ -21,6 +21,7 @@ H100 = DeviceInfo(
     alignment=512,
     has_float64=True,
     compute_capability=(9, 0),
+    max_argument_bytes=4352,
 )
 A100 = replace(
     H100, name="NVIDIA A100", compute_units=108, clock_mhz=1410, compute_capability=(8, 0)
@@ -35,6 +36,7 @@ AMD_GPU = replace(
     local_bytes=64 * 1024,
     alignment=256,
     compute_capability=None,
+    max_argument_bytes=1024,
 )
 AVX2_CPU = DeviceInfo(
     name="cpu-haswell",

@@ -19,6 +19,7 @@ import graphconv
 from graphconv.api.planning import build_plan
 from graphconv.api.plans import PlanData
 from graphconv.problem.reference import reference
+from graphconv.scheduler.device.description import describe
 from graphconv.scheduler.device.driver import driver_of
 from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, write
 from graphconv.scheduler.run import engine
@@ -59,16 +60,23 @@ def case(seed=0, batch=2, size=8):
     return Case(x, w, reference(problem, x, w).astype(np.float32), problem)
 
 
-def open_runtime(staged=False, **options):
-    """With `staged`, host arrays and launches take a discrete GPU's paths, whatever the device."""
+def open_runtime(staged=False, unified=False, **options):
+    """With `staged`, host arrays and launches take a discrete GPU's paths, whatever the device.
+
+    With `unified` too, they take an integrated GPU's.
+    """
     runtime = graphconv.Runtime(**options)
 
     def driver(device):
         real = driver_of(device)
-        discrete = {"shares_host_memory": False, "costly_events": True, "counts_buffer_uses": False}
+        discrete = {"shares_host_memory": False, "counts_buffer_uses": False}
+        discrete |= {"costly_events": True, "launches_without_events": True}
         return replace(real, **discrete) if staged else real
 
-    with mock.patch.object(engine, "driver_of", driver):
+    def description(device):
+        return replace(describe(device), has_unified_memory=unified) if staged else describe(device)
+
+    with mock.patch.multiple(engine, driver_of=driver, describe=description):
         assert runtime.context is not None
     return runtime
 

@@ -1,12 +1,12 @@
 """Runs a task graph one node at a time, so that kernels are tested apart from the scheduler."""
 
-import os
 from functools import cache
 
 import numpy as np
 import pyopencl as cl
 
 from graphconv.kernels.common.target import Target
+from graphconv.scheduler.device.choice import candidates, open_device
 from graphconv.scheduler.device.description import describe
 from graphconv.scheduler.device.native import NULL_POINTER
 from graphconv.scheduler.device.programs import compile_program
@@ -18,12 +18,10 @@ POISON = 0xFF  # NaN in every float type
 
 @cache
 def queue():
-    """On a GPU if there is one, unless GRAPHCONV_DEVICE is "cpu"."""
-    devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
-    wanted = cl.device_type.CPU if os.getenv("GRAPHCONV_DEVICE") == "cpu" else cl.device_type.GPU
-    device = max(devices, key=lambda device: bool(device.type & wanted))
+    """On the device that a runtime would open."""
+    context, device = open_device(candidates(None))
     profiling = cl.command_queue_properties.PROFILING_ENABLE
-    return cl.CommandQueue(cl.Context([device]), properties=profiling)
+    return cl.CommandQueue(context, device, properties=profiling)
 
 
 def target(**overrides):

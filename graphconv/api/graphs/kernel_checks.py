@@ -9,7 +9,7 @@ import pyopencl as cl
 from graphconv.errors import DeviceError, ProblemError
 from graphconv.graph.dataflow import Dataflow
 from graphconv.graph.operations.user_kernel import UserKernel
-from graphconv.scheduler.device.programs import make_kernel
+from graphconv.scheduler.device.native import make_kernel
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.engine import Engine
 

@@ -19,7 +19,6 @@ from graphconv.graph.operations.headers import with_header_digests
 from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
-from graphconv.scheduler.device.programs import RetargetError
 from graphconv.scheduler.plan.tasks import DeviceData, Role
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import run_blocking, wait
@@ -107,9 +106,9 @@ def graph_plan_data(
     programs = dict.fromkeys(node.program for node in tasks.nodes.values())
     builds = {program: engine.programs.get(program) for program in programs}
     # Another back end may want other constants, so this must be known before they are made.
-    for program, build in builds.items():
-        if program.ptx_target and (error := build.exception()):
-            raise RetargetError(str(error)) from error
+    for node in tasks.nodes.values():
+        if node.program.ptx_target:
+            engine.programs.checked(node, builds[node.program])
     check_user_kernels(flow, engine)
     state.snapshots.update((snapshot.number, snapshot) for snapshot in flow.constants.values())
     unnamed = f"graph of {len(flow.operations)} operations, to {', '.join(flow.outputs)[:200]}"

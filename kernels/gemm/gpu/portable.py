@@ -39,6 +39,11 @@ _DEFAULTS = (
     _shape((128, 16, 8), (4, 4), 6),
     _shape((32, 32, 8), (4, 4), 8),
 )
+_FEW_REGISTERS = (
+    _shape((64, 64, 8), (4, 4), 3),
+    _shape((128, 16, 8), (4, 4), 6),
+    _shape((32, 32, 8), (4, 4), 8),
+)
 _MORE = (
     _shape((128, 128, 16), (8, 8), 2),
     _shape((128, 128, 8), (16, 8), 2),
@@ -73,7 +78,8 @@ class Portable(StagedBackend[PortableConfig]):
         return 4
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[PortableConfig]:
-        shapes = _DEFAULTS + _MORE if tuning else _DEFAULTS
+        has_few = target.device.is_gpu and target.device.defaults.item_sums < 64
+        shapes = _DEFAULTS + _MORE if tuning else _FEW_REGISTERS if has_few else _DEFAULTS
         if gemm.dtype == FLOAT32:
             return [_with_short_sums(s) for s in shapes if s.item_rows * s.item_columns <= 64]
         if accumulator(gemm.dtype).itemsize == 4:

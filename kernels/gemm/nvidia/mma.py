@@ -8,6 +8,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.access import Walks
 from graphconv.kernels.gemm.gpu import search
 from graphconv.kernels.gemm.gpu.staged import StagedBackend, StagedConfig, table_bytes
+from graphconv.kernels.gemm.nvidia import warp_group
 from graphconv.kernels.gemm.spec import Gemm
 
 
@@ -100,8 +101,8 @@ class Mma(StagedBackend[MmaConfig]):
             for outer, walk in ((config.rows, walks.image), (config.columns, walks.other))
         )
         tile_bytes = gemm.dtype.itemsize * cells * config.stages
-        is_hopper = target.device.compute_capability == search.HOPPER
-        available = search.HOPPER_LOCAL_BYTES if is_hopper else target.device.local_bytes
+        has_more = warp_group.is_native(target)  # older drivers refuse more than they report
+        available = search.HOPPER_LOCAL_BYTES if has_more else target.device.local_bytes
         return (
             {config.warp_rows, config.warp_columns} <= {16, 32, 64}
             and config.warp_rows <= config.rows

@@ -106,6 +106,12 @@ class PinnedMemory(LastingMemory):
     """The base of an array from `Allocator.empty_pinned`."""
 
     context: cl.Context
+    queue: cl.CommandQueue
+
+    def __del__(self) -> None:
+        """Dropping the mapping enqueues its unmapping, which frees nothing until it is flushed."""
+        self.memory = None
+        self.queue.flush()
 
 
 class Allocator:
@@ -162,7 +168,7 @@ class Allocator:
         except (cl.Error, MemoryError) as error:
             raise DeviceError(f"allocating {size:,} pinned bytes failed: {error}") from error
         memory = PinnedMemory(mapped, mapped.ctypes.data, size)
-        memory.context = self._context
+        memory.context, memory.queue = self._context, self._queue
         keep_in_children(memory)
         return np.asarray(memory)
 
