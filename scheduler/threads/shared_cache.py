@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.workers import Workers
@@ -40,6 +40,13 @@ class SharedCache(Generic[T]):
             promise = entries[key] = self._workers.submit(make)
         promise.when_done(partial(self._forget_failure, key, promise))
         return promise
+
+    def forget(self, is_unwanted: Callable[[Any], bool]) -> None:
+        """Drop the entries with such keys."""
+        with self._lock:
+            for key in list(filter(is_unwanted, self._entries)):
+                self.shortcuts = {}
+                del self._entries[key]
 
     def clear(self) -> None:
         self._entries, self.shortcuts = OrderedDict(), {}

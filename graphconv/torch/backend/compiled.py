@@ -19,6 +19,7 @@ from graphconv.torch.backend.program import Program, Saved
 from graphconv.torch.backend.sizes import DataDependent, Sizes, is_symbolic, symbolic_part
 from graphconv.torch.backend.stages import Pass
 from graphconv.torch.backend.staging import Staging
+from graphconv.torch.backend.versions import version_of
 
 _Made: TypeAlias = tuple[Program | None, Sequence[str]]
 """With the operators that it leaves to PyTorch."""
@@ -103,11 +104,14 @@ class CompiledGraph:
         sizes = tuple(symbolic_part(meta, arguments[index]) for index, meta in self._symbolic)
         # One graph serves all models of a class. The entry holds the tensors, so no id is reused.
         frozen = [arguments[index] for index in self._traced.frozen]
-        versions = tuple((id(t), 0 if t.is_inference() else t._version) for t in frozen)
-        key = sizes, versions, selection_key({})
+        owner, versions = tuple(map(id, frozen)), tuple(map(version_of, frozen))
+
+        def make() -> tuple[_Made, object]:
+            programs.forget(lambda key: key[0] == owner and key[1] != versions)  # old weights
+            return self._lowered(arguments, state), frozen
+
         state.check_usable()
-        made = programs.get(key, lambda: (self._lowered(arguments, state), frozen))
-        return made.result()[0]
+        return programs.get((owner, versions, sizes, selection_key({})), make).result()[0]
 
     def _lowered(self, arguments: Sequence[Any], state: RuntimeState) -> _Made:
         sizes = Sizes(self._inputs, arguments, state.target)
