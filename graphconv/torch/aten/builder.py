@@ -17,7 +17,7 @@ from graphconv.kernels.training.taps import Taps
 from graphconv.problem.options import Shape
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.torch.aten.table import Unsupported
-from graphconv.torch.aten.terms import Term, joined, term
+from graphconv.torch.aten.terms import Term, joined, term, where
 
 
 class Kind(NamedTuple):
@@ -58,6 +58,15 @@ class Builder(Graph):
             return value.inputs[0]
         with self._step(None, "map") as step:
             return step.result(step.map(value.expression, value.inputs, value.shape))
+
+    def store_together(self, *values: Term) -> list[GraphTensor]:
+        """Small terms of one shape and type, as the rows of one tensor. That takes one launch."""
+        numbers = self.constant(np.arange(len(values), dtype=INT32))
+        row, chosen = term(self.along(numbers, 0, len(values[0].shape) + 1)), values[0]
+        for index, value in enumerate(values[1:]):
+            chosen = where(row > index, value, chosen)
+        rows = self.store(chosen)
+        return [rows[index] for index in range(len(values))]
 
     def finish(self, value: Term | GraphTensor, kind: Kind) -> GraphTensor:
         """What a rule returned, as the result `kind`."""

@@ -192,7 +192,7 @@ def _fill(g: Builder, value: Any) -> GraphTensor:
     return g.full(g.result.shape, number.value, dtype)
 
 
-rule("zeros zeros_like new_zeros zero")(lambda g, *_: _fill(g, 0))
+rule("zeros zeros_like new_zeros zero _efficientzerotensor")(lambda g, *_: _fill(g, 0))
 rule("empty empty_like new_empty empty_strided new_empty_strided")(lambda g, *_: _fill(g, 0))
 rule("ones ones_like new_ones")(lambda g, *_: _fill(g, 1))
 rule("scalar_tensor")(lambda g, value, *_: _fill(g, value))

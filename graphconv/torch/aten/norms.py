@@ -1,4 +1,4 @@
-"""Batch, layer and group norms, and their gradients."""
+"""Batch, layer, group and weight norms, and their gradients."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from graphconv.graph.tensor import GraphTensor
 from graphconv.torch.aten.builder import Builder
 from graphconv.torch.aten.reductions import moments
-from graphconv.torch.aten.table import rule
+from graphconv.torch.aten.table import Unsupported, rule
 from graphconv.torch.aten.terms import Term, call, wide
 
 Optional: TypeAlias = GraphTensor | None
@@ -48,11 +48,14 @@ def _batch_norm(g: Builder, x: GraphTensor, *arguments: Any) -> list[Any]:
         return [*_known_batch_norm(g, x, *vectors, momentum, eps), *vectors[2:]]
     weight, bias, *running = _by_channel(g, x, *vectors)
     found = moments(g, x, _other_axes(x))
-    mean, precision = g.store(found.mean), g.store(call("rsqrt", found.variance + eps))
-    factor = g.store(_times(wide(precision), weight))
+    inverse = call("rsqrt", found.variance + eps)
+    terms = [found.mean, inverse, scale := _times(inverse, weight)]
     if x.dtype.itemsize == 2:  # one operand fewer, and 32 bits leave room for the cancellation
-        y = wide(x) * factor + g.store(_plus(0 - wide(mean) * factor, bias))
+        terms.append(_plus(0 - found.mean * scale, bias))
+        mean, precision, factor, shift = g.store_together(*terms)
+        y = wide(x) * factor + shift
     else:
+        mean, precision, factor = g.store_together(*terms)
         y = _plus((wide(x) - mean) * factor, bias)
     updated = [
         g.store(wide(old) * (1 - momentum) + new * momentum)
@@ -70,15 +73,15 @@ def _batch_norm_backward(g: Builder, dy: GraphTensor, x: GraphTensor, *arguments
     precision = wide(spread) if is_training else call("rsqrt", wide(spread) + eps)
     centred, count = wide(x) - wide(mean), x.size // x.shape[1]
     total, product = g.sums(wide(dy), wide(dy) * centred, _other_axes(x))
-    factor = g.store(_times(precision, weight))
-    dx = wide(dy) * factor
+    scale = _times(precision, weight)
     if is_training:
-        slope = _times(precision * precision * precision * product / count, weight)
-        shift = _times(precision * total / count, weight)
+        tilt, offset = scale * (precision * (precision * product)) / count, scale * total / count
         if x.dtype.itemsize == 2:
-            dx -= wide(x) * g.store(slope) + g.store(shift - wide(mean) * slope)
-        else:
-            dx -= centred * g.store(slope) + g.store(shift)
+            centred, offset = wide(x), offset - wide(mean) * tilt
+        factor, slope, shift = g.store_together(scale, tilt, offset)
+        dx = wide(dy) * factor - (centred * slope + shift)
+    else:
+        dx = wide(dy) * g.store(scale)
     return [dx, g.store(precision * product), total]
 
 
@@ -154,3 +157,14 @@ def _group_norm_backward(g: Builder, dy: GraphTensor, x: GraphTensor, *arguments
     mean, precision, weight, *_, groups, _ = arguments
     dy, x, weight = _grouped(g, groups, dy, x, weight)
     return _normalized_backward(g, dy, x, (mean, precision), weight, (2, 3), (0, 3))
+
+
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(g: Builder, dw: GraphTensor, v: GraphTensor, *rest: Any) -> list[Any]:
+    gain, length, kept = rest
+    axes = [axis for axis in range(v.ndim) if axis != kept]
+    if not axes:
+        raise Unsupported
+    direction = wide(v) / wide(length)
+    along = g.fold("sum", wide(dw) * direction, axes)
+    return [(wide(dw) - direction * along) * (wide(gain) / wide(length)), along]

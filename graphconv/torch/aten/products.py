@@ -42,7 +42,7 @@ def _needed_gradients(
     return [found for found in _gradients(g, dy, x, w, None, *rest, needs) if found is not None]
 
 
-rule("mm.default bmm.default mv dot")(lambda g, a, b: g.matmul(a, b))
+rule("mm.default bmm.default mv dot vdot")(lambda g, a, b: g.matmul(a, b))
 
 
 @rule("addmm.default baddbmm.default addmv")
