@@ -128,7 +128,9 @@ def measure(name: str, dtype: str, arguments: argparse.Namespace, ready: Any, tu
             return Trainer(copy.deepcopy(model).to(**options), x.to(**options), kind)
 
         ours, options = placed(arguments.format, "cpu"), {"allow": arguments.allow}
-        ours.model = torch.compile(ours.model, backend=compile_graph, options=options)
+        ours.model = torch.compile(
+            ours.model, fullgraph=True, backend=compile_graph, options=options
+        )
         figures = {"model": name, "dtype": dtype, "batch": batch, "device": device.name}
         figures["first_s"] = ours.step_ms() / 1e3
         print(f"{name} {dtype}: first step {figures['first_s']:.1f} s", flush=True)
@@ -159,6 +161,8 @@ def measure(name: str, dtype: str, arguments: argparse.Namespace, ready: Any, tu
             figures |= errors(ours, sides[fastest], placed("contiguous", where, "float64"))
             print("  errors {our_errors}, the peer's {peer_errors}".format(**figures))
         sys.stdout.flush()
+        del sides
+        torch.cuda.empty_cache()  # the next case needs the room
     return figures
 
 
@@ -169,7 +173,7 @@ def main(words: list[str]) -> int:
     with (
         tempfile.TemporaryDirectory() as caches,
         spawning.Manager() as manager,
-        ProcessPoolExecutor(len(cases), spawning) as processes,
+        ProcessPoolExecutor(len(cases), spawning, max_tasks_per_child=1) as processes,
     ):
         os.environ.update({name: f"{caches}/{name}" for name in CACHES if arguments.cold})
         shared = arguments, manager.Barrier(len(cases)), manager.Lock()

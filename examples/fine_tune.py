@@ -60,12 +60,12 @@ def pretrained_resnet18(classes: int) -> nn.Module:
 
 
 def files_in(folder: Path) -> list[tuple[Path, int]]:
-    """Each image, with the number of its class."""
-    classes = sorted(path for path in folder.iterdir() if path.is_dir())
+    """Each image, with the number of its class. Hidden files and folders are neither."""
+    classes = sorted(path for path in folder.glob("[!.]*") if path.is_dir())
     return [
         (path, label)
         for label, place in enumerate(classes)
-        for path in sorted(place.iterdir())
+        for path in sorted(place.glob("[!.]*"))
         if path.suffix.lower() in Image.registered_extensions()
     ]
 
@@ -90,12 +90,15 @@ def normalised(images: Tensor) -> Tensor:
 
 
 def fine_tune(arguments: argparse.Namespace, rank: int = 0) -> None:
+    if arguments.devices:
+        os.environ["GRAPHCONV_DEVICE"] = arguments.devices[rank % len(arguments.devices)]
     torch.manual_seed(0)
     images, labels = read_images(arguments.folder, arguments.size)
     held_out, processes = len(labels) // HELD_OUT_SHARE, arguments.processes
     network = pretrained_resnet18(int(labels.max()) + 1)
-    shared = nn.parallel.DistributedDataParallel(network) if processes > 1 else network
-    model = torch.compile(shared, backend="graphconv")
+    model = torch.compile(network, backend="graphconv", fullgraph=True)
+    if processes > 1:
+        model = nn.parallel.DistributedDataParallel(model)
 
     batches = [
         batch[rank::processes] + held_out
@@ -125,8 +128,6 @@ def fine_tune(arguments: argparse.Namespace, rank: int = 0) -> None:
 
 def worker(rank: int, arguments: argparse.Namespace, meeting_place: str) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    if arguments.devices:
-        os.environ["GRAPHCONV_DEVICE"] = arguments.devices[rank % len(arguments.devices)]
     dist.init_process_group("gloo", meeting_place, rank=rank, world_size=arguments.processes)
     fine_tune(arguments, rank)
     dist.barrier()
@@ -139,7 +140,7 @@ def main(words: list[str]) -> None:
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--size", type=int, help="pixels a side: 224, or 32 for the digits")
     parser.add_argument("--processes", type=int, default=1, choices=[1, 2, 4, 8])
-    parser.add_argument("--devices", nargs="+", help="one for each of several processes")
+    parser.add_argument("--devices", nargs="+", help="one for each process")
     arguments = parser.parse_args(words)
     folder, least = arguments.folder, 2 * BATCH
     if folder and not (folder.is_dir() and len(files_in(folder)) >= least):

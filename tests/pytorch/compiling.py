@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 
 import graphconv
+from graphconv.torch.backend.entry import compile_graph
 
 networks = SimpleNamespace(
     **runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "training_models.py"))
@@ -16,7 +17,7 @@ networks = SimpleNamespace(
 
 def compiled(model, fullgraph=True, dynamic=None, **options):
     return torch.compile(
-        model, backend="graphconv", fullgraph=fullgraph, dynamic=dynamic, options=options
+        model, backend=compile_graph, fullgraph=fullgraph, dynamic=dynamic, options=options
     )
 
 

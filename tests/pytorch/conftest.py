@@ -1,5 +1,11 @@
+import logging
+
 import pytest
 import torch
+
+# pytest gives a handler to each logger that does not propagate, and with one, PyTorch writes out
+# every graph that it traces.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)

@@ -17,15 +17,15 @@ from tests.support.markers import long
 
 
 def compare_with_eager(rank, meeting_place):
-    """Buckets this small make PyTorch cut the graph, as it does a large model's."""
+    """The last layer fills a bucket, so PyTorch cuts the graph as it does a large model's."""
     torch.set_num_threads(1)
     dist.init_process_group("gloo", meeting_place, rank=rank, world_size=2)
     torch.manual_seed(0)
     layers = [nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU()]
-    network, results = nn.Sequential(*layers, *copy.deepcopy(layers)), []
-    for wrap in (lambda model: model, lambda model: compiled(model, fullgraph=False)):
+    network, results = nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 512)), []
+    for wrap in (lambda model: model, compiled):
         own = copy.deepcopy(network)
-        model = wrap(nn.parallel.DistributedDataParallel(own, bucket_cap_mb=0.002))
+        model = nn.parallel.DistributedDataParallel(wrap(own), bucket_cap_mb=1)
         optimizer = torch.optim.SGD(own.parameters(), lr=0.1)
         torch.manual_seed(rank)
         for x in torch.randn(3, 8, 8, 8, 8):
@@ -34,7 +34,7 @@ def compare_with_eager(rank, meeting_place):
                 model(x).square().mean().backward()
             optimizer.step()
         results.append(own.state_dict())
-    assert runs(profile).count("backward pass") == 2
+    assert runs(profile) == ["forward pass"] * 2 + ["backward pass"] * 2
     torch.testing.assert_close(*results)
     dist.destroy_process_group()
 

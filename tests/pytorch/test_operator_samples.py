@@ -27,9 +27,9 @@ OTHERS = """abs sign sgn neg reciprocal sqrt rsqrt square floor ceil trunc round
     logical_xor isnan isinf where masked_fill addcmul addcdiv lerp nan_to_num xlogy clone double
     zeros_like ones_like full_like new_zeros new_ones new_full fill sum mean amax amin argmax argmin
     max.reduction_with_dim max.reduction_no_dim min.reduction_with_dim min.reduction_no_dim any all
-    var var_mean std logsumexp softmax log_softmax mm bmm mv dot addmm addmv baddbmm matmul view
-    reshape squeeze unsqueeze expand t permute transpose slice select narrow flip roll tril triu
-    split split_with_sizes chunk unbind cat stack repeat slice_scatter select_scatter"""
+    var var_mean std logsumexp softmax log_softmax mm bmm mv dot vdot addmm addmv baddbmm matmul
+    view reshape squeeze unsqueeze expand t permute transpose slice select narrow flip roll tril
+    triu split split_with_sizes chunk unbind cat stack repeat slice_scatter select_scatter"""
 PARTLY = "nn.functional.embedding index_select gather scatter scatter_add prod linalg.vector_norm"
 """Some of their forms or gradients are left to PyTorch."""
 NAMES = [

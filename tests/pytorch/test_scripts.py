@@ -3,16 +3,20 @@
 import copy
 import gc
 import warnings
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import graphconv
 from graphconv.torch import convert
 from graphconv.torch.backend import compiled as backend
+from graphconv.torch.backend.entry import compile_graph
 from tests.pytorch.compiling import assert_same_training, compiled, networks, runs
 from tests.support.markers import long
 from tests.support.runtimes import open_runtime
@@ -200,6 +204,21 @@ def test_freezing_folds_each_models_own_weights():
     assert_same_training(model.train(), lambda m: [step(m), step(m)], freezing=True)
 
 
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_freezing_notices_an_optimizers_step_and_drops_the_old_weights(kind):
+    model = small().eval()
+    frozen, plans = compiled(model, freezing=True), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, **{kind: True})
+    for _ in range(2):
+        with torch.no_grad(), graphconv.profile() as profile:
+            torch.testing.assert_close(frozen(X), model(X))
+        plans.append(weakref.ref(profile.plans[0]))
+        step(model)
+        optimizer.step()
+    gc.collect()
+    assert [plan() is None for plan in plans] == [True, False]
+
+
 def test_an_operator_that_we_lack_is_right_and_warns_once(runtime):
     model = small(Calls(lambda x: x.cumsum(2)), block())
     with warnings.catch_warnings(record=True) as caught:
@@ -264,7 +283,11 @@ def test_memory_is_flat_and_a_forward_pass_alone_frees_what_it_saved(runtime):
         y = model(x)
         assert saved_bytes() >= 2 * x.nbytes
         del y
-        assert held() == sizes[-1] == sizes[9]
+        # A leak would rise at every other step. A step that overtakes the cleanup of the one
+        # before takes a second set of arrays, once.
+        peaks = np.maximum.accumulate([*sizes, held()])
+        assert len(np.unique(peaks, axis=0)) < 10
+        assert (peaks[-1] <= 2 * peaks[1]).all()
         assert not saved_bytes()
     finally:
         gc.enable()
@@ -295,6 +318,13 @@ def test_steps_are_repeatable_bit_for_bit():
 
 
 @long
+@pytest.mark.parametrize("norm", [parametrizations.spectral_norm, parametrizations.weight_norm])
+def test_a_normalised_weight_stays_on_the_device(norm):
+    model = nn.Sequential(norm(nn.Conv2d(8, 8, 3, padding=1)))
+    assert assert_same_training(model, lambda m: [step(m), step(m)]) == [FORWARD, BACKWARD] * 2
+
+
+@long
 def test_attention_is_one_plan():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, activation="gelu", batch_first=True)
     assert assert_same_training(layer, lambda m: step(m, X[0])) == [FORWARD, BACKWARD]
@@ -311,7 +341,7 @@ def test_attention_is_one_plan():
 )
 def test_bad_options_are_named(arguments, device, message):
     with pytest.raises(Exception, match=f"ProblemError.*{message}"):
-        torch.compile(lambda x: x + 1, backend="graphconv", **arguments)(X.to(device))
+        torch.compile(lambda x: x + 1, backend=compile_graph, **arguments)(X.to(device))
 
 
 def test_allow_reaches_the_plan():

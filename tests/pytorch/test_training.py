@@ -5,6 +5,7 @@ import numpy as np
 import graphconv
 from graphconv.torch import convert
 from tests.support.examples import load_example, run_example
+from tests.support.markers import long
 
 
 def test_training_follows_pytorchs_loss_curve():
@@ -17,6 +18,7 @@ def test_training_follows_pytorchs_loss_curve():
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)
 
 
+@long
 def test_two_processes_learn_what_one_does(capsys):
     load_example("train_digits").main(["--epochs", "3"])
     together = run_example("train_digits", "--epochs", "3", "--processes", "2")
