@@ -3,6 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from graphconv.scheduler.dumps import labels
 from graphconv.scheduler.dumps.graph_picture import Overlay
 from graphconv.scheduler.dumps.markup import Markup, element, folded, lines, listed
@@ -20,10 +22,12 @@ def _facts(facts: Mapping[str, str | None]) -> Markup:
 
 
 class Cards:
+    """Nodes share their programs and structs, so each is written once and named by a number."""
+
     def __init__(self, schedule: Schedule, overlay: Overlay) -> None:
         self._schedule, self._overlay = schedule, overlay
         self._programs: dict[Program, int] = {}
-        self._values: dict[tuple[object, bytes], Markup] = {}
+        self._structs: dict[tuple[object, bytes], tuple[int, np.generic]] = {}
         owners = [number for number, (_, steps) in enumerate(schedule.layers) for _ in steps]
         self._sources: list[set[int]] = [set() for _ in schedule.layers]
         self._readers: list[set[int]] = [set() for _ in schedule.layers]
@@ -43,7 +47,11 @@ class Cards:
             )
             for program, number in self._programs.items()
         )
-        return [folded("Layers, launches and arguments", *cards), folded("Programs", *sources)]
+        return [
+            folded("Layers, launches and arguments", *cards),
+            folded("Structs", *(_struct(*entry) for entry in self._structs.values())),
+            folded("Programs", *sources),
+        ]
 
     def _layer(self, number: int, layer: Layer, steps: range) -> Markup:
         choice = "measured by find" if layer.measured else "chosen by estimate"
@@ -53,7 +61,8 @@ class Cards:
             "solver": layer.solver and f"{layer.solver}, {choice}",
             "fused": ", ".join(layer.fused),
             "work": ", ".join(
-                [f"{layer.flops / 1e6:,.1f} MFLOP"] * bool(layer.flops)
+                [f"{layer.flops / 1e6:,.{1 if layer.flops > 1e6 else 3}f} MFLOP"]
+                * bool(layer.flops)
                 + [labels.byte_size(layer.moved_bytes)] * bool(layer.moved_bytes)
             ),
             "reads from": self._neighbours(self._sources[number]),
@@ -107,10 +116,13 @@ class Cards:
                 element("b", labels.region(argument)),
                 f": {labels.tensor_type(tensor)}, {where}",
             )
-        if (key := (argument.dtype, argument.tobytes())) not in self._values:
-            if isinstance(value := plain(argument), dict):
-                fields = (f"{k}: {json.dumps(item)}".replace('"', "") for k, item in value.items())
-                self._values[key] = element("li", folded("struct", element("pre", lines(*fields))))
-            else:
-                self._values[key] = element("li", f"{type_name(argument)} {value}")
-        return self._values[key]
+        if not argument.dtype.names:
+            return element("li", f"{type_name(argument)} {plain(argument)}")
+        key = argument.dtype, argument.tobytes()
+        number, _ = self._structs.setdefault(key, (len(self._structs), argument))
+        return element("li", f"struct {number}", data_struct=number)
+
+
+def _struct(number: int, value: np.generic) -> Markup:
+    fields = (f"{name}: {json.dumps(item)}".replace('"', "") for name, item in plain(value).items())
+    return folded(f"struct {number}", element("pre", lines(*fields)), class_="struct")

@@ -126,6 +126,7 @@ class Viewer {
     this.number = planOf(plan);
     this.canvas = plan.querySelector(".canvas");
     this.sources = all(".source", plan);
+    this.structs = all(".struct", plan);
     this.cards = [];
     for (const card of all(".card", plan)) {
       for (const step of numbers(card.dataset.nodes)) this.cards[step] = card;
@@ -176,6 +177,9 @@ class Viewer {
     for (const launch of all(".launch", body)) {
       launch.open = steps.length === 1 && steps[0] === Number(launch.dataset.node);
       launch.append(this.sources[launch.dataset.program].cloneNode(true));
+    }
+    for (const item of all("[data-struct]", body)) {
+      item.replaceChildren(this.structs[item.dataset.struct].cloneNode(true));
     }
     this.details.replaceChildren(create("h3", {}, name.textContent), body);
   }

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -81,7 +82,10 @@ def seen(tmp_path_factory):
     browser = next(filter(None, map(shutil.which, BROWSERS)), None)
     assert browser, "these tests need Chromium on PATH"
     folder = tmp_path_factory.mktemp("pages")
-    dump_schedule(plan(slices(2), workspace_limit=1024), folder / "small.html", title="small")
+    tasks, struct = slices(2), np.array([(7,)], [("taps", "i4")])[0]
+    last = tasks.nodes["col2im1"]
+    tasks.nodes["col2im1"] = replace(last, arguments=(*last.arguments, struct))
+    dump_schedule(plan(tasks, workspace_limit=1024), folder / "small.html", title="small")
     dump_schedule(plan(network(200)), folder / "large.html", title="large")
     dump_schedule(plan(hostile()), folder / "hostile.html", title=HOSTILE)
     runs = [simulated_run(plan(uneven_branches())), simulated_run(plan(hostile()), HOSTILE, 10)]
@@ -124,6 +128,7 @@ def test_a_click_shows_a_node_s_launch_arguments_and_source(seen):
     assert page["clicked"] == "col2im1"
     for fact in ("64x2", "8x1", "read columns1: uint8 1024, at offset 0", "#define TILE 8"):
         assert fact in page["inspector"]
+    assert "taps: 7" in page["inspector"]
     assert page["selectedBuffers"] == ["columns1"]
 
 

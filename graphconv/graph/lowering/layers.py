@@ -102,7 +102,7 @@ def _peak(target: Target, arithmetic: str) -> float:
     if arithmetic == "float64":
         return target.flops / (2 if not device.is_gpu or capability in _FAST_FLOAT64 else 32)
     rates = [rate for since, rate in _TENSOR_FLOPS.items() if since <= capability]
-    if rates and arithmetic in _TENSOR_FACTORS:
+    if rates and arithmetic in (_TENSOR_FACTORS if capability >= (8, 0) else ("float16",)):
         return rates[-1] * _TENSOR_FACTORS[arithmetic] * device.compute_units * target.clock_hz
     dot = None if arithmetic == "tf32" else dot_product(np.dtype(arithmetic), target)
     return target.flops * (dot.channels if dot and dot.instruction else 1)
