@@ -15,6 +15,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.problem.reference import reference
 from graphconv.scheduler.plan.schedule import make_schedule
 from tests.support.devices import AVX2_CPU, H100
+from tests.support.markers import long
 
 SHAPE = (1, 8, 6, 6)
 
@@ -126,7 +127,13 @@ def test_operations_say_what_they_are_and_what_they_took_in():
 @pytest.mark.parametrize("value", [nan, inf, -inf])
 @pytest.mark.parametrize(
     ("name", "layer"),
-    [("x", "first"), ("w1", "first"), ("w2", "second"), ("scale", "second"), ("shift", "second")],
+    [
+        ("x", "first"),
+        ("w1", "first"),
+        ("w2", "second"),
+        pytest.param("scale", "second", marks=long),
+        ("shift", "second"),
+    ],
 )
 async def test_a_bad_input_or_constant_is_named_with_its_first_reader(name, layer, value):
     report = await debugged(**{name: value})

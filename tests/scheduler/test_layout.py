@@ -20,6 +20,7 @@ from tests.scheduler.graphs import (
     training,
     with_ends,
 )
+from tests.support.markers import long
 
 WIDTH = 150
 
@@ -54,7 +55,9 @@ def test_large_graphs_grow_downwards_only(tasks, limit):
     assert laid_out(plan(tasks, workspace_limit=limit)).width < (ROW_CAPACITY + 1) * WIDTH
 
 
-@pytest.mark.parametrize("make", [training, fork_join, network])
+@pytest.mark.parametrize(
+    "make", [training, *(pytest.param(make, marks=long) for make in (fork_join, network))]
+)
 def test_a_page_takes_work_and_bytes_in_proportion_to_its_nodes(make):
     def cost(nodes):
         runs, lines = [simulated_run(plan(in_layers(make(nodes), 2), queues=1))], [0]
