@@ -86,7 +86,7 @@ async def _graph_plan(graph: Graph, options: PlanOptions) -> Plan:
 
 
 def graph_plan(state: RuntimeState, flow: Dataflow, selection: dict[str, Any]) -> Plan:
-    """Blocks, so run it on `state.planner`."""
+    """Blocks, so run it on a worker."""
     from graphconv.api.graphs.plans import (  # the passes are slow to import
         GraphPlan,
         graph_plan_data,

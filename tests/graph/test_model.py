@@ -65,6 +65,57 @@ async def test_only_the_plans_used_last_are_kept(runtime):
     assert [shape for shape, _ in calls] == [(1,), (2,), (3,), (2,)]
 
 
+def held_up(release, calls):
+    def build(graph, x):
+        calls.append(x.size)
+        assert release.wait(60)
+        graph.output("y", x)
+
+    return build
+
+
+async def asking(model, sizes):
+    tasks = [asyncio.create_task(model.plan((size,))) for size in sizes]
+    await asyncio.sleep(0.05)
+    return tasks
+
+
+async def test_more_shapes_at_once_than_are_kept_are_each_built_once(runtime):
+    release, calls = threading.Event(), []
+    model = graphconv.Model(held_up(release, calls), runtime=runtime, max_plans=2)
+    await runtime._ready()
+    tasks = await asking(model, [1, 2, 3, 4] * 3)
+    release.set()
+    await asyncio.gather(*tasks)
+    assert sorted(calls) == [1, 2, 3, 4]
+
+
+async def test_a_shape_that_nobody_waits_for_any_more_is_not_built(runtime):
+    release, calls = threading.Event(), []
+    model = graphconv.Model(held_up(release, calls), runtime=runtime)
+    await runtime._ready()
+    first, *others, last = await asking(model, [1, 2, 3, 4, 4])
+    for task in others:
+        task.cancel()
+    await asyncio.wait(others)
+    release.set()
+    await asyncio.gather(first, last, model.plan((2,)))
+    assert 3 not in calls
+    assert calls.count(4) == 1
+
+
+async def test_build_may_make_blocking_calls_however_many_shapes_wait(runtime):
+    def build(graph, x):
+        inner = graphconv.Graph()
+        copying(inner, inner.input("x", (1,)))
+        graphconv.sync.plan(inner, runtime=runtime)
+        copying(graph, x)
+
+    model = graphconv.Model(build, runtime=runtime)
+    plans = await asyncio.wait_for(asyncio.gather(*(model.plan((n,)) for n in range(1, 12))), 60)
+    assert len(set(plans)) == 11
+
+
 async def test_a_failed_build_is_tried_again_and_a_cancelled_call_hurts_no_other(runtime):
     entered, release, attempts = threading.Event(), threading.Event(), []
 

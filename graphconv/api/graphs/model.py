@@ -13,6 +13,7 @@ from pyopencl.array import Array
 from graphconv.api.arrays import ArrayLike, HostLike, as_array, common_context, native
 from graphconv.api.current import current_runtime
 from graphconv.api.graphs.graph import Graph
+from graphconv.api.graphs.plan_cache import PlanCache
 from graphconv.api.planning import graph_plan, read_config, read_disabled
 from graphconv.api.plans import Plan
 from graphconv.api.runtime import Runtime
@@ -24,7 +25,6 @@ from graphconv.problem.options import Allow, Shape, integer, is_sequence, shown
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.memory.results import WatchedArray
-from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
 from graphconv.tuning.finding import Tune, find
 from graphconv.tuning.records import generation
@@ -67,8 +67,7 @@ class Model:
             "workspace_limit": checked_limit(workspace_limit),
         }
         self._runtime = None if runtime is None else current_runtime(runtime)
-        self._capacity = integer("max_plans", max_plans, 1)
-        self._plans: dict[RuntimeState, SharedCache[Plan]] = {}
+        self._plans = PlanCache(integer("max_plans", max_plans, 1))
         self._building = threading.Lock()
 
     def __repr__(self) -> str:
@@ -129,23 +128,20 @@ class Model:
         """As `graphconv.find`, for the graph of such inputs. Later calls use the winners."""
         kinds, context = self._kinds(shapes, named), self._context(shapes, named)
         runtime = current_runtime(self._runtime, context)
-        state = await runtime._ready(context)
-        graph: Graph = await wait(state.planner.submit(self._graph, kinds))
+        await runtime._ready(context)
+        graph: Graph = await wait(self._plans.workers.submit(self._graph, kinds))
         options: dict[str, Any] = {**self._selection, "runtime": runtime}
         return await find(graph, tune=tune, **options)
 
     async def _plan(self, kinds: Kinds, context: cl.Context | None, *settings: Hashable) -> Plan:
         """`settings` is what else `_graph` depends on."""
         runtime = self._runtime or current_runtime(None, context)
-        if (state := runtime._state) is None or (plans := self._plans.get(state)) is None:
-            state = await runtime._ready(context)
-            for other in list(self._plans):  # in place, as other threads may be here too
-                if other.closed:
-                    self._plans.pop(other, None)
-            plans = self._plans.setdefault(state, SharedCache(state.planner, self._capacity))
-        key = kinds, settings, read_disabled(), read_config(), generation()
-        promise = plans.get(key, partial(self._make, state, kinds, settings))
-        return promise.value if promise.is_done and not promise.error else await wait(promise)
+        state = runtime._state or await runtime._ready(context)
+        key = state, generation(), (kinds, settings, read_disabled(), read_config())
+        if (plan := self._plans.kept(key)) is None:
+            await runtime._ready(context)
+            plan = await self._plans.made(key, partial(self._make, state, kinds, settings))
+        return plan
 
     def _make(self, state: RuntimeState, kinds: Kinds, settings: Sequence[Hashable]) -> Plan:
         return graph_plan(state, self._graph(kinds, *settings)._flow(), self._selection)
