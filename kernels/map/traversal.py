@@ -168,6 +168,8 @@ class Traversal:
     lane: Axis
     """That one of `axes` along which packets lie."""
     width: int
+    parts: int = 1
+    """The length of an axis that shares the others' cells out, and so adds none."""
 
     def packets(self, axes: Iterable[Axis]) -> int:
         return math.prod(ceil_div(a.length, self.width if a is self.lane else 1) for a in axes)
@@ -193,7 +195,8 @@ class Traversal:
             source += function.source
             numbers += function.numbers
         numbers += [0] * (round_up(len(numbers) + 1, 2) - len(numbers))
-        extents = (count, self.packets(self.axes) * self.width, *(v.tensor.size for v in tensors))
+        cells = self.packets(self.axes) * self.width // self.parts
+        extents = (count, cells, *(view.tensor.size for view in tensors))
         starts = (column.offset for column in self.views.columns)
         strides = (stride for axis in self._steps() for stride in axis.strides)
         wide = is_wide(max(map(abs, (*extents, *starts, *strides))), self.views.target)

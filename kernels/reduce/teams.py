@@ -178,7 +178,7 @@ class Teams:
         kept = padded(kept, 2)
         views = replace(self.views, counters=[*self.views.counters, Counter(())])
         lane = reduced[0] if self.along else kept[0]
-        code, shared = Traversal(views, [*kept, *reduced], lane, self.width).launch(
+        code, shared = Traversal(views, [*kept, *reduced], lane, self.width, parts).launch(
             path,
             count,
             expressions,

@@ -8,11 +8,13 @@ import pytest
 
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.map.launch import emit_map
 from graphconv.kernels.map.traversal import MAX_AXES, MAX_NUMBERS, MAX_OPERANDS
 from graphconv.kernels.reduce.reductions import REDUCTIONS, emit_reduction
 from graphconv.kernels.reduce.rows import emit_rows
 from graphconv.scheduler.plan.tasks import Role
+from tests.support.devices import AVX512_CPU, H100
 from tests.support.markers import long
 from tests.support.views import STYLES, Bench, first_by_default, integers, stored, target_of
 
@@ -99,7 +101,8 @@ def test_expressions_before_and_after(style):
 
 @pytest.mark.parametrize("axes", [range(6), [0, 2, 4], [5]])
 def test_the_largest_expressions_fit_any_device_s_arguments(style, axes):
-    bench, target, shape = Bench(), target_of(style), (16,) * MAX_AXES
+    target = Target(AVX512_CPU if style == "cpu" else H100)
+    bench, shape = Bench(), (16,) * MAX_AXES
     view = bench.input(np.zeros(1, "f4"), shape)
     orders = np.random.default_rng(0).permuted(np.tile(range(6), (MAX_OPERANDS, 1)), axis=1)
     operands = [replace(view, strides=tuple((17**order).tolist())) for order in orders]
