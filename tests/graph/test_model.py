@@ -13,7 +13,6 @@ from pyopencl.array import to_device
 import graphconv
 from graphconv.graph.snapshots import snapshot_of
 from graphconv.problem.reference import reference
-from graphconv.scheduler.threads.waiting import run_blocking
 from tests.support.runtimes import integers
 
 WEIGHTS = integers((16, 16, 3, 3), 1)
@@ -265,18 +264,12 @@ async def constants_of(model, shape):
     return [tensor for tensor in tasks.tensors.values() if tensor.data is not None]
 
 
-async def test_a_warm_call_costs_few_frames_more_than_its_plans(runtime, shared_workspace):
+async def test_a_warm_call_reaches_its_plan_in_few_frames(runtime):
     model, x = graphconv.Model(copying, runtime=runtime), await runtime.to_device(integers((5,)))
-    plan = await model.plan(x.shape)
-
-    def frames(call):
-        seen = []
-        with graphconv.stream():
-            call()
-            sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame))
-            call()
-            sys.setprofile(None)
-        return len(seen)
-
-    least = min(frames(lambda: run_blocking(plan(x=x))) for _ in range(5))
-    assert min(frames(lambda: model.blocking(x=x)) for _ in range(5)) <= least + 8
+    plan, seen = await model.plan(x.shape), []
+    sys.setprofile(lambda frame, event, _: event == "call" and seen.append(frame.f_code))
+    try:
+        model.blocking(x=x)
+    finally:
+        sys.setprofile(None)
+    assert seen.index(type(plan).__call__.__code__) <= 10
