@@ -1,7 +1,9 @@
 """The inputs and outputs of `graphconv run`."""
 
+import os
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +70,10 @@ def _read(name: str, path: str, dtype: DType) -> Array:
     """A .npy file, or the array of that name in a .npz file, or its only one."""
     try:
         stored = np.load(path, mmap_mode="r")  # mapped, so that a header cannot claim terabytes
-        if not isinstance(stored, np.ndarray):
+        if isinstance(stored, np.memmap):
+            if os.path.getsize(path) != stored.offset + stored.nbytes:
+                raise ValueError  # as after a copy in text mode, which shifts the cells
+        else:
             with stored:
                 if name not in stored and len(stored) != 1:
                     raise ProblemError(f"{path} has the arrays {[*stored]}, and no {name!r}")
@@ -77,7 +82,7 @@ def _read(name: str, path: str, dtype: DType) -> Array:
             raise ValueError
     except ProblemError:
         raise
-    except (ValueError, EOFError, zipfile.BadZipFile):
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise ProblemError(
             f"{path} is not a whole .npy or .npz file of numbers; write it with numpy.save"
         ) from None

@@ -18,6 +18,7 @@ def files(cli):
     np.save("double.npy", np.zeros(60))
     np.save("objects.npy", np.array([None]))
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-9])
+    Path("crlf.npy").write_bytes(Path("x.npy").read_bytes().replace(b"\n", b"\r\n"))
     Path("cut.onnx").write_bytes(Path("m.onnx").read_bytes()[:40])
 
 
@@ -56,6 +57,7 @@ def test_random_inputs(cli, files):
         ("m.onnx --shape x=99999999999x60", "the limit of"),
         ("m.onnx --shape x=1x60 --input x=x.npy", "contradicts"),
         ("m.onnx --input x=cut.npy", "cut.npy is not a whole"),
+        ("m.onnx --input x=crlf.npy", "crlf.npy is not a whole"),
         ("m.onnx --input x=objects.npy", "objects.npy is not a whole"),
         ("m.onnx --input x=x.npy --input b=double.npy", "'b' is float64"),
         ("m.onnx --input x=x.npy --output y.txt", "must end in one of .npz"),
