@@ -44,5 +44,6 @@ async def test_a_graph_takes_the_winner_of_a_layer_that_was_measured_alone(monke
     outsider = graphconv.solutions(problem)[1].solver
     prefer(monkeypatch, outsider)
     await graphconv.find(problem)
-    (operation,) = (await graphconv.plan(network())).operations
+    (operation,) = (plan := await graphconv.plan(network())).operations
     assert (operation.solver, operation.measured) == (outsider, True)
+    assert f"{outsider} (measured)" in str(plan)
