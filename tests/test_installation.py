@@ -12,6 +12,8 @@ from pathlib import Path
 import pyopencl
 import pytest
 
+from tests.support import samples
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("graphconv", "kernels", "scheduler")
 CONVOLUTION = """
@@ -58,21 +60,20 @@ def build(source, kind):
     return built
 
 
-def assert_installs_and_runs(requirement, source):
+def assert_installs_and_runs(url, source):
     home = source.parent / "home"
     home.mkdir()
     run(sys.executable, "-m", "venv", "--without-pip", "clean", cwd=home)
     paths = sysconfig.get_paths("venv", vars={"base": home / "clean", "platbase": home / "clean"})
-    python, command = (Path(paths["scripts"], name) for name in ("python", "graphconv"))
+    python = Path(paths["scripts"], "python")
     pip = (sys.executable, "-m", "pip", "--python", python)
-    run(*pip, "install", "--quiet", "--no-compile", requirement, cwd=home)
+    run(*pip, "install", "--quiet", "--no-compile", f"graphconv[onnx] @ {url}", cwd=home)
     shutil.rmtree(source)
     # run.py may have registered a driver with this environment's pyopencl alone.
     for driver in Path(pyopencl.__file__).parent.glob(".libs/*.icd"):
         shutil.copy(driver, Path(paths["platlib"], "pyopencl", ".libs"))
 
-    line = "conv -n 2 -c 4 -H 8 -W 8 -k 4 -F 1 -S 0 -i 1"
-    assert "Verifies OK" in run(command, *line.split(), cwd=home)
+    assert "Verifies OK" in run(python, "-P", samples.__file__, ROOT / "README.md", cwd=home)
     assert "conv" in run(python, "-m", "graphconv", "--help", cwd=home)
     output = run(python, "-c", textwrap.dedent(CONVOLUTION), cwd=home)
     assert output == "[10.0, 21.0, 32.0, 43.0]\n"
@@ -90,12 +91,12 @@ def test_a_wheel_holds_every_file_and_runs(source):
         packed = {Path(name) for name in archive.namelist() if ".dist-info/" not in name}
     assert packed == expected
     assert Path("graphconv", "py.typed") in packed
-    assert_installs_and_runs(wheel, source)
+    assert_installs_and_runs(wheel.as_uri(), source)
 
 
 @long
 def test_an_sdist_runs(source):
-    assert_installs_and_runs(build(source, "sdist"), source)
+    assert_installs_and_runs(build(source, "sdist").as_uri(), source)
 
 
 @long

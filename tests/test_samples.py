@@ -1,7 +1,5 @@
-"""Runs the Python samples of the manual. Those of one page run in order, and share their names."""
+"""The manual's samples run, and what its pages point at exists."""
 
-import ast
-import asyncio
 import inspect
 import os
 import re
@@ -11,32 +9,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import samples
+
 ROOT = Path(__file__).parents[1]
-FENCE = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-
-
-def samples(page):
-    """Compiled so that a traceback gives the page's own line."""
-    text = page.read_text(encoding="utf-8")
-    for match in FENCE.finditer(text):
-        source = re.sub(f"(?m)^{match[1]}", "", match[2])
-        padded = "\n" * text.count("\n", 0, match.start(2)) + source
-        yield compile(padded, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-
-
-def run_samples(page):
-    with asyncio.Runner() as runner:
-        names = {"__name__": "__main__"}
-        for sample in samples(page):
-            if inspect.iscoroutine(outcome := eval(sample, names)):
-                runner.run(outcome)
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [page for page in MANUAL if any(samples.samples(page))]
 
 
 def run_page(page, folder):
     """In a process and a folder of its own, since samples set defaults and write files."""
     own = {"GRAPHCONV_CACHE_DIR": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
     return subprocess.run(
-        [sys.executable, "-P", __file__, page],  # or tests/onnx would hide the onnx package
+        [sys.executable, "-P", samples.__file__, page],
         cwd=folder,
         env=os.environ | own,
         capture_output=True,
@@ -46,13 +30,6 @@ def run_page(page, folder):
     )
 
 
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))
-    if FENCE.search(page.read_text(encoding="utf-8"))
-]
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_samples_run(page, tmp_path):
     run = run_page(page, tmp_path)
@@ -60,7 +37,8 @@ def test_the_samples_run(page, tmp_path):
 
 
 def test_the_readme_needs_no_running_loop():
-    assert not any(code.co_flags & inspect.CO_COROUTINE for code in samples(ROOT / "README.md"))
+    codes = filter(inspect.iscode, samples.samples(ROOT / "README.md"))
+    assert not any(code.co_flags & inspect.CO_COROUTINE for code in codes)
 
 
 def test_a_broken_sample_fails_at_its_line(tmp_path):
@@ -74,5 +52,32 @@ def test_a_broken_sample_fails_at_its_line(tmp_path):
     assert len(PAGES) >= 3
 
 
-if __name__ == "__main__":
-    run_samples(Path(sys.argv[1]))
+def test_a_broken_command_fails(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```sh\npip install nothing\ngraphconv conv \\\n  -n two\n```\n")
+    run = run_page(page, tmp_path)
+    assert run.returncode == 1
+    assert "must be a whole number" in run.stderr
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.+)", page.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_links_and_scripts_exist(page):
+    text = page.read_text(encoding="utf-8")
+    missing = [
+        f"{file}#{anchor}"
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text)
+        if not (target := page.parent / file if file else page).exists()
+        or (anchor and anchor not in anchors(target))
+    ]
+    scripts = re.findall(r"\b(?:benchmarks|examples|tests)/[\w/]+\.py", text)
+    assert missing + [script for script in scripts if not (ROOT / script).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = MANUAL[0].read_text(encoding="utf-8")
+    assert [page.name for page in MANUAL[1:] if f"{page.name})" not in readme] == []
