@@ -86,6 +86,7 @@ class PlanDescription:
 
     @property
     def workspace_bytes(self) -> int:
+        """The size of the one allocation that holds its temporaries."""
         return self._executable.schedule.workspace_bytes
 
     @property

@@ -90,13 +90,16 @@ class Runtime:
 
     @property
     def context(self) -> cl.Context:
+        """pyopencl's context, for your own queues and arrays. Reading it opens the device."""
         return self._opened().engine.context
 
     @property
     def device(self) -> cl.Device:
+        """pyopencl's device. Reading it opens the device."""
         return self._opened().engine.device
 
     def stats(self) -> RuntimeStats:
+        """The memory, the runs and the compiled programs at this moment."""
         refuse_if_forked()
         if self._state is None:
             return RuntimeStats(0, 0, 0, 0, 0)

@@ -64,7 +64,9 @@ class Explanation(str):
         """`ranked` has the solutions' rows, and `unused` the other solvers and their reasons."""
         numbered = [(f"{rank}.", *row) for rank, row in enumerate(ranked, 1)]
         others = [("-", name, f"not used: {reason}") for name, reason in unused]
-        details = text_table([row[1:] for row in ranked]).splitlines()
+        details = text_table(
+            [(row[1], f"workspace {row[2]}", row[3]) for row in ranked]
+        ).splitlines()
         rows = [(*row[:2], text) for row, text in zip(numbered, details, strict=True)] + others
         lines = text_table([(mark.rjust(4), *rest) for mark, *rest in rows])
         explanation = cls(f"{title}:\n{lines}")
