@@ -62,7 +62,8 @@ class WgmmaConfig(GemmConfig):
     def moves_registers(self) -> bool:
         """Whether the sums fit only if the producer's warp-group gives up registers."""
         equal_share = search.register_limit(self.resident * (128 * self.consumers + 32))
-        return self.sums + _SPARE_REGISTERS > equal_share
+        offsets = self.columns // BLOCK  # of the blocks, which an epilogue keeps
+        return self.sums + offsets + _SPARE_REGISTERS > equal_share
 
     @property
     def threads(self) -> int:
