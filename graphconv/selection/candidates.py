@@ -86,7 +86,9 @@ def build(
     """Raises TooSlowError as soon as the estimate passes `budget_s`."""
     tasks = TaskGraph()
     tasks.tensors.update(request.tensors)
-    builder = Builder(tasks, request.target, config, tally=Tally(budget_s))
+    # Copies of a constant count as workspace here, though a plan makes them only once.
+    weights = request.conv.w.tensor if request.constant_filter and not config.lean else None
+    builder = Builder(tasks, request.target, config, tally=Tally(budget_s), weights=weights)
     emit_sliced(builder, solver, request.conv)
     alignment = request.target.device.alignment
     return Choice(solver, config, tasks, builder.estimate_s(), builder.tally.gemms, alignment)

@@ -30,7 +30,7 @@ class Request:
     workspace_limit: int | None
     disabled: frozenset[str]
     constant_filter: bool = False
-    """Whether the second operand is a graph's constant. Only measurements depend on this."""
+    """Whether the second operand is a graph's constant."""
 
     @property
     def room(self) -> int:

@@ -53,6 +53,8 @@ class Builder:
     prefix: str = ""
     copies: Copies = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
+    weights: Tensor | None = None
+    """The filter, if it is the same on every run."""
 
     def within(self, scope: str) -> "Builder":
         return replace(self, prefix=f"{self.prefix}{scope}.")
@@ -96,6 +98,8 @@ class Builder:
             gemm = simplified(gemm)
             if self.config.tf32 and gemm.dtype == FLOAT32:
                 gemm = replace(gemm, tf32=True)
+            if gemm.filter.tensor is self.weights:
+                gemm = replace(gemm, constant_filter=True)
             self.expect(lowering.least_time_s(gemm, self.target))
             config, size = self._gemm_config(gemm), len(tasks.nodes) + len(tasks.tensors)
             lowering.emit_gemm(tasks, name, gemm, self.target, config)

@@ -58,7 +58,7 @@ def default_config(gemm: Gemm, target: Target, policy: GemmPolicy) -> tuple[Gemm
         for t in (v.tensor,)
     )
     sizes = (gemm.batch, gemm.groups, gemm.channels, gemm.features, gemm.axes, gemm.phases)
-    shape = (gemm.form, sizes, views, gemm.tf32)
+    shape = (gemm.form, sizes, views, gemm.tf32, gemm.constant_filter)
     return _default_config(_Question(shape, target, policy, gemm))
 
 

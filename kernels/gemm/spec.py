@@ -73,6 +73,8 @@ class Gemm:
     """Whether float32 operands may be rounded to TF32, for tensor cores."""
     split_stride: int = 0
     """Elements between the results of a split reduction's parts."""
+    constant_filter: bool = False
+    """Whether nodes that read only the filter run once, and so take no time and no workspace."""
 
     @property
     def rank(self) -> int:

@@ -34,7 +34,7 @@ def same_size_layer(
 
 def default_node(gemm, target):
     config = BACKEND.default_config(gemm, target, workspace=True)
-    (node,) = graph_of(BACKEND, gemm, target, config).nodes.values()
+    *_, node = graph_of(BACKEND, gemm, target, config).nodes.values()
     return node
 
 
@@ -85,7 +85,7 @@ def test_the_default_keeps_the_cores_busy(form, last, cores, shape):
     assert items / (-(-items // cores) * cores) >= 0.75
 
 
-def test_one_program_serves_every_size_layout_and_form():
+def test_two_programs_serve_every_size_layout_and_form():
     programs = {
         default_node(same_size_layer(form, last, batch, size), Target(AVX2_CPU)).program
         for form in Form
@@ -93,4 +93,4 @@ def test_one_program_serves_every_size_layout_and_form():
         for batch in (1, 7, 64)
         for size in (1, 13, 224)
     }
-    assert len(programs) == 1
+    assert len(programs) == 2

@@ -108,6 +108,15 @@ def small_groups(target):
     yield run("backward_weights", 1, 36, 36, (3, 5), (2, 2), config=lambda _: f"{blocks}16")
 
 
+def panels(target):
+    target = replace(target, emulates_dot_products=True)
+    blocks = "backend=cpu,rows=9,columns=16,depth=24,panels=1"
+    run = partial(convolution, target, "implicit_gemm", padding=1, config=lambda _: blocks)
+    yield run("forward", 1, 17, 19, (3, 3), (2, 2), layout="NHWC", bias=True)
+    yield run("backward_data", 1, 9, 3, (7,), (3,), layout="NHWC", stride=2)
+    yield run("forward", 1, 12, 9, (7,), (3,), "int8", layout="NHWC")
+
+
 def dot_products(target):
     run = partial(convolution, replace(target, emulates_dot_products=True), "implicit_gemm")
     for dtype in ("bfloat16", "int8"):
@@ -277,6 +286,7 @@ WORKLOADS = {
         (("cpu", "portable"), EVERYWHERE),
         (("cpu", "portable"), (training,)),
         (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
+        (("cpu",), (panels,)),
         (("mma",), (packing,)),
         (("wgmma_f32",), (float32_pieces,)),
         (("wgmma_patch",), (patches,)),

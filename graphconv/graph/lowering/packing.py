@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from graphconv.kernels.common.strided import gpu_style
+from graphconv.kernels.gemm.cpu.backend import takes_panels
 from graphconv.kernels.gemm.cpu.blocks import CpuConfig
 from graphconv.kernels.gemm.spec import Gemm
-from graphconv.scheduler.plan.tasks import Tensor
 from graphconv.solvers.builder import Builder
 
 _PANEL_FEATURES = 128
@@ -23,8 +23,6 @@ class PackingBuilder(Builder):
     gather and transpose the filter again for every block of rows.
     """
 
-    weights: Tensor | None = None
-
     def gemm(self, name: str, gemm: Gemm) -> None:
         super().gemm(name, self._packed(name, _in_panels(gemm)) if self._gains(gemm) else gemm)
 
@@ -33,6 +31,7 @@ class PackingBuilder(Builder):
         return (
             not gpu_style(self.target)
             and not (isinstance(config, CpuConfig) and config.transposed)
+            and not takes_panels(gemm, self.target)
             and gemm.gathers
             and len(gemm.phases) == 1
             and weights is self.weights

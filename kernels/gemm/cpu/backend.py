@@ -6,11 +6,13 @@ from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import FLOAT32, accumulator
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backend import Backend
-from graphconv.kernels.gemm.cpu.blocks import CpuConfig, core_of, layout_of
+from graphconv.kernels.gemm.cpu.blocks import CpuConfig, core_of, even_part, layout_of
 from graphconv.kernels.gemm.cpu.cost import estimate_s
 from graphconv.kernels.gemm.cpu.dot import dot_product, in_words
 from graphconv.kernels.gemm.cpu.groups import accepts_groups, estimate_groups_s, groups_config
 from graphconv.kernels.gemm.cpu.launch import gemm_node
+from graphconv.kernels.gemm.cpu.panels.blocking import Panels
+from graphconv.kernels.gemm.cpu.panels.launch import emit_panels
 from graphconv.kernels.gemm.cpu.product import (
     SHARED_POSITIONS,
     TILE_ROWS,
@@ -30,12 +32,6 @@ _UNSPLIT_RESULT = 256 * 256
 """Elements per core from which sharing out the result costs less than summing parts."""
 
 
-def _even_part(count: int, most: int, unit: int) -> int:
-    """A multiple of `unit` that cuts `count` into the fewest equal parts of about `most`."""
-    count = max(count, 1)
-    return round_up(ceil_div(count, ceil_div(count, max(most // unit, 1) * unit)), unit)
-
-
 class _Blocking:
     """Chooses blocks for one orientation of a `Gemm`."""
 
@@ -47,7 +43,14 @@ class _Blocking:
         self.core = core_of(target.device, gemm.dtype)
         self.product = product_of(self.gemm, transposed, self.core.width)
 
+    @property
+    def panels(self) -> Panels | None:
+        panels = Panels(self.gemm, self.product, self.core, self.target, self.dot)
+        return panels if not self.transposed and panels.applies else None
+
     def estimate_s(self, config: CpuConfig) -> float:
+        if config.panels and self.panels:
+            return self.panels.time_s(config) + self.panels.packing_s
         if config.groups:
             return estimate_groups_s(self.given, self.core, self.target, config)
         return estimate_s(self.gemm, self.product, self.core, self.target, config)
@@ -73,8 +76,8 @@ class _Blocking:
         terms = gemm.channels if product.skips_padding else ceil_div(product.depth.count, splits)
         columns, depth = min(columns, core.max_lanes), min(depth, core.max_lanes)
         while True:
-            columns = _even_part(product.columns.count, columns, core.tile_columns)
-            depth = _even_part(terms, depth, core.width)
+            columns = even_part(product.columns.count, columns, core.tile_columns)
+            depth = even_part(terms, depth, core.width)
             most_rows = layout_of(product, core, columns, depth, splits).most_rows(core)
             others = copies * max(ceil_div(product.columns.count, columns), 1)
             fits = most_rows >= min(rows, columns)
@@ -99,6 +102,10 @@ class _Blocking:
             depth=depth,
             transposed=self.transposed,
         )
+
+
+def takes_panels(gemm: Gemm, target: Target) -> bool:
+    return _Blocking(gemm, target, transposed=False).panels is not None
 
 
 def _split_counts(gemm: Gemm, target: Target) -> list[int]:
@@ -130,6 +137,8 @@ class CpuBackend(Backend[CpuConfig]):
                 *blocking.across_groups(splits),
             )
         }
+        if panels := (blocking := _Blocking(gemm, target, transposed=False)).panels:
+            times |= {config: blocking.estimate_s(config) for config in panels.configs()}
         return iter(sorted(times, key=times.__getitem__))
 
     def accepts(self, gemm: Gemm, target: Target, config: CpuConfig) -> bool:
@@ -137,6 +146,8 @@ class CpuBackend(Backend[CpuConfig]):
         core = blocking.core
         if not 0 < config.splits <= (_MOST_SPLITS if len(gemm.phases) == 1 else 1):
             return False
+        if config.panels:
+            return blocking.panels is not None and blocking.panels.accepts(config)
         if config.groups:
             return accepts_groups(gemm, core, config)
         if not (0 < config.columns <= core.max_lanes and 0 < config.depth <= core.max_lanes):
@@ -153,6 +164,9 @@ class CpuBackend(Backend[CpuConfig]):
             for splits in _split_counts(gemm, target) if workspace else [1]:
                 for config in (blocking.usual(splits), *blocking.across_groups(splits)):
                     times[config] = self.total_s(gemm, target, config)
+            panels = blocking.panels if workspace or gemm.constant_filter else None
+            if panels and panels.accepts(config := panels.usual()):
+                times[config] = blocking.estimate_s(config)
         return min(times, key=times.__getitem__)
 
     def estimate_s(self, gemm: Gemm, target: Target, config: CpuConfig) -> float:
@@ -162,6 +176,9 @@ class CpuBackend(Backend[CpuConfig]):
         self, tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: CpuConfig
     ) -> None:
         blocking = _Blocking(gemm, target, config.transposed)
+        if config.panels and blocking.panels:
+            emit_panels(tasks, name, gemm, blocking.panels, config)
+            return
         time_s = blocking.estimate_s(config)
         product, dot = blocking.product, blocking.dot
         if config.groups:  # that kernel takes no words

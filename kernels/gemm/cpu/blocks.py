@@ -28,6 +28,8 @@ class CpuConfig(GemmConfig):
     """The vectors run along the image's positions or terms, and not along the features."""
     groups: int = 0
     """That a work-item takes together, with cpu/groups.cl. Zero chooses cpu/gemm.cl."""
+    panels: bool = False
+    """A node of its own packs the filter, and cpu/panels/multiply.cl runs."""
 
 
 @dataclass(frozen=True)
@@ -97,3 +99,9 @@ def layout_of(product: Product, core: Core, columns: int, depth: int, splits: in
         levels * vectors * TILE_ROWS,
         vectors,
     )
+
+
+def even_part(count: int, most: int, unit: int) -> int:
+    """A multiple of `unit` that cuts `count` into the fewest equal parts of about `most`."""
+    count = max(count, 1)
+    return round_up(ceil_div(count, ceil_div(count, max(most // unit, 1) * unit)), unit)

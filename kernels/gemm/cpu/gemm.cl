@@ -18,62 +18,8 @@
  */
 
 #include "gemm/cpu/item.cl"
-#include "gemm/cpu/pack.cl"
+#include "gemm/cpu/strips.cl"
 #include "gemm/cpu/tile.cl"
-
-#if HAS_FLIP
-/* Ends each strip with where its sums start: minus what the flipped bits will add. Outlined, it
- * would get `strips` as a constant, which PoCL points at other memory. */
-INLINE void offset_flips(local vector_t *strips, const Block *block) {
-    ROLLED for (int j = 0; j < block->vectors; j++, strips += block->strip_stride) {
-        vector_t added = 0;
-        ROLLED for (int k = 0; k < block->depth->count; k++) added += add_product(FLIP_BITS, strips[k], 0);
-        strips[block->strip_stride - 1] = -added;
-    }
-}
-#endif
-
-#if SHORT_SUMS
-#define LEAST_REPEATS 4
-
-/* Whether some column of the packed slice keeps returning to one value, other than zero. If none
- * does, rounding errors cancel, and short sums would cost 8% for nothing. Each value is compared
- * with the first of its block, in all but the last eight bits. */
-INLINE bool repeats(const Block *block) {
-    const int depth = block->depth->count;
-    WIDE(int) most = 0;
-    ROLLED for (int j = 0; j < block->vectors; j++) {
-        local const WIDE(int) *strip = (local const WIDE(int) *)(block->strips + j * block->strip_stride);
-        WIDE(int) count = 0;
-        ROLLED for (int first = 0; first < depth; first += SHORT_TERMS) {
-            const WIDE(int) model = strip[first] << 1 == 0 ? INT_MAX : strip[first] >> 8;
-            const int end = min(first + SHORT_TERMS, depth);
-            _Pragma("unroll 4") for (int k = first + 1; k < end; k++) count -= strip[k] >> 8 == model;
-        }
-        most = max(most, count);
-    }
-    return any(most >= LEAST_REPEATS);
-}
-#endif
-
-/* Packs one slice of the right operand, by way of `scratch` if it must be transposed. */
-INLINE void pack_right(local vector_t *strips, local vector_t *scratch, int line_stride,
-                       const Block *block, const Source *source, const Operand *operand,
-                       Pieces *pieces) {
-    const Table *columns = block->columns, *depth = block->depth;
-    if (!operand->along_depth) {
-        cut(pieces, columns, 0, operand->step);
-        pack(strips, 1, block->strip_stride, source, depth, 1, 0, depth->count, pieces);
-        return;
-    }
-    cut(pieces, depth, 1, operand->step);
-    for (int j = 0; j < block->vectors; j++) {
-        const int lines = min(columns->count - j * WIDTH, WIDTH);
-        pack(scratch, line_stride, 1, source, columns, 0, j * WIDTH, lines, pieces);
-        ROLLED for (int i = lines * line_stride; i < WIDTH * line_stride; i++) scratch[i] = 0;
-        transpose(strips + j * block->strip_stride, scratch, line_stride, pieces->vectors);
-    }
-}
 
 /* Multiplies the tabulated rows. Each row of tiles has its sums `sums_stride` after the last. */
 INLINE void multiply_band(const Block *block, const Source *source, const Operand *operand,
@@ -127,21 +73,6 @@ INLINE void aim_block(Block *block, const Product *product, const Item *item,
     ROLLED for (int j = 0; j < block->vectors; j++)
         block->contiguous[j] = !product->atomic && (j + 1) * WIDTH <= item->columns &&
                                evenly_spaced(block->columns->offset[1] + j * WIDTH, 1);
-}
-
-/* Every FOLD_SLICES slices, the `count` sums move into the totals that follow them. */
-OUTLINED void start_slice(Block *block, int slice, int slices, local vector_t *sums, int count) {
-    local vector_t *totals = sums + count;
-    block->finishes = slice == slices - 1;
-    block->resumes = slice > 0;
-    if (block->finishes && slice > FOLD_SLICES) {
-        ROLLED for (int i = 0; i < count; i++) sums[i] += totals[i];
-    } else if (!block->finishes && slice == FOLD_SLICES) {
-        ROLLED for (int i = 0; i < count; i++) totals[i] = sums[i];
-        block->resumes = false;
-    } else if (!block->finishes && slice > 0 && slice % FOLD_SLICES == 0) {
-        ROLLED for (int i = 0; i < count; i++) BANK(vector_t, totals[i], sums[i]);
-    }
 }
 
 /* Queues what follows the band at row `band` of the block. After the last slice comes the next
@@ -211,7 +142,8 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
     const int slices = max(ceil_div(item.depth, block_depth), 1);
     const int sums_stride = slices > 1 ? block.vectors * TILE_ROWS : 0;
     for (int slice = 0; slice < slices; slice++) {
-        start_slice(&block, slice, slices, sums, ceil_div(item.rows, TILE_ROWS) * sums_stride);
+        block.resumes = start_slice(slice, slices, sums, ceil_div(item.rows, TILE_ROWS) * sums_stride);
+        block.finishes = slice == slices - 1;
         const int done = slice * block_depth, next = block.finishes ? 0 : done + block_depth;
         tabulate(&depth, &product.depth, item.extent, origin, item.first_depth + done,
                  min(item.depth - done, block_depth));
@@ -219,12 +151,12 @@ gemm_cpu(global const input_t *left, global const input_t *right, global result_
             tabulate(&next_depth, &product.depth, item.extent, 0, item.first_depth + next,
                      min(item.depth - next, block_depth));
         if (depth.count)
-            pack_right(memory, scratch, product.line_stride, &block, &right_source, &product.right,
-                       &pieces);
+            pack_right(memory, &product, &right_source, &columns, &depth, &pieces);
 #if HAS_FLIP
-        offset_flips(memory, &block);
+        ROLLED for (int j = 0; j < block.vectors; j++) /* each strip ends with where its sums start */
+            memory[(j + 1) * block.strip_stride - 1] = flip_offset(memory + j * block.strip_stride, depth.count);
 #elif SHORT_SUMS
-        block.repeats = depth.count > SHORT_TERMS && repeats(&block);
+        block.repeats = repeats(memory, block.strip_stride, block.vectors, depth.count);
 #endif
         if (product.left.in_place) find_runs(run_ends, &depth);
         if (product.left.along_depth) cut(&pieces, &depth, 0, product.left.step);

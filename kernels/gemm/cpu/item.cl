@@ -34,3 +34,20 @@ INLINE void find_item(Item *item, const Product *product, size_t number) {
     item->first_depth = depth * item->split / product->splits;
     item->depth = depth * (item->split + 1) / product->splits - item->first_depth;
 }
+
+/* Every FOLD_SLICES slices, the `count` sums move into the totals that follow them. True if the
+ * slice is to be added to the sums. Outlined, it could get `sums` as a constant, which PoCL points
+ * at other memory. */
+INLINE bool start_slice(int slice, int slices, local vector_t *sums, int count) {
+    local vector_t *totals = sums + count;
+    const bool finishes = slice == slices - 1;
+    if (finishes && slice > FOLD_SLICES) {
+        ROLLED for (int i = 0; i < count; i++) sums[i] += totals[i];
+    } else if (!finishes && slice == FOLD_SLICES) {
+        ROLLED for (int i = 0; i < count; i++) totals[i] = sums[i];
+        return false;
+    } else if (!finishes && slice > 0 && slice % FOLD_SLICES == 0) {
+        ROLLED for (int i = 0; i < count; i++) BANK(vector_t, totals[i], sums[i]);
+    }
+    return slice > 0;
+}

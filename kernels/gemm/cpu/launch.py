@@ -1,5 +1,6 @@
 """The nodes that run cpu/gemm.cl and cpu/groups.cl, and the structs that cpu/index.cl declares."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -33,7 +34,7 @@ _PRODUCT = Struct("gemm/cpu/index.cl", "Product", PHASES=MAX_PHASES)
 
 
 @cache
-def _program(
+def cpu_program(
     name: str, core: Core, dtype: DType, result: DType, dot: DotProduct | None = None, **more: int
 ) -> Program:
     instruction = {"DOT_INSTRUCTION": f'"{dot.instruction}"'} if dot and dot.instruction else {}
@@ -102,6 +103,45 @@ def _phase_fields(gemm: Gemm, product: Product, phase: Phase) -> dict[str, Any]:
     }
 
 
+def described(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> np.void:
+    """The kernels' `Product`."""
+    left, right, result = product.left.view, product.right.view, product.result_view
+    layout = layout_of(product, core, config.columns, config.depth, config.splits)
+    phases = [_phase_fields(gemm, product, phase) for phase in gemm.phases]
+    return _PRODUCT(
+        rows=_index_fields(product.rows, left, result),
+        columns=_index_fields(product.columns, right, result),
+        depth=_index_fields(product.depth, left, right),
+        left=_operand_fields(gemm, product.left),
+        right=_operand_fields(gemm, product.right),
+        phase=phases + phases[:1] * (MAX_PHASES - len(phases)),
+        result_group_stride=gemm.result.group,
+        split_stride=gemm.split_stride,
+        extent=(1, gemm.batch, gemm.channels, gemm.features),
+        size=_three(tuple(axis.size for axis in gemm.axes), 1),
+        groups=ceil_div(gemm.groups, config.groups or 1),
+        phases=len(phases),
+        splits=config.splits,
+        row_blocks=max(ceil_div(product.rows.count, config.rows), 1),
+        column_blocks=max(ceil_div(product.columns.count, config.columns), 1),
+        block_rows=config.rows,
+        block_columns=config.columns,
+        block_depth=config.depth,
+        band_rows=core.band_rows,
+        strip_stride=layout.strip_stride,
+        line_stride=layout.line_stride,
+        bias_by_row=config.transposed,
+        atomic=config.atomic,
+        scratch_at=layout.scratch_at,
+        sums_at=layout.sums_at,
+    )
+
+
+def item_count(description: np.void) -> int:
+    counts = ("phases", "groups", "column_blocks", "row_blocks", "splits")
+    return math.prod(int(description[name]) for name in counts)
+
+
 def gemm_node(
     name: str,
     gemm: Gemm,
@@ -114,39 +154,8 @@ def gemm_node(
     """With `dot`, the product is that of `gemm` in words."""
     operands, dtypes = views(gemm), (gemm.dtype, gemm.result.tensor.dtype)
     gemm = (dot and in_words(gemm, dot.channels)) or gemm
-    left, right, result = product.left.view, product.right.view, product.result_view
-    layout = layout_of(product, core, config.columns, config.depth, config.splits)
-    row_blocks = max(ceil_div(product.rows.count, config.rows), 1)
-    column_blocks = max(ceil_div(product.columns.count, config.columns), 1)
-    phases = [_phase_fields(gemm, product, phase) for phase in gemm.phases]
-    group_blocks = ceil_div(gemm.groups, config.groups or 1)
-    description = _PRODUCT(
-        rows=_index_fields(product.rows, left, result),
-        columns=_index_fields(product.columns, right, result),
-        depth=_index_fields(product.depth, left, right),
-        left=_operand_fields(gemm, product.left),
-        right=_operand_fields(gemm, product.right),
-        phase=phases + phases[:1] * (MAX_PHASES - len(phases)),
-        result_group_stride=gemm.result.group,
-        split_stride=gemm.split_stride,
-        extent=(1, gemm.batch, gemm.channels, gemm.features),
-        size=_three(tuple(axis.size for axis in gemm.axes), 1),
-        groups=group_blocks,
-        phases=len(phases),
-        splits=config.splits,
-        row_blocks=row_blocks,
-        column_blocks=column_blocks,
-        block_rows=config.rows,
-        block_columns=config.columns,
-        block_depth=config.depth,
-        band_rows=core.band_rows,
-        strip_stride=layout.strip_stride,
-        line_stride=layout.line_stride,
-        bias_by_row=config.transposed,
-        atomic=config.atomic,
-        scratch_at=layout.scratch_at,
-        sums_at=layout.sums_at,
-    )
+    left, right = product.left.view, product.right.view
+    description = described(gemm, product, core, config)
     store = update if config.atomic else write
     matrices = (
         *(read(operands[view].tensor, operands[view].part) for view in (left, right)),
@@ -156,13 +165,12 @@ def gemm_node(
     arguments: tuple[Argument, ...]
     if config.groups:
         core = packet_core(gemm, core)
-        code = _program("groups", core, *dtypes, RUN=RUN, SPAN=SPAN)
+        code = cpu_program("groups", core, *dtypes, RUN=RUN, SPAN=SPAN)
         kernel = "gather_groups_cpu" if gemm.gathers else "correlate_groups_cpu"
         counts = np.int32(gemm.groups), np.int32(config.groups)
         arguments = (*matrices, *(extras if gemm.gathers else ()), description, *counts)
     else:
-        code, kernel = _program("gemm", core, *dtypes, dot), "gemm_cpu"
+        code, kernel = cpu_program("gemm", core, *dtypes, dot), "gemm_cpu"
         arguments = (*matrices, *extras, description)
     code = gemm.epilogue.compiled_into(code, core.width)
-    items = len(phases) * group_blocks * column_blocks * row_blocks * config.splits
-    return Node(name, "gemm", code, kernel, arguments, (items,), (1,), estimate_s)
+    return Node(name, "gemm", code, kernel, arguments, (item_count(description),), (1,), estimate_s)

@@ -4,16 +4,7 @@
 
 #include "gemm/cpu/index.cl"
 
-/* OpenCL's own prefetch() does nothing on PoCL. */
-#if CLANG_ON_CPU
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
-#define QUEUE_LENGTH 6144
-#else
-#define PREFETCH(address) ((void)(address))
-#define QUEUE_LENGTH 0
-#endif
-
-#define CACHE_LINE 64
+#define QUEUE_LENGTH (CLANG_ON_CPU ? 6144 : 0)
 #define PREFETCH_STEPS (16 / TILE_VECTORS) /* of the depth, in one pass of the inner loop */
 #define PREFETCH_LINES 2 /* in each pass: one would fall behind a result of few columns */
 #define LINES(steps) ((steps) / (PREFETCH_STEPS / PREFETCH_LINES))
