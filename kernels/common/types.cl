@@ -48,21 +48,24 @@
 #define load_f16(p) vload_half(0, (global const half *)(p))
 #define store_f16(p, value) vstore_half_rte(value, 0, (global half *)(p))
 #if defined(__clang__) && defined(__x86_64__)
+/* PoCL's vloadn and vstoren move a wide vector in three pieces. */
+#define LOOSE_CELLS(n, p) typedef __typeof__(vload##n(0, p)) __attribute__((aligned(1))) loose_cells
+#define READ_CELLS(n, p) ({ LOOSE_CELLS(n, p); *(global const loose_cells *)(p); })
+#define WRITE_CELLS(n, p, value) ({ LOOSE_CELLS(n, p); *(global loose_cells *)(p) = (value); })
 /* PoCL's vload_halfn assumes a whole vector's alignment, and can fault without it. So halves are
  * converted in private memory, in both directions. */
-#define LOOSE_HALVES(n) typedef ushort##n __attribute__((aligned(2))) loose_halves
 #define load_vector_f16(n, p) ({ \
-    LOOSE_HALVES(n); \
-    const ushort##n halves_ = *(global const loose_halves *)(p); \
+    const ushort##n halves_ = READ_CELLS(n, p); \
     vload_half##n(0, (private const half *)&halves_); \
 })
 #define store_vector_f16(n, p, value) ({ \
-    LOOSE_HALVES(n); \
     ushort##n halves_; \
     vstore_half##n##_rte(value, 0, (private half *)&halves_); \
-    *(global loose_halves *)(p) = halves_; \
+    WRITE_CELLS(n, p, halves_); \
 })
 #else
+#define READ_CELLS(n, p) vload##n(0, p)
+#define WRITE_CELLS(n, p, value) vstore##n(value, 0, p)
 #define load_vector_f16(n, p) vload_half##n(0, (global const half *)(p))
 #define store_vector_f16(n, p, value) vstore_half##n##_rte(value, 0, (global half *)(p))
 #endif
@@ -74,16 +77,16 @@
 #define accumulator_bf16 float
 #define load_bf16(p) as_float((uint)*(p) << 16)
 #define store_bf16(p, value) (*(p) = (ushort)BFLOAT_BITS(as_uint((float)(value))))
-#define load_vector_bf16(n, p) as_float##n(convert_uint##n(vload##n(0, p)) << 16)
+#define load_vector_bf16(n, p) as_float##n(convert_uint##n(READ_CELLS(n, p)) << 16)
 #define store_vector_bf16(n, p, value) \
-    vstore##n(convert_ushort##n(BFLOAT_BITS(as_uint##n(value))), 0, p)
+    WRITE_CELLS(n, p, convert_ushort##n(BFLOAT_BITS(as_uint##n(value))))
 
 #define storage_f32 float
 #define accumulator_f32 float
 #define load_f32(p) (*(p))
 #define store_f32(p, value) (*(p) = (value))
-#define load_vector_f32(n, p) vload##n(0, p)
-#define store_vector_f32(n, p, value) vstore##n(value, 0, p)
+#define load_vector_f32(n, p) READ_CELLS(n, p)
+#define store_vector_f32(n, p, value) WRITE_CELLS(n, p, value)
 
 #define storage_f64 double
 #define accumulator_f64 double
@@ -103,8 +106,8 @@
 #define accumulator_i8 int
 #define load_i8(p) ((int)*(p))
 #define store_i8(p, value) (*(p) = (char)(value))
-#define load_vector_i8(n, p) convert_int##n(vload##n(0, p))
-#define store_vector_i8(n, p, value) vstore##n(convert_char##n(value), 0, p)
+#define load_vector_i8(n, p) convert_int##n(READ_CELLS(n, p))
+#define store_vector_i8(n, p, value) WRITE_CELLS(n, p, convert_char##n(value))
 
 /* The types that only expressions take. A bool is a u8. */
 #define storage_u8 uchar
@@ -112,21 +115,21 @@
 #define load_u8 load_i8
 #define store_u8(p, value) (*(p) = (uchar)(value))
 #define load_vector_u8 load_vector_i8
-#define store_vector_u8(n, p, value) vstore##n(convert_uchar##n(value), 0, p)
+#define store_vector_u8(n, p, value) WRITE_CELLS(n, p, convert_uchar##n(value))
 
 #define storage_i16 short
 #define accumulator_i16 int
 #define load_i16 load_i8
 #define store_i16(p, value) (*(p) = (short)(value))
 #define load_vector_i16 load_vector_i8
-#define store_vector_i16(n, p, value) vstore##n(convert_short##n(value), 0, p)
+#define store_vector_i16(n, p, value) WRITE_CELLS(n, p, convert_short##n(value))
 
 #define storage_u16 ushort
 #define accumulator_u16 int
 #define load_u16 load_i8
 #define store_u16(p, value) (*(p) = (ushort)(value))
 #define load_vector_u16 load_vector_i8
-#define store_vector_u16(n, p, value) vstore##n(convert_ushort##n(value), 0, p)
+#define store_vector_u16(n, p, value) WRITE_CELLS(n, p, convert_ushort##n(value))
 
 #define storage_u32 uint
 #define accumulator_u32 uint

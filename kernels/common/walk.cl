@@ -14,7 +14,7 @@
 #define load_b16 load_i8
 #define store_b16(p, value) (*(p) = (ushort)(value))
 #define load_vector_b16 load_vector_i8
-#define store_vector_b16(n, p, value) vstore##n(convert_ushort##n(value), 0, p)
+#define store_vector_b16(n, p, value) WRITE_CELLS(n, p, convert_ushort##n(value))
 
 #define storage_b64 long
 #define accumulator_b64 long

@@ -44,12 +44,16 @@ def check_random_cases(count, dtype, target, words=1):
             assert_exact(BACKEND, case, target, config)
 
 
-@pytest.mark.parametrize(("dtype", "count"), [(FLOAT32, 60), pytest.param(FLOAT64, 15, marks=long)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "count"), [(FLOAT32, 60), pytest.param(FLOAT64, 15, marks=long)], ids=str
+)
 def test_random_cases_are_exact(dtype, count):
     check_random_cases(count, dtype, serial.target())
 
 
-@pytest.mark.parametrize("emulated", [True, pytest.param(False, marks=long)], ids=["twin", "instruction"])
+@pytest.mark.parametrize(
+    "emulated", [True, pytest.param(False, marks=long)], ids=["twin", "instruction"]
+)
 @pytest.mark.parametrize("dtype", [BFLOAT16, INT8], ids=str)
 def test_dot_products_of_words_are_exact(dtype, emulated):
     target = serial.target(emulates_dot_products=emulated)

@@ -27,18 +27,9 @@ typedef union {
     sum_t lane[WIDTH];
 } Lanes;
 
-/* PoCL's vloadn can end as two loads of half the width. */
-typedef struct __attribute__((packed, aligned(sizeof(sum_t)))) {
-    lanes_t whole;
-} LooseLanes;
+#define LOAD_LANES(T, cells) LOAD_VECTOR(T, WIDTH, cells)
 
-#define LOAD_LANES(T, cells) \
-    (sizeof(STORAGE(T)) == sizeof(sum_t) ? ((global const LooseLanes *)(cells))->whole : LOAD_VECTOR(T, WIDTH, cells))
-
-INLINE void store_lanes(global result_t *cells, lanes_t values) {
-    if (sizeof(result_t) == sizeof(sum_t)) ((global LooseLanes *)cells)->whole = values;
-    else STORE_VECTOR(RESULT, WIDTH, cells, values);
-}
+INLINE void store_lanes(global result_t *cells, lanes_t values) { STORE_VECTOR(RESULT, WIDTH, cells, values); }
 
 /* One weight of each of `count` groups. Further lanes repeat the last. */
 INLINE lanes_t load_weights(global const input_t *first, long stride, int count) {

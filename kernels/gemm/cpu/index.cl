@@ -29,7 +29,11 @@
 #define ROLLED _Pragma("unroll 1")
 #define WIDE(type) PASTE(type, WIDTH)
 #define LOAD_WIDE(p) WIDE(vload)(0, p)
+#if CLANG_ON_CPU /* as in types.cl, for private memory */
+#define STORE_WIDE(p, value) ({ typedef __typeof__(value) __attribute__((aligned(4))) loose; *(loose *)(p) = (value); })
+#else
 #define STORE_WIDE(p, value) WIDE(vstore)(value, 0, p)
+#endif
 #define DIGITS 4
 #define FEATURES 3 /* in Product.extent */
 
