@@ -21,6 +21,12 @@ _LAYER_NORMS = [
     ("Div", _CENTRED, ("Sqrt", ("Add", ("ReduceMean", squares), "epsilon")))
     for squares in (("Pow", _CENTRED, 2.0), ("Mul", _CENTRED, _CENTRED))
 ]
+_SHIFTED = ("Sub", "x", ("ReduceMax", "x"))
+_TOTAL = ("ReduceSum", ("Exp", _SHIFTED))
+_SOFTMAXES = {
+    "Softmax": ("Div", ("Exp", _SHIFTED), _TOTAL),
+    "LogSoftmax": ("Sub", _SHIFTED, ("Log", _TOTAL)),
+}
 _GELUS = [
     pattern
     for scaled in (("Div", "x", math.sqrt(2)), ("Mul", "x", math.sqrt(0.5)))
@@ -35,7 +41,10 @@ _GELUS = [
 
 def with_whole_operators(network: Network) -> Network:
     matcher = _Matcher(network)
-    nodes = (matcher.gelu(node) or matcher.layer_norm(node) or node for node in network.body.nodes)
+    nodes = (
+        matcher.gelu(node) or matcher.layer_norm(node) or matcher.softmax(node) or node
+        for node in network.body.nodes
+    )
     return replace(network, body=replace(network.body, nodes=tuple(nodes)))
 
 
@@ -52,19 +61,30 @@ class _Matcher:
 
     def layer_norm(self, node: Node) -> Node | None:
         for match in self._all_matches(_LAYER_NORMS, node):
-            axes, *others = {self._axes(n) for n in match["nodes"] if n.operator == "ReduceMean"}
-            epsilon = self._number(match["epsilon"])
-            if axes and not others and 0 <= epsilon < math.inf:
+            axes, epsilon = self._shared_axes(match), self._number(match["epsilon"])
+            if axes and 0 <= epsilon < math.inf:
                 whole = replace(node, operator="LayerNormalization", inputs=(match["x"],))
                 return replace(whole, attributes={"axes": axes, "epsilon": epsilon})
         return None
 
-    def _axes(self, mean: Node) -> tuple[int, ...]:
+    def softmax(self, node: Node) -> Node | None:
+        for operator, pattern in _SOFTMAXES.items():
+            for match in self._all_matches([pattern], node):
+                if axes := self._shared_axes(match):
+                    whole = replace(node, operator=operator, inputs=(match["x"],))
+                    return replace(whole, attributes={"axes": axes})
+        return None
+
+    def _shared_axes(self, match: Match) -> tuple[int, ...]:
+        axes, *others = {self._axes(n) for n in match["nodes"] if n.operator.startswith("Reduce")}
+        return () if others else axes
+
+    def _axes(self, reduction: Node) -> tuple[int, ...]:
         """None, unless they are constant and stay in the result."""
-        axes = mean.attributes.get("axes", ())
-        if mean.inputs[1:] and mean.inputs[1] in self._constants:
-            axes = self._constants[mean.inputs[1]].ravel().tolist()
-        return tuple(axes) if mean.attributes["keepdims"] else ()
+        axes = reduction.attributes.get("axes", ())
+        if reduction.inputs[1:] and reduction.inputs[1] in self._constants:
+            axes = self._constants[reduction.inputs[1]].ravel().tolist()
+        return tuple(axes) if reduction.attributes["keepdims"] else ()
 
     def _number(self, value: str) -> float:
         constant = self._constants.get(value)

@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 from graphconv import ProblemError
 from graphconv.onnx import Backend
@@ -25,6 +26,8 @@ CORE = """
 """.split()  # noqa: SIM905
 REFUSED = re.compile(r"test_training_dropout(_default)?(_mask)?|.*large.*is_1_ceil_mode_is_True")
 """Of the usual cases: those that expect NumPy's random numbers, and one that ONNX Runtime fails."""
+ROUNDED_AT_EACH_STEP = re.compile("test_attention_4d_causal_fp16(_expanded)?")
+"""These expect float16's own rounding errors, some of which fusion does not make."""
 PARTS = 32
 
 
@@ -88,10 +91,22 @@ def test_the_float32_cases(operator, cases):
 @long
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_other_case_gives_a_wrong_value(part, cases):
-    others = [case for case in cases if not is_usual(case)]
+    others = [c for c in cases if not (is_usual(c) or ROUNDED_AT_EACH_STEP.fullmatch(c.name))]
     chosen = others[part * len(others) // PARTS : (part + 1) * len(others) // PARTS]
     for name, message in refusals(chosen).items():
         assert re.search("does not support|at most 6 axes", message), name
+
+
+@long
+def test_float16_attention_is_no_further_from_the_exact_result_than_onnxs_own(cases):
+    whole, expanded = (case for case in cases if ROUNDED_AT_EACH_STEP.fullmatch(case.name))
+    inputs, (expected,) = map(arrays, whole.data_sets[0])
+    (node,) = whole.model.graph.node
+    wide = {name: x.astype(float) for name, x in zip(node.input, inputs, strict=True)}
+    (exact,) = ReferenceEvaluator(whole.model).run(None, wide)
+    for case in (whole, expanded):
+        (y,) = Backend.prepare(case.model).run(inputs)
+        assert np.linalg.norm(y - exact) <= np.linalg.norm(expected - exact)
 
 
 def test_every_operator_has_cases(cases):

@@ -25,6 +25,13 @@ LAYER_NORM = """(float[n, 64] x) => (float[n, 64] y) <float two = {2}, float tin
     spread = Sqrt(raised)
     y = Div(centred, spread)
 }"""
+SOFTMAX = """(float[n, 64] x) => (float[n, 64] y) <int64[1] last = {-1}> {
+    most = ReduceMax<axes = [-1]>(x)
+    shifted = Sub(x, most)
+    powers = Exp(shifted)
+    total = ReduceSum(powers, last)
+    y = Div(powers, total)
+}"""
 GELU = """(float[n] x) => (float[n] y)
     <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
     scaled = Div(x, root)
@@ -158,11 +165,14 @@ def test_a_hubs_cache_links_the_model_and_its_weights_into_one_folder(tmp_path):
         (LAYER_NORM, ("<axes = [-1]>(x)", "<axes = [0]>(x)"), "Div"),
         (LAYER_NORM, ("<axes = [-1]>", "<axes = [-1], keepdims = 0>"), "Div"),
         (LAYER_NORM, ("{2}", "{4}"), "Div"),
+        (SOFTMAX, ("", ""), "Softmax"),
+        (SOFTMAX, ("y = Div(powers, total)", "z = Log(total) y = Sub(shifted, z)"), "LogSoftmax"),
+        (SOFTMAX, ("{-1}", "{0}"), "Div"),
         (GELU, ("", ""), "Gelu"),
         (GELU, ("Mul(gate, x)", "Mul(gate, scaled)"), "Mul"),
         (GELU, ("1.4142135", "1.41"), "Mul"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_only_exact_patterns_become_one_operator(text, change, last):
     proto = model_of(text.replace(*change), 13)

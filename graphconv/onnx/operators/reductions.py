@@ -96,8 +96,10 @@ def running_sum(b: Builder, x: Value, axis: Any, *, exclusive: int, reverse: int
 
 
 @operator("Softmax LogSoftmax")
-def softmax(b: Builder, x: Value, *, axis: int) -> Value:
-    axes = tuple(range(axis_of(axis, x.ndim), x.ndim)) if b.node.opset < 13 else axis
+def softmax(b: Builder, x: Value, *, axis: int = -1, axes: Axes = ()) -> Value:
+    """`axes` is for one that was found spelled out."""
+    if not axes:
+        axes = tuple(range(axis_of(axis, x.ndim), x.ndim)) if b.node.opset < 13 else (axis,)
     return (b.softmax if b.node.operator == "Softmax" else b.log_softmax)(x, axes)
 
 
