@@ -8,7 +8,7 @@ from graphconv.kernels.common.dtypes import accumulator
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.cpu.blocks import Core, CpuConfig, even_part, layout_of
 from graphconv.kernels.gemm.cpu.dot import DotProduct
-from graphconv.kernels.gemm.cpu.product import TILE_ROWS, Product
+from graphconv.kernels.gemm.cpu.product import TILE_ROWS, Product, groups_share_lines
 from graphconv.kernels.gemm.spec import Gemm
 
 _DEPTH = 256
@@ -44,6 +44,7 @@ class Panels:
             and gemm.grid.channel == 1
             and gemm.features >= self.core.width
             and gemm.dtype == accumulator(gemm.dtype)
+            and not groups_share_lines(gemm)
         )
 
     @property
