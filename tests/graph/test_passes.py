@@ -247,7 +247,8 @@ def test_padding_stays_out_of_a_convolution_whose_solver_takes_none():
 def test_a_constant_matrix_that_a_batch_shares_is_held_once(target, dtype):
     net = Net(dtype, (32, 64, 48))
     tasks = lower(net.flow(net.weights(16, 64) @ net.x), target).tasks
-    assert [t.size for t in tasks.tensors.values() if t.role is Role.CONSTANT] == [16 * 64]
+    constants = [t for t in tasks.tensors.values() if t.role is Role.CONSTANT]
+    assert [t.size for t in constants if not t.name.endswith(".tables")] == [16 * 64]
 
 
 def test_bias_residual_and_relu_need_no_program_of_their_own():

@@ -234,6 +234,8 @@ class Wgmma(search.GpuBackend[WgmmaConfig]):
         multiply = cells * 16 * _slices(gemm) / 1700 * (1 + 0.14 * (sharing - 1))
         latency = 890 / (config.stages * sharing)
         step = search.overlapped(max(multiply, _copy_clocks(gemm, config)), latency, 1.8)
+        if gemm.gathers and gemm.features % BLOCK and tensor_map.filter_is_transposed(gemm):
+            step *= 1.25  # its ragged lines cost more than those of other operands
         store = cells * _stored_bytes(gemm, config) / 21 / sharing**0.22
         # Power limits the clock, so idle multiprocessors speed up the others.
         busy_rounds = rounds * (share / rounds) ** 0.13

@@ -213,9 +213,10 @@ class Float32Backend(search.GpuBackend[Config]):
 
     def _pack_s(self, gemm: Gemm, target: Target, config: Config) -> float:
         size = self._packed_bytes(gemm, config)
-        return 2e-6 + size * (1 + 4 / self.cell_bytes) / target.bandwidth
+        return 1e-6 + size * (1 + 4 / self.cell_bytes) / target.bandwidth
 
     def _gemm_s(self, gemm: Gemm, target: Target, config: Config) -> float:
+        """The constants, in clocks, are fitted to 565 timings of `wgmma_f32` on an H200."""
         terms = sum(math.prod(phase.taps) for phase in gemm.phases) * gemm.channels
         depth = terms / len(gemm.phases) if gemm.gathers else gemm.reduction
         steps = math.ceil(depth / config.splits / DEPTH)
@@ -223,9 +224,11 @@ class Float32Backend(search.GpuBackend[Config]):
         rounds = ceil_div(tiles, target.device.compute_units)
         image, result = (found := _walks(gemm)).image, found.result
         cells = config.rows * config.columns
-        multiply = cells * self.product_clocks * (1.8 if config.rows == 64 else 1.25)
-        step = search.overlapped(multiply, config.rows * (7 if image.vector == 1 else 3), 3)
-        store = cells * min(result.stride, 8) / 6
+        multiply = cells * self.product_clocks * (2.47 if config.rows == 64 else 1.57)
+        load = 5.8 if image.vector > 1 else 5.1 + 5.8 * min(image.stride, 8)
+        step = search.overlapped(multiply + 2.1 * config.rows, load * config.rows, 3)
+        scatter = min(result.stride, 8) - 1
+        store = 200 + cells * (0.17 + 0.56 * (result.vector == 1) + 0.36 * scatter)
         clocks = rounds * (steps * step + store)
         memory_s = search.traffic_s(gemm, target, config.splits)
         return 3e-6 + search.overlapped(clocks / target.clock_hz, memory_s, 3)

@@ -14,6 +14,7 @@ from graphconv.kernels.gemm.nvidia import warp_group
 from graphconv.kernels.gemm.nvidia.patch import cost
 from graphconv.kernels.gemm.nvidia.patch.layout import BLOCK, likely_tiles, view_strides
 from graphconv.kernels.gemm.nvidia.patch.sizes import (
+    LINE_CHANNELS,
     LOCAL_SLOTS,
     SLOT,
     STACK,
@@ -34,8 +35,6 @@ _MOST_TERMS = 400
 """Of one group, in eights of channels."""
 _MOST_POSITIONS = 32768
 """In one sum. Tensor cores truncate as they add, so a longer one must be split."""
-_LINE_CHANNELS = 64
-"""Small groups are taken together until they fill a cache line."""
 _MOST_OFFSET = 2**31 - 1
 
 
@@ -54,7 +53,7 @@ def _column_choices(gemm: Gemm) -> list[int]:
 
 
 def _group_choices(gemm: Gemm) -> list[int]:
-    most = _LINE_CHANNELS // min(gemm.channels, gemm.features) if _can_share(gemm) else 1
+    most = LINE_CHANNELS // min(gemm.channels, gemm.features) if _can_share(gemm) else 1
     return [count for count in range(1, max(most, 1) + 1) if gemm.groups % count == 0][-2:]
 
 

@@ -15,6 +15,8 @@ from graphconv.kernels.gemm.spec import Gemm
 
 SLOT = 8
 """Channels in 16 bytes."""
+LINE_CHANNELS = 64
+"""In a cache line. Small groups are taken together until they fill one."""
 LOCAL_SLOTS = (search.HOPPER_LOCAL_BYTES - 1024) // 16
 RAGGED = 9
 STACK = 8
