@@ -104,4 +104,5 @@ def test_a_git_url_runs(source):
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for step in ("init", "add .", "commit --no-gpg-sign --message test"):
         run(*git, *step.split(), cwd=source)
-    assert_installs_and_runs(f"git+{source.as_uri()}", source)
+    # After a name, pip takes no URL without a host.
+    assert_installs_and_runs(f"git+{source.as_uri().replace('///', '//localhost/')}", source)
