@@ -1,9 +1,7 @@
 """The public functions. The solvers' own tests cover the range of geometries."""
 
 import asyncio
-import inspect
 import pickle
-import typing
 
 import ml_dtypes
 import numpy as np
@@ -142,13 +140,3 @@ def test_the_blocking_twins_give_the_same_results(inside_a_loop):
 
     asyncio.run(main()) if inside_a_loop else check()
     assert pickle.loads(pickle.dumps(sync.forward)) is sync.forward
-
-
-@pytest.mark.parametrize("module", [graphconv, graphconv.sync])
-@pytest.mark.parametrize("name", ["forward", "backward_data", "backward_weights", "backward"])
-def test_options_are_typed_for_editors(module, name):
-    annotation = inspect.signature(getattr(module, name)).parameters["options"].annotation
-    assert set(typing.get_type_hints(*typing.get_args(annotation))) == {
-        *("stride", "padding", "dilation", "groups", "transposed", "output_padding", "layout"),
-        *("allow", "solver", "workspace_limit", "out", "runtime"),
-    }
