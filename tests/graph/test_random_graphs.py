@@ -80,8 +80,9 @@ async def test_queues_and_limits_keep_every_value(runtime, one_queue, shared_wor
 @long
 @pytest.mark.parametrize("seed", range(100, 115))
 def test_the_gpus_kernels_agree(seed):
-    backend = ["portable", "mma", "wgmma"][seed % 3]
-    case = RandomGraph(seed, steps=14, dtype=None if backend == "portable" else "float16")
+    backend = ["portable", "mma", "wgmma", "wgmma_patch", "wgmma_f32"][seed % 5]
+    dtype = {"portable": None, "wgmma_f32": "float32"}.get(backend, "float16")
+    case = RandomGraph(seed, steps=14, dtype=dtype)
     with graphconv.Runtime(backend=backend):
         case.check(graphconv.sync.plan(case.graph)(**case.inputs))
 

@@ -36,7 +36,8 @@ BACKENDS = [
     *(pytest.param(None, dtype, marks=long) for dtype in ("float16", "bfloat16", "float64")),
     *(pytest.param("portable", dtype, marks=long) for dtype in ("float32", "float16")),
     pytest.param("mma", "bfloat16", marks=long),
-    pytest.param("wgmma", "float16", marks=long),
+    *(pytest.param(name, "float16", marks=long) for name in ("wgmma", "wgmma_patch")),
+    pytest.param("wgmma_f32", "float32", marks=long),
 ]
 
 

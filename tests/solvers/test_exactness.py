@@ -15,6 +15,7 @@ from graphconv.solvers.config import SolverConfig, frozen_variant
 from graphconv.solvers.registry import SOLVERS
 from tests.support import pitfalls, serial
 from tests.support.convolutions import assert_right, integer_operands, make_problem, random_problem
+from tests.support.markers import long
 
 PLAIN_2D = {"rank": 2, "groups": 1, "dilation": 1, "sizes": (13, 11)}
 FAMILIES = [
@@ -77,7 +78,14 @@ def test_pitfalls_under_every_solver(problem):
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype"), [("portable", "float32"), ("mma", "float16"), ("wgmma", "bfloat16")]
+    ("backend", "dtype"),
+    [
+        ("portable", "float32"),
+        ("mma", "float16"),
+        ("wgmma", "bfloat16"),
+        pytest.param("wgmma_f32", "float32", marks=long),
+        pytest.param("wgmma_patch", "float16", marks=long),
+    ],
 )
 def test_pitfalls_on_the_gpu_back_ends(backend, dtype):
     target = serial.target(backend=backend)
