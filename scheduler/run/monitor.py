@@ -13,7 +13,7 @@ from graphconv.scheduler.device.native import keep_for_ever
 from graphconv.scheduler.run.memory.allocations import Allocation
 from graphconv.scheduler.run.queues import Queue
 from graphconv.scheduler.run.run import STATUS, Run, status_of
-from graphconv.scheduler.threads.waiting import checkpoint, until_done
+from graphconv.scheduler.threads.waiting import checkpoint, turn, until_done
 from graphconv.scheduler.threads.workers import Workers, is_exiting, nap
 
 GPU_POLL_S = 5e-3
@@ -71,14 +71,19 @@ class Monitor:
         for allocation in allocations:
             allocation.lease = lease
 
-    async def poll(self, run: Run, expected_s: float, *, spins: bool = True) -> bool:
+    async def poll(
+        self, run: Run, expected_s: float, *, spins: bool = True, may_keep_turn: bool = False
+    ) -> bool:
         """Poll between turns of the loop, if the end is near. True if the run is done."""
         last: Any = run.last
         if last is None or run.is_slow_to_finish or expected_s >= self.poll_s:
             return False
-        deadline = perf_counter() + self.poll_s
+        now = perf_counter()
+        deadline, keeps_turn = now + self.poll_s, may_keep_turn and now + expected_s < turn.ends
         while True:
-            await checkpoint()
+            if not keeps_turn:
+                await checkpoint()
+            keeps_turn = False
             pause = perf_counter() + self.spin_s * spins
             try:
                 while (status := last.get_info(STATUS)) > 0 and perf_counter() < pause:

@@ -20,10 +20,8 @@ from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.memory.allocations import Lease
 from graphconv.scheduler.run.memory.results import Operand
 from graphconv.scheduler.run.run import STATUS, Run
-from graphconv.scheduler.threads.waiting import checkpoint, until_done
+from graphconv.scheduler.threads.waiting import TURN_S, checkpoint, until_done
 
-_TURN_S = 250e-6
-"""Calls in a stream let other tasks run this often. A turn of the loop costs a third of a call."""
 _is_open = attrgetter("is_open")
 
 
@@ -68,8 +66,10 @@ class Replay:
             elif run.streams and run.failure is None:
                 if (now := perf_counter()) > run.streams[-1].next_turn:
                     await checkpoint()
-                    run.streams[-1].next_turn = now + _TURN_S
-            elif run.backlog > run.load or not await monitor.poll(run, self._binding.estimate_s):
+                    run.streams[-1].next_turn = now + TURN_S
+            elif run.backlog > run.load or not await monitor.poll(
+                run, self._binding.estimate_s, may_keep_turn=True
+            ):
                 monitor.watch(run)
                 await until_done(run)
             if run.error is not None:
@@ -111,10 +111,14 @@ class Replay:
                     return
         if blocks := streams.entered.get():
             run.streams = tuple(filter(_is_open, blocks))
-        if len(queue.runs) > 1 or self._is_large:
+        # A lone call leaves this until its kernels run. In a stream, the last result may be free.
+        sweeps_first = len(queue.runs) > 1 or self._is_large or run.streams
+        if sweeps_first:
             monitor.sweep(queue)
-            if engine.admission.is_full(run) or not engine.admission.may_risk(run):
-                return
+        if (len(queue.runs) > 1 or self._is_large) and (
+            engine.admission.is_full(run) or not engine.admission.may_risk(run)
+        ):
+            return
         allocations = engine.pool.reuse(self._needs, queue)
         if allocations is None:
             return
@@ -125,7 +129,7 @@ class Replay:
             run.enqueue()
         except (cl.Error, DeviceError) as error:
             engine.dispatcher.give_up(run, error)
-        if queue.runs and queue.runs[0] is not run:
+        if not sweeps_first and queue.runs and queue.runs[0] is not run:
             monitor.sweep(queue)
         if queue.runs:
             queue.account_for(run)

@@ -4,11 +4,13 @@ A coroutine that awaits only the functions of this module can be driven by `run_
 """
 
 import asyncio
+import threading
 import types
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from time import perf_counter
 from typing import Any, TypeVar
 
 import anyio
@@ -22,6 +24,18 @@ _blocking: ContextVar[bool] = ContextVar("graphconv_blocking", default=False)
 
 is_blocking = _blocking.get
 """Whether the current call is driven by `run_blocking`."""
+
+
+TURN_S = 250e-6
+"""Short calls let other tasks run this often. A turn of the loop costs a quarter of such a call."""
+
+
+class _Turn(threading.local):
+    ends = 0.0
+    """Stays in the past under trio, where every call is expected to be a checkpoint."""
+
+
+turn = _Turn()
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -50,6 +64,7 @@ def checkpoint() -> Generator[Any, Any, None]:
         task = None
     if task is not None:
         yield
+        turn.ends = perf_counter() + TURN_S
     else:
         yield from anyio.lowlevel.checkpoint().__await__()
 

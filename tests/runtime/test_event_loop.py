@@ -74,6 +74,20 @@ def test_a_loop_of_tiny_calls_lets_other_tasks_run(runtime, loop_name):
     assert len(ticks) >= 45
 
 
+def test_a_loop_of_tiny_calls_on_the_device_can_be_timed_out(runtime, loop_name):
+    c = case()
+
+    async def main():
+        x, w = [await runtime.to_device(array) for array in (c.x, c.w)]
+        await graphconv.forward(x, w, padding=1, runtime=runtime)
+        with anyio.move_on_after(0.01) as scope:
+            for _ in range(20_000):
+                await graphconv.forward(x, w, padding=1, runtime=runtime)
+        assert scope.cancelled_caught
+
+    run_loop(loop_name, main)
+
+
 def test_many_runs_are_in_flight_at_once(runtime, loop_name):
     cases = [case(seed) for seed in range(10)]
 

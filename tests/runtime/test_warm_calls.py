@@ -1,6 +1,7 @@
 """The Python frames of a warm call, which a busy machine does not change."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -49,6 +50,19 @@ async def test_a_warm_call_takes_at_most_45_frames(patient, direction):
     function = getattr(graphconv, direction)
     count, _ = await frames_of(function, *arguments, padding=1, runtime=patient)
     assert 10 < count <= 45
+
+
+async def test_a_stream_that_the_device_keeps_up_with_stays_on_the_warm_path(patient):
+    c = case()
+    x, w = [await patient.to_device(array) for array in (c.x, c.w)]
+    await graphconv.forward(x, w, padding=1, runtime=patient)
+    dispatcher = patient._state.engine.dispatcher
+    with mock.patch.object(dispatcher, "execute", wraps=dispatcher.execute) as general_path:
+        async with graphconv.stream():
+            for _ in range(20):
+                await graphconv.forward(x, w, padding=1, runtime=patient)
+                x.queue.finish()
+    assert general_path.call_count <= 2
 
 
 async def test_a_warm_graph_takes_as_many_frames_whatever_its_size(patient):
