@@ -1,6 +1,7 @@
 import os
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Seeded, and with no deadline: the first example of a test often waits for a compiler.
@@ -20,3 +21,10 @@ def pytest_configure(config):
     os.environ["GRAPHCONV_CACHE_DIR"] = cache.name
     for name in ("GRAPHCONV_CONFIG", "GRAPHCONV_DISABLE", "GRAPHCONV_DUMP_DIR"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def compiles_in_this_process(monkeypatch, request):
+    """A child process for each of PoCL's compiles costs half again. The runtime's tests keep it."""
+    if request.path.parent.name != "runtime":
+        monkeypatch.setattr("graphconv.scheduler.device.programs.generate_code", lambda *_: None)

@@ -8,7 +8,7 @@ import pytest
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.gemm.cpu.backend import BACKEND
-from graphconv.kernels.gemm.cpu.blocks import FOLD_SLICES, CpuConfig
+from graphconv.kernels.gemm.cpu.blocks import FOLD_SLICES, CpuConfig, core_of
 from graphconv.kernels.gemm.cpu.dot import dot_product
 from graphconv.kernels.gemm.cpu.product import product_of
 from graphconv.kernels.gemm.spec import Axis, Form, Phase
@@ -184,7 +184,9 @@ def test_a_long_sum_of_positive_terms_stays_accurate():
 @pytest.mark.parametrize("period", [1, 3])
 def test_terms_that_repeat_are_summed_accurately(form, channels_last, transposed, period):
     case = layer(form, channels_last, size=17, channels=100)
-    config = CpuConfig(rows=24, columns=32, depth=256, transposed=transposed)
+    depth = min(256, core_of(serial.target().device, FLOAT32).max_lanes)
+    config = CpuConfig(rows=24, columns=32, depth=depth, transposed=transposed)
+    assert BACKEND.accepts(case.gemm, serial.target(), config)
     for scale in (0.1, 0.3, 0.7, 0.9):
         values = np.float32(scale * np.array([1, 1.7, 2.3][:period]))
         case.arrays = {name: np.resize(values, a.size) for name, a in case.arrays.items()}

@@ -92,7 +92,8 @@ def test_terms_that_repeat_are_summed_accurately(period):
     for scale in (0.1, 0.3, 0.7, 0.9):
         values = np.float32(scale * np.array([1, 1.7, 2.3][:period]))
         case.arrays = {name: np.resize(values, a.size) for name, a in case.arrays.items()}
-        got = computed(BACKEND, case, target, in_panels(target, 24, 256))
+        depth = min(256, core_of(target.device, FLOAT32).max_lanes)
+        got = computed(BACKEND, case, target, in_panels(target, 24, depth))
         np.testing.assert_allclose(got, expected(case), rtol=1e-6)
 
 

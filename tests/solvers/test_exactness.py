@@ -34,6 +34,8 @@ every_solver = pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: sol
 
 def requests_for(solver, count, target, seed, dtype="float32", **fixed):
     """Fails if the solver applies to too few of the random problems."""
+    if solver.name == "direct" and target.device.is_gpu:
+        pytest.skip("it runs only on a CPU")
     rng, found = np.random.default_rng([seed, solver.number]), []
     for family in itertools.islice(itertools.cycle(FAMILIES), 200 * count):
         direction = "forward" if dtype == "int8" else None
