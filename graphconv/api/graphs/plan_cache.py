@@ -73,8 +73,8 @@ class PlanCache:
     def _keep(self, key: Key, plan: Plan) -> None:
         """Plans that no call can ask for again go now, as the new one holds what they shared."""
         with self._lock:
-            self._kept[key] = plan
             for old in [old for old in self._kept if old[0].closed or old[1] != generation()]:
                 del self._kept[old]
+            self._kept[key] = plan
             if len(self._kept) > self._capacity:
                 self._kept.popitem(last=False)
