@@ -255,7 +255,7 @@ def test_bias_residual_and_relu_need_no_program_of_their_own():
     def program(ending):
         net = Net(shape=(8, 28, 28, 64))
         y = net.forward(net.x, net.input("v", (64, 3, 3, 64)), padding=1, layout="NHWC")
-        (node,) = lower(net.flow(ending(net, y)), CPU).tasks.nodes.values()
+        *_, node = lower(net.flow(ending(net, y)), CPU).tasks.nodes.values()  # after any packing
         return node.program
 
     fused = program(lambda net, y: net.relu(net.x + (y + net.input("bias", (64,)))))
