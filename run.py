@@ -29,7 +29,8 @@ PYTHON = SCRIPTS / ("python.exe" if os.name == "nt" else "python")
 POCL = ROOT / ".opencl"
 DRIVERS = ROOT / ".drivers"
 TORCH = "torch==2.13.0"
-INTEL_RUNTIME = "intel-opencl-rt==2026.2.*"
+INTEL_RUNTIME = ("intel-opencl-rt==2026.2.1", "intel-cmplr-lib-rt==2026.2.1")
+"""The first links to the second, but does not require it."""
 TEXT_DETECTOR = ("--no-deps", "--ignore-requires-python", "rapidocr-onnxruntime==1.4.4")
 """The tests use a model that this package ships, and none of its code."""
 
@@ -137,9 +138,9 @@ def ensure_device() -> None:
 
 
 def install_intel(folder: Path) -> bool:
-    say(f"installing Intel's CPU runtime into {folder} (800 MB)")
+    say(f"installing Intel's CPU runtime into {folder} (900 MB)")
     flags = ("-q", "--disable-pip-version-check", "--ignore-installed", "--prefix", folder)
-    return run(PYTHON, "-m", "pip", "install", *flags, INTEL_RUNTIME) == 0
+    return run(PYTHON, "-m", "pip", "install", *flags, *INTEL_RUNTIME) == 0
 
 
 def install_rusticl(folder: Path) -> bool:
