@@ -13,9 +13,9 @@ def runtime(request):
     opened.close()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_stored_binaries(tmp_path, monkeypatch):
-    """Tests hold, count and spoil builds, which another test's stored binary would skip."""
+    """For a test that holds a build, which another test's stored binary would skip."""
     monkeypatch.setenv("GRAPHCONV_CACHE_DIR", str(tmp_path / "binaries"))
 
 

@@ -32,6 +32,7 @@ def start(c, **options):
     return asyncio.create_task(graphconv.forward(c.x, c.w, padding=1, **options))
 
 
+@pytest.mark.usefixtures("no_stored_binaries")
 async def test_cancelling_one_of_two_callers_of_a_compile_spares_the_other():
     c = case()
     async with open_runtime() as runtime:

@@ -28,6 +28,7 @@ def test_pocl_generates_no_code_at_a_first_call_and_starts_no_child_the_second_t
     assert (second.stdout, second.stderr) == ("True True False\n", "")
 
 
+@pytest.mark.usefixtures("no_stored_binaries")
 async def test_plans_that_wait_for_a_compile_hold_up_no_call_or_plan_that_needs_none():
     warm, unplanned = case(), case(batch=3)
     async with open_runtime() as runtime:

@@ -77,7 +77,9 @@ async def test_results_that_the_caller_holds_are_not_counted_or_reused(on_device
         for c, row in zip(cases, rows, strict=True):
             assert_array_equal(row.get() if on_device else row, c.y[1])
         del rows, row
-        assert 0 < runtime.stats().pooled_bytes <= 16 * cases[0].y.nbytes
+        # Slicing takes a device result out of the pool, where the driver cannot count its uses.
+        come_back = not on_device or runtime._state.engine.driver.counts_buffer_uses
+        assert come_back <= runtime.stats().pooled_bytes <= 16 * cases[0].y.nbytes
 
 
 @pytest.mark.parametrize("on_device", [False, True])

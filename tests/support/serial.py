@@ -17,9 +17,14 @@ POISON = 0xFF  # NaN in every float type
 
 
 @cache
+def _opened():
+    """The device that a runtime would open. On Intel's driver, no queue keeps its context alive."""
+    return open_device(candidates(None))
+
+
+@cache
 def queue():
-    """On the device that a runtime would open."""
-    context, device = open_device(candidates(None))
+    context, device = _opened()
     profiling = cl.command_queue_properties.PROFILING_ENABLE
     return cl.CommandQueue(context, device, properties=profiling)
 
