@@ -28,11 +28,11 @@ class GpuDefaults:
     launch_s: float = 5e-6
     """What one more node adds to a graph's time."""
     item_sums: int = 16
-    """The most sums that a work-item of the portable GEMM keeps in registers."""
+    """The 32-bit registers that a work-item of the portable GEMM has for its sums."""
 
 
 _FAMILIES: dict[Family, dict[str, Any]] = {
-    ("nvidia",): {"lanes": 128, "launch_s": 1.5e-6, "item_sums": 64},
+    ("nvidia",): {"lanes": 128, "launch_s": 1.5e-6, "item_sums": 128},
     ("nvidia", "half-width"): {"lanes": 64},  # P100, Volta, Turing and A100
     ("nvidia", "stacked-memory"): {"unit_bandwidth": 29e9},  # Hopper and B200
     ("amd",): {"item_sums": 64},

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from graphconv.kernels.common.dtypes import FLOAT32, accumulator
+from graphconv.kernels.common.dtypes import FLOAT32, FLOAT64, accumulator
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.gpu.staged import StagedBackend, StagedConfig, table_bytes
 from graphconv.kernels.gemm.spec import Gemm
@@ -39,11 +39,14 @@ _DEFAULTS = (
     _shape((128, 16, 8), (4, 4), 6),
     _shape((32, 32, 8), (4, 4), 8),
 )
-_FEW_REGISTERS = (
-    _shape((64, 64, 8), (4, 4), 3),
-    _shape((128, 16, 8), (4, 4), 6),
-    _shape((32, 32, 8), (4, 4), 8),
-)
+_NARROW, _SMALLEST = _DEFAULTS[3:]
+_BY_SUMS = {
+    64: _DEFAULTS,
+    32: (_shape((128, 64, 8), (8, 4), 2), _shape((64, 64, 16), (8, 4), 4), _NARROW, _SMALLEST),
+    # With 64 work-items to share its loads, the smallest tile spills on Arc.
+    0: (_shape((64, 64, 8), (4, 4), 3), _NARROW, _shape((64, 32, 8), (4, 4), 6)),
+}
+"""The defaults, by the sums that a work-item has registers for."""
 _MORE = (
     _shape((128, 128, 16), (8, 8), 2),
     _shape((128, 128, 8), (16, 8), 2),
@@ -78,8 +81,13 @@ class Portable(StagedBackend[PortableConfig]):
         return 4
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[PortableConfig]:
-        has_few = target.device.is_gpu and target.device.defaults.item_sums < 64
-        shapes = _DEFAULTS + _MORE if tuning else _FEW_REGISTERS if has_few else _DEFAULTS
+        room = target.device.defaults.item_sums if target.device.is_gpu else 128
+        room //= 2 if gemm.dtype in (FLOAT32, FLOAT64) else 1  # a second set, or twice the size
+        shapes = next(shapes for sums, shapes in _BY_SUMS.items() if sums <= room)
+        if target.device.max_work_group_size < 128 and _SMALLEST not in shapes:
+            shapes = (_SMALLEST,)
+        if tuning:
+            shapes = tuple(dict.fromkeys(_DEFAULTS + _MORE + shapes))
         if gemm.dtype == FLOAT32:
             return [_with_short_sums(s) for s in shapes if s.item_rows * s.item_columns <= 64]
         if accumulator(gemm.dtype).itemsize == 4:
