@@ -161,10 +161,10 @@ OTHER_DRIVERS = {
     "rusticl": (
         install_rusticl,
         "libRusticlOpenCL.so.1",
-        {"RUSTICL_ENABLE": "llvmpipe", "LP_CL": "1"},
+        {"RUSTICL_ENABLE": "llvmpipe", "LP_CL": "1", "GRAPHCONV_DEVICE": "llvmpipe"},
     ),
 }
-"""How to install each, its library, and the variables that make it list the CPU."""
+"""How to install each, its library, and the variables that select it."""
 
 
 def ensure_driver(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -189,7 +189,7 @@ def ensure_driver(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
     paths = os.pathsep.join(filter(None, (str(found.parent), os.getenv("LD_LIBRARY_PATH"))))
     # Given one file in place of a folder, the loader looks nowhere else.
     only = {"OCL_ICD_VENDORS": str(entry), "LD_LIBRARY_PATH": paths}
-    return rest, {**variables, **only, "GRAPHCONV_DEVICE": "", "PYOPENCL_CTX": ""}
+    return rest, {"GRAPHCONV_DEVICE": "", "PYOPENCL_CTX": "", **variables, **only}
 
 
 def ensure_test_programs() -> None:

@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from graphconv.errors import DeviceError, ProblemError
 from graphconv.scheduler.device.description import describe
-from graphconv.scheduler.device.driver import is_pocl
+from graphconv.scheduler.device.driver import is_llvmpipe, is_pocl
 from graphconv.scheduler.device.forks import claim_driver
 from graphconv.scheduler.device.host import leaving_host_as_found, pinning_pocl_threads
 from graphconv.scheduler.device.pocl_cache import giving_pocl_a_cache, warn_of_lost_cache
@@ -21,6 +21,8 @@ logger = logging.getLogger("graphconv")
 
 DeviceSpec: TypeAlias = str | int | cl.Device | cl.Context | None
 
+_KINDS = {"gpu": cl.device_type.GPU, "cpu": cl.device_type.CPU}
+_LLVMPIPE = "llvmpipe stops a kernel's loops after 65,535 turns, which makes long sums wrong"
 _INSTALL_LINES = {
     "linux": "`sudo apt install pocl-opencl-icd` or `conda install -c conda-forge pocl`",
     "darwin": "`conda install -c conda-forge pocl pyopencl`",
@@ -69,6 +71,10 @@ def candidates(spec: DeviceSpec) -> list[cl.Device]:
     if not matching:
         names = "; ".join(f"{i}: {device.name.strip()}" for i, device in enumerate(listed))
         raise DeviceError(f"{origin}={spec!r} matches no device. Choose one of these: {names}")
+    if spec is None or str(spec).strip().lower() in _KINDS:
+        matching = [device for device in matching if not is_llvmpipe(device)]
+        if not matching:
+            raise DeviceError(f"{_LLVMPIPE}, so it is used only if named. {_install_advice()}")
     return sorted(matching, key=_merit, reverse=True)
 
 
@@ -85,6 +91,8 @@ def open_device(
             continue
         for reason in reasons:
             logger.warning("using %s, because %s", device.name.strip(), reason)
+        if is_llvmpipe(device):
+            logger.warning("%s: use it for tests only", _LLVMPIPE)
         return opened, device
     raise DeviceError("\n".join(["no OpenCL device is usable.", *reasons, _install_advice()]))
 
@@ -108,9 +116,8 @@ def _prove(device: cl.Device, context: cl.Context | None) -> cl.Context:
 
 
 def _matching(text: str, listed: list[cl.Device]) -> list[cl.Device]:
-    if text in ("gpu", "cpu"):
-        kind = cl.device_type.GPU if text == "gpu" else cl.device_type.CPU
-        return [device for device in listed if device.type & kind]
+    if text in _KINDS:
+        return [device for device in listed if device.type & _KINDS[text]]
     if indexed := [device for index, device in enumerate(listed) if str(index) == text]:
         return indexed
     if text.lstrip("-").isdigit() and len(text) < 3:  # a wrong index, not a model number
@@ -129,11 +136,10 @@ def _from_pyopencl_ctx() -> list[cl.Device]:
 
 
 def _merit(device: cl.Device) -> tuple[bool, bool, bool, int]:
-    """GPUs, the discrete first; then CPUs, PoCL's first; then the rest, such as FPGA emulators."""
+    """GPUs, the discrete first; then CPUs, PoCL's first; then the rest, which are emulators."""
     info = describe(device)
     if not info.is_gpu:
-        # Mesa's llvmpipe runs a kernel as a GPU would, many times slower than the CPU drivers.
-        return False, "llvmpipe" not in info.name, is_pocl(device.platform), info.compute_units
+        return False, True, is_pocl(device.platform), info.compute_units
     speed = info.compute_units * info.defaults.lanes * max(info.clock_mhz, 1)
     is_gpu = bool(device.type & cl.device_type.GPU)
     return is_gpu, is_gpu and not info.has_unified_memory, False, speed * is_gpu

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pyopencl as cl
 
-from graphconv.scheduler.device.driver import is_nvidia, is_pocl
+from graphconv.scheduler.device.driver import is_llvmpipe, is_nvidia, is_pocl
 from graphconv.scheduler.plan.device_info import DeviceInfo
 
 MINIMUM_ALIGNMENT = 256
@@ -17,7 +17,7 @@ def describe(device: cl.Device) -> DeviceInfo:
     # PoCL's CUDA device has the extension too, but neither NVIDIA's options nor its inline PTX.
     if is_nvidia(device.platform) and "cl_nv_device_attribute_query" in extensions:
         capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
-    is_cpu = bool(device.type & cl.device_type.CPU)
+    is_cpu = bool(device.type & cl.device_type.CPU) and not is_llvmpipe(device)
     is_pocl_cpu = is_cpu and is_pocl(device.platform)
     info = DeviceInfo(
         name=device.name.strip(),

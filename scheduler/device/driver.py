@@ -45,6 +45,11 @@ def is_nvidia(platform: cl.Platform) -> bool:
     return "NVIDIA" in platform.name
 
 
+def is_llvmpipe(device: cl.Device) -> bool:
+    """Mesa's simulation of a GPU on the CPU."""
+    return device.name.startswith("llvmpipe")
+
+
 def driver_of(device: cl.Device) -> Driver:
     platform, on_cpu = device.platform, bool(device.type & cl.device_type.CPU)
     if is_pocl(platform):

@@ -8,7 +8,7 @@ import pytest
 from graphconv.errors import DeviceError
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import native_backends
-from graphconv.scheduler.device.choice import _merit
+from graphconv.scheduler.device import choice
 from graphconv.scheduler.device.description import describe
 from graphconv.scheduler.device.driver import driver_of
 from graphconv.scheduler.device.trial import try_out
@@ -71,15 +71,26 @@ def test_devices_rank_from_discrete_gpus_to_emulators():
         REPORTS["iris-xe"],
         report("cpu", POCL, 8, 3000, 4096, 512, type=CPU),
         report("Core i7", intel, 8, 4000, 8192, 32, type=CPU),
-        report("llvmpipe (LLVM 15)", ("rusticl", "Mesa/X.org"), 16, 300, 1024, 32, type=CPU),
         report(
             "FPGA Emulation Device", intel, 64, 4000, 8192, 256, type=cl.device_type.ACCELERATOR
         ),
     ]
-    assert all(_merit(better) > _merit(worse) for better, worse in pairwise(ranked))
+    assert all(choice._merit(better) > choice._merit(worse) for better, worse in pairwise(ranked))
 
 
 def test_clover_is_passed_over():
     clover = report("AMD", ("Clover", "Mesa"), 8, 900, 256, 32, opencl_c_version="OpenCL C 1.1 ")
     with pytest.raises(DeviceError, match=r"it has OpenCL C 1\.1, and the kernels need 1\.2"):
         try_out(None, clover)
+
+
+def test_llvmpipe_is_used_only_if_named_and_then_as_a_gpu(monkeypatch):
+    device = report("llvmpipe (LLVM 15)", ("rusticl", "Mesa/X.org"), 8, 300, 1024, 32, type=CPU)
+    monkeypatch.setattr(choice, "devices", lambda: [device])
+    for name in ("GRAPHCONV_DEVICE", "PYOPENCL_CTX"):
+        monkeypatch.delenv(name, raising=False)
+    for spec in (None, "cpu"):
+        with pytest.raises(DeviceError, match="65,535 turns"):
+            choice.candidates(spec)
+    assert choice.candidates("llvmpipe") == [device]
+    assert native_backends(Target(describe(device))) == ["portable"]

@@ -106,7 +106,7 @@ def convolution_checks(target: Target) -> dict[str, Check]:
 
 
 def timed_checks(target: Target) -> dict[str, Check]:
-    batch = 32 if target.device.is_gpu else 4
+    batch = 4 if not gpu_style(target) else 32 if target.flops > 1e12 else 1
     return {
         f"speed/{name}": partial(_check, f"{line} -n {batch}", None, is_timed=True)
         for name, line in _LAYERS.items()
@@ -131,4 +131,6 @@ async def _check(
     if not is_timed:
         return None
     time_ms = await plan.time(*operands, repeats=5)
-    return Timing(str(plan.solver), time_ms, problem.flops / max(time_ms, 1e-6) / 1e6)
+    if time_ms <= 0:  # Mesa 22 gives its events no times
+        return None
+    return Timing(str(plan.solver), time_ms, problem.flops / time_ms / 1e6)
