@@ -7,9 +7,10 @@ from functools import partial
 
 import graphconv
 from graphconv.cli.selftest.bench import Bench, Check, Timing, compare
+from graphconv.kernels.common.dtypes import FLOAT16
 from graphconv.kernels.common.strided import gpu_style
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.backends import native_backends
+from graphconv.kernels.gemm.backends import has_tensor_cores, native_backends
 from graphconv.problem.accuracy import error_limit
 from graphconv.problem.reference import reference
 from graphconv.selection.request import solver_named
@@ -24,7 +25,6 @@ _ANY_GEMM = {
     "data": f"convfp16 {_SMALL} -c 12 -k 8 -g 2 -u 3 -v 2 {_NHWC} -F 2",
     "weights": "convbfp16 -_ 3 -n 2 -c 4 -k 8 -! 3 -H 4 -W 5 -@ 2 -y 1 -x 2 -F 4",
     "long-sum": f"conv -n 3 -c 4 -k 8 -H 1 -W 1500 -y 1 -x 2 {_NHWC} -F 4",
-    "small-groups": f"conv -n 1 -c 32 -k 32 -g 8 -H 5 -W 7 -p 1 -q 1 {_NHWC} -F 1",
     "bfloat16": f"convbfp16 {_SMALL} -c 12 -k 9 {_NHWC} -F 1",
     "int8": f"convint8 {_SMALL} -c 12 -k 9 {_NHWC} -F 1",
     _FLOAT64: f"conv {_SMALL} -c 4 -k 5 -l 2 --dtype float64 -F 1",
@@ -58,19 +58,23 @@ _GEMMS = {
 }
 
 _DEPTHWISE = f"{_SMALL} -c 20 -k 20 -g 20"
+_GROUPS = f"-n 1 -c 36 -k 36 -g 9 -H 4 -W 6 -y 2 -x 2 {_NHWC}"
 _STRIDED = f"{_SMALL} -c 3 -k 5 -u 2 -v 2"
 _POINTWISE = "-n 2 -c 6 -k 5 -H 5 -W 7 -y 1 -x 1"
 _SOLVERS = {
-    "implicit_gemm/one-filter": f"convfp16 {_SMALL} -c 2 -k 1 -F 4",
+    "implicit_gemm/groups-forward": f"conv {_GROUPS} -F 1",
+    "implicit_gemm/groups-weights": f"conv {_GROUPS} -F 4",
+    "implicit_gemm_nhwc/narrow": "conv -n 1 -c 28 -k 28 -H 3 -W 7 -y 1 -x 1 -F 1",
     "implicit_gemm_nhwc/transposes": "convfp16 -n 1 -c 17 -k 18 -H 5 -W 8 -y 1 -x 2 -F 1",
-    "implicit_gemm_nhwc/stem": f"convfp16 -n 2 -c 3 -k 16 -H 15 -W 16 -u 2 -v 2 {_NHWC} -F 1",
-    "implicit_gemm_nhwc/groups": f"convfp16 -n 1 -c 64 -k 64 -g 16 -H 5 -W 6 {_NHWC} -F 1",
+    "implicit_gemm_nhwc/unfolded": f"convfp16 -n 2 -c 3 -k 16 -H 15 -W 16 -u 2 -v 2 {_NHWC} -F 1",
+    "implicit_gemm_nhwc/joined-groups": f"convfp16 -n 1 -c 64 -k 64 -g 16 -H 5 -W 6 {_NHWC} -F 1",
     "implicit_gemm_tilda/data": f"conv {_STRIDED} -F 2",
     "gemm_1x1/forward": f"conv {_POINTWISE} -F 1",
     "gemm_1x1_strided/data": f"conv {_POINTWISE} -u 2 -v 2 -F 2",
     "wrw_1x1/weights": f"conv {_POINTWISE} -F 4",
     "gemm_im2col/forward": f"conv {_STRIDED} -F 1",
     "gemm_col2im/data": f"conv {_STRIDED} -F 2",
+    "gemm_col2im/zeros": "conv -n 1 -c 3 -k 2 -H 4 -W 8 -y 1 -x 1 -u 2 -v 2 -F 2",
     "depthwise/forward": f"convfp16 {_DEPTHWISE} -b 1 {_NHWC} -F 1",
     "depthwise/data": f"conv {_DEPTHWISE} -u 2 -v 2 -F 2",
     "depthwise/weights": f"conv {_DEPTHWISE} {_NHWC} -F 4",
@@ -78,6 +82,16 @@ _SOLVERS = {
     "winograd/forward": f"conv {_SMALL} -c 3 -k 5 -b 1 -F 1",
     "winograd_wrw_f3x2/weights": f"conv -n 1 -c 9 -k 4 -H 5 -W 7 {_NHWC} -F 4",
 }
+
+_CPU_CONFIGS = {
+    "implicit_gemm/groups-forward": "backend=cpu,columns=4,depth=12,groups=9,rows=13",
+    "implicit_gemm/groups-weights": "backend=cpu,columns=4,depth=12,groups=9,rows=16",
+}
+_TENSOR_CORE_CONFIGS = {
+    "implicit_gemm_nhwc/unfolded": "pad=8,unfold=16",
+    "implicit_gemm_nhwc/joined-groups": "join=16",
+}
+"""These two tables force kernels that only large problems get by estimate."""
 
 _LAYER = f"-c 128 -k 128 -H 28 -W 28 -p 1 -q 1 {_NHWC}"
 _LAYERS = {
@@ -98,10 +112,14 @@ def convolution_checks(target: Target) -> dict[str, Check]:
                 allow = ("tf32",) if name in _TF32_GEMM else ()
                 check = partial(_check, line, "implicit_gemm", backend=backend, allow=allow)
                 checks[f"gemm/{backend}/{name}"] = check
+    configs = {} if gpu_style(target) else _CPU_CONFIGS
+    if has_tensor_cores(FLOAT16, target):
+        configs = _TENSOR_CORE_CONFIGS
     for name, line in _SOLVERS.items():
         solver = name.partition("/")[0]
         if solver != "direct" or not gpu_style(target):
-            checks[f"solver/{name}"] = partial(_check, line, solver)
+            exact = name in configs and graphconv.Solution(solver, 0, configs[name], 0, 0.0)
+            checks[f"solver/{name}"] = partial(_check, line, exact or solver)
     return checks
 
 
@@ -115,7 +133,7 @@ def timed_checks(target: Target) -> dict[str, Check]:
 
 async def _check(
     line: str,
-    solver: str | None,
+    solver: str | graphconv.Solution | None,
     bench: Bench,
     *,
     backend: str | None = None,
