@@ -64,7 +64,9 @@ class _Blocking:
 
     def usual(self, splits: int) -> CpuConfig:
         # Packed across the depth, a tile's rows take up two strips, and those must stay in L1.
-        depth = 256 if self.product.left.along_depth else 128
+        # With one tile of columns nothing reads them twice.
+        is_narrow = self.product.columns.count <= self.core.tile_columns
+        depth = 256 if self.product.left.along_depth or is_narrow else 128
         columns = _STRIP_VECTORS * self.core.width // max(min(depth, self.product.depth.count), 1)
         return self.fitted(splits, min(columns, _MOST_COLUMNS), depth)
 

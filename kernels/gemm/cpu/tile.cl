@@ -183,16 +183,19 @@ INLINE bool multiply_tile(const Block *block, const TileRows *rows, int j, int v
     volatile vector_t blocks[TILE_ROWS][TILE_VECTORS]; /* there are no registers for them */
     EACH_SUM tile[m][v] = HAS_FLIP && depth ? strips[(v + 1) * strip_stride - 1] : 0;
     if (is_short) EACH_SUM blocks[m][v] = 0;
-    const long unrolled = vectors == TILE_VECTORS ? depth & -PREFETCH_STEPS : 0;
+    /* To keep the build short, a narrow tile unrolls only the loops that weight gradients take. */
+    const bool is_wide = vectors == TILE_VECTORS;
+    const bool unrolls = is_wide || (vectors > 1 && !(rows->is_packed && block->packed_step == 1));
+    const long unrolled = unrolls ? depth & -PREFETCH_STEPS : 0;
     const size_t *next = queue->address + queue->next;
     if (!READS_IN_PLACE || rows->is_packed) {
-        if (block->packed_step == 1) EACH_STRETCH(0, unrolled, unrolled, PACKED_STEPS(PACKED_ALONG, 1))
+        if (is_wide && block->packed_step == 1) EACH_STRETCH(0, unrolled, unrolled, PACKED_STEPS(PACKED_ALONG, 1))
         else EACH_STRETCH(0, unrolled, unrolled, PACKED_STEPS(PACKED_ACROSS, WIDTH))
         EACH_STRETCH(unrolled, depth, depth, OTHER_STEPS(PACKED))
     } else {
         const long *offset = block->depth->offset[0];
         const int *run_end = block->run_ends;
-        if (!*run_end) EACH_STRETCH(0, unrolled, unrolled, UNROLLED_STEPS(IN_TABLE))
+        if (!is_wide || !*run_end) EACH_STRETCH(0, unrolled, unrolled, UNROLLED_STEPS(IN_TABLE))
         else EACH_STRETCH(0, unrolled, *run_end, RUN_STEPS)
         EACH_STRETCH(unrolled, depth, depth, OTHER_STEPS(IN_PLACE))
     }
