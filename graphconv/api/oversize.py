@@ -18,6 +18,7 @@ from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import accumulator
 from graphconv.problem.options import Shape
 from graphconv.problem.problem import Problem
+from graphconv.scheduler.device.host import check_memory
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray, owner_of
 from graphconv.scheduler.threads.waiting import wait, wait_uninterrupted
@@ -120,6 +121,7 @@ def _empty(shape: Shape, dtype: DType, like: HostArray | None = None) -> HostArr
     """In a temporary file if `like` is mapped, since that may be larger than the memory."""
     try:
         if like is None or not isinstance(owner_of(like), mmap.mmap):
+            check_memory(math.prod(shape) * dtype.itemsize)
             return np.empty(shape, dtype)
         with tempfile.TemporaryFile() as file:
             return np.memmap(file, dtype, shape=shape)

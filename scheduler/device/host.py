@@ -1,4 +1,4 @@
-"""The process that graphconv is a guest in: its cores, its signals and its environment."""
+"""The process that graphconv is a guest in: its cores, memory, signals and environment."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from graphconv.scheduler.device import native
@@ -29,6 +30,19 @@ _starting_pocl = threading.Lock()
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def memory_bytes() -> int:
+    import psutil  # slow to import
+
+    return psutil.virtual_memory().total + psutil.swap_memory().total
+
+
+def check_memory(size: int) -> None:
+    """A system that overcommits grants any allocation, and kills the process that fills it."""
+    if size > memory_bytes():
+        raise MemoryError(f"{size:,} bytes are more than this machine has")
 
 
 @contextmanager

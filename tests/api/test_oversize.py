@@ -106,3 +106,10 @@ async def test_a_cancelled_call_in_slices_leaves_out_untouched(small, mapped, tm
     assert task.cancelled()
     assert not out.any()
     assert_array_equal(await graphconv.forward(c.x, c.w, out=out, **options), c.y)
+
+
+async def test_a_result_larger_than_the_memory_is_refused(small, monkeypatch):
+    monkeypatch.setattr("graphconv.scheduler.device.host.memory_bytes", lambda: LARGEST)
+    c = case(batch=53)
+    with pytest.raises(graphconv.DeviceError, match="no memory for the result"):
+        await graphconv.forward(c.x, c.w, padding=1, runtime=small)

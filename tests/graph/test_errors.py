@@ -151,3 +151,9 @@ async def test_arguments_that_would_crash_or_be_misread_are_refused(
     graph.output("y", graph.kernel(source, "f", outputs=[(1, "float32")] * outputs, **launch)[0])
     with pytest.raises(graphconv.ProblemError, match=message):
         await graphconv.plan(graph, runtime=runtime)
+
+
+def test_a_constant_larger_than_the_memory_is_refused_even_if_it_could_be_allocated(monkeypatch):
+    monkeypatch.setattr("graphconv.scheduler.device.host.memory_bytes", lambda: 1 << 20)
+    with pytest.raises(graphconv.ProblemError, match="no memory for its snapshot"):
+        graphconv.Graph().constant(np.broadcast_to(np.float32(1), (1024, 1024)))

@@ -19,6 +19,7 @@ from graphconv.graph.snapshots import Snapshot, snapshot_of
 from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.expression import Expression, Number
 from graphconv.problem.options import Shape, shown
+from graphconv.scheduler.device.host import check_memory
 from graphconv.scheduler.plan.tasks import DType
 
 MAX_OPERATIONS = 100_000
@@ -137,6 +138,7 @@ class GraphCore:
         )
         value = GraphTensor(name, checks.any_shape("array's shape", array.shape), dtype)
         try:
+            check_memory(value.nbytes)
             self._constants[value] = snapshot_of(np.asarray(array, dtype))
         except MemoryError:
             raise ProblemError(
