@@ -29,7 +29,8 @@ OTHERS = """abs sign sgn neg reciprocal sqrt rsqrt square floor ceil trunc round
     max.reduction_with_dim max.reduction_no_dim min.reduction_with_dim min.reduction_no_dim any all
     var var_mean std logsumexp softmax log_softmax mm bmm mv dot vdot addmm addmv baddbmm matmul
     view reshape squeeze unsqueeze expand t permute transpose slice select narrow flip roll tril
-    triu split split_with_sizes chunk unbind cat stack repeat slice_scatter select_scatter"""
+    triu split split_with_sizes chunk unbind cat stack repeat slice_scatter select_scatter isposinf
+    isneginf"""
 PARTLY = "nn.functional.embedding index_select gather scatter scatter_add prod linalg.vector_norm"
 """Some of their forms or gradients are left to PyTorch."""
 NAMES = [

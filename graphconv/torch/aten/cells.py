@@ -88,6 +88,8 @@ def formula(names: str) -> Callable[[Callable[..., Term]], Any]:
 
 RULES.update({name: partial(_row, operation) for name, operation in _ROWS.items()})
 RULES.update({name: partial(_test, operation) for name, operation in _TESTS.items()})
+rule("isposinf")(lambda g, x: _test("equal", g, x, math.inf))
+rule("isneginf")(lambda g, x: _test("equal", g, x, -math.inf))
 formula("sigmoid_backward")(lambda dy, y: dy * (1 - y) * y)
 formula("tanh_backward")(lambda dy, y: dy * (1 - y * y))
 formula("leaky_relu_backward")(lambda dy, x, slope, _: where(x > 0, dy, dy * slope))
