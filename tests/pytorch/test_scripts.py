@@ -204,17 +204,19 @@ def test_freezing_folds_each_models_own_weights():
     assert_same_training(model.train(), lambda m: [step(m), step(m)], freezing=True)
 
 
-@pytest.mark.parametrize("kind", ["foreach", "fused"])
+@pytest.mark.parametrize("kind", ["foreach", "fused", pytest.param("compiled fused", marks=long)])
 def test_freezing_notices_an_optimizers_step_and_drops_the_old_weights(kind):
     model = small().eval()
     frozen, plans = compiled(model, freezing=True), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, **{kind: True})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, **{kind.split()[-1]: True})
+    update = optimizer.step
+    update = torch.compile(update, backend="aot_eager") if "compiled" in kind else update
     for _ in range(2):
         with torch.no_grad(), graphconv.profile() as profile:
             torch.testing.assert_close(frozen(X), model(X))
         plans.append(weakref.ref(profile.plans[0]))
         step(model)
-        optimizer.step()
+        update()
     gc.collect()
     assert [plan() is None for plan in plans] == [True, False]
 
@@ -229,6 +231,7 @@ def test_an_operator_that_we_lack_is_right_and_warns_once(runtime):
     assert str(warning.message).endswith("on the CPU: aten.cumsum.default")
 
 
+@long
 def test_a_size_that_depends_on_data_is_right_and_warns():
     def positives(x):
         return functional.interpolate(x, scale_factor=2, mode="bilinear").mean() * x[x > 0]

@@ -17,13 +17,11 @@ def version_of(tensor: torch.Tensor) -> tuple[int, int]:
 
 @cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_count_step)
+    register_optimizer_step_post_hook(torch.compiler.disable(_count_step))  # type: ignore[no-untyped-call]
 
 
 def _count_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """A fused optimizer leaves PyTorch's own count of changes as it was, unless it is compiled."""
-    if torch.compiler.is_compiling():
-        return
+    """A fused optimizer leaves PyTorch's own count of changes as it was."""
     for group in optimizer.param_groups:
         for parameter in group["params"] if group.get("fused") else ():
             if parameter.grad is not None:
