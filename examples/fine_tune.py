@@ -128,6 +128,7 @@ def fine_tune(arguments: argparse.Namespace, rank: int = 0) -> None:
 
 def worker(rank: int, arguments: argparse.Namespace, meeting_place: str) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)  # as torchrun does, or idle threads spin on the other's cores
     dist.init_process_group("gloo", meeting_place, rank=rank, world_size=arguments.processes)
     fine_tune(arguments, rank)
     dist.barrier()

@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -67,4 +68,5 @@ def test_the_example_learns_the_digits(processes):
 
 
 if __name__ == "__main__":
-    compare_with_eager(int(sys.argv[2]), sys.argv[1])
+    with mock.patch("graphconv.scheduler.device.programs.generate_code"):  # as in conftest.py
+        compare_with_eager(int(sys.argv[2]), sys.argv[1])
