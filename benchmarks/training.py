@@ -89,15 +89,13 @@ def print_profile(trainer: Trainer, count: int) -> None:
         trainer.step_ms()
     times, counts = Counter[str](), Counter[str]()
     for node in profile.nodes:
-        # A node's name starts with its ATen operator, numbered.
-        label = f"{node.name.partition('.')[0].rstrip('0123456789_')} {node.kind}"
-        times[label] += node.duration_ms
-        counts[label] += 1
+        times[node.kind] += node.duration_ms
+        counts[node.kind] += 1
     print(f"  {len(profile.nodes)} nodes take {profile.kernel_ms:.1f} ms")
-    for label, total in times.most_common(count):
-        print(f"  {total:9.2f} ms {counts[label]:4} x {label}")
-    for node in sorted(profile.nodes, key=lambda node: -node.duration_ms)[:count]:
-        print(f"  {node.duration_ms:9.2f} ms {node.name}")
+    for kind, total in times.most_common(count):
+        print(f"  {total:9.2f} ms {counts[kind]:4} x {kind}")
+    for layer in profile.layers[:count]:
+        print(f"  {layer.time_ms:9.2f} ms {layer.name}")
 
 
 def errors(ours: Trainer, peer: Trainer, judge: Trainer) -> Figures:
@@ -144,7 +142,8 @@ def measure(name: str, dtype: str, arguments: argparse.Namespace, ready: Any, tu
         for _ in range(arguments.rounds):
             for side, trainer in sides.items():
                 time.sleep(SPIN_DOWN_S)
-                steps = [trainer.step_ms() for _ in range(1 if where == "cpu" else 4)]
+                # The first may find that idle memory went back during the others' turns.
+                steps = [trainer.step_ms() for _ in range(2 if where == "cpu" else 4)]
                 best[side] = min(best[side], *steps)
         fastest = min(arguments.peer_formats, key=best.__getitem__)
         figures |= {"ms": best["ours"], "forward_ms": ours.forward_ms, "peer_ms": best[fastest]}
@@ -173,7 +172,7 @@ def main(words: list[str]) -> int:
     with (
         tempfile.TemporaryDirectory() as caches,
         spawning.Manager() as manager,
-        ProcessPoolExecutor(len(cases), spawning, max_tasks_per_child=1) as processes,
+        ProcessPoolExecutor(len(cases), spawning) as processes,
     ):
         os.environ.update({name: f"{caches}/{name}" for name in CACHES if arguments.cold})
         shared = arguments, manager.Barrier(len(cases)), manager.Lock()
