@@ -1,8 +1,8 @@
 """What OpenCL does not report about a GPU, by family.
 
 A family is a path such as ("amd", "rdna"). Each figure comes from the longest start of that path
-that gives it. Only NVIDIA's Hopper was measured: the others follow the makers' data sheets, and the
-offline compilers where `item_sums` is given.
+that gives it. Only NVIDIA's Hopper was measured: the other rates are estimates. Intel's and AMD's
+`item_sums` follow their offline compilers.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""What drivers report for devices that the tests cannot open, after the makers' documents."""
+"""What drivers are assumed to report for devices that the tests cannot open."""
 
 from types import SimpleNamespace
 

@@ -14,7 +14,7 @@ from graphconv.scheduler.device.driver import driver_of
 from graphconv.scheduler.device.trial import try_out
 from tests.devices.reports import CPU, DESCRIBED, POCL, REPORTS, report
 
-DATA_SHEETS = {
+NOMINAL_TFLOPS = {
     "uhd630": (("intel", "gen9"), 0.44),
     "iris-xe": (("intel",), 2.0),
     "a770": (("intel", "arc"), 19.7),
@@ -31,9 +31,9 @@ DATA_SHEETS = {
 }
 
 
-@pytest.mark.parametrize("name", DATA_SHEETS)
+@pytest.mark.parametrize("name", NOMINAL_TFLOPS)
 def test_a_gpu_is_modelled_near_its_peak(name):
-    family, tflops = DATA_SHEETS[name]
+    family, tflops = NOMINAL_TFLOPS[name]
     assert DESCRIBED[name].family == family
     assert Target(DESCRIBED[name]).flops / 1e12 == pytest.approx(tflops, rel=0.25)
 
