@@ -208,3 +208,10 @@ def test_argmax_sees_the_ties_that_rounding_makes():
 def test_a_lone_power_of_a_half_is_a_square_root_too():
     x = np.array([-np.inf, 4, -1], "float32")
     np.testing.assert_array_equal(run("cpu", lambda graph, x: x**0.5, x), [np.nan, 2, np.nan])
+
+
+def test_any_byte_but_zero_is_true():
+    mask, plain = np.uint8([1, 0, 2, 255] * 9).view(bool), np.array([True, False, True, True] * 9)
+    assert_same(run(None, lambda g, x: g.cast(x, "float32"), mask), plain.astype("float32"))
+    assert_same(run(None, lambda g, x, y: g.equal(x, y), mask, plain), np.full(36, True))
+    assert_same(run(None, lambda g, x: g.sum(x), mask), plain.sum())

@@ -92,6 +92,8 @@ class _Writer:
         for operand in operands_of(expression):
             self.names[operand] = f"operand{operand.index}"
             parameters.append(f"{self.type(operand.dtype)} {self.names[operand]}")
+            if operand.dtype == BOOL:  # any byte but 0 is true, and Pillow's masks hold 255
+                self.names[operand] = self.assign(self.truth(f"{self.names[operand]} != 0"), BOOL)
         for term in terms(expression):
             if isinstance(term, Apply):
                 text = self.cast(term) if term.operation == CAST else self.apply(term)
