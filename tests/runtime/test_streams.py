@@ -187,6 +187,8 @@ async def test_a_device_error_reaches_the_caller():
 async def test_a_failed_command_that_an_operand_waits_for_reaches_the_caller():
     c = case()
     async with open_runtime() as runtime:
+        if runtime._state.engine.info.driver.startswith("Portable Computing Language 3."):
+            pytest.skip("PoCL 3 aborts when a user event fails while a command waits for it")
         x, w = await on_device(runtime, c.x, c.w)
         x.add_event(event := cl.UserEvent(runtime.context))
 
