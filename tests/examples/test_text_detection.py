@@ -2,7 +2,6 @@ import numpy as np
 from PIL import Image
 
 from graphconv.onnx import load
-from tests.onnx.conftest import compiles_in_this_process  # noqa: F401
 from tests.onnx.support import assert_agrees, judge
 from tests.support.examples import load_example
 

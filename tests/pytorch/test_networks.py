@@ -102,6 +102,19 @@ def test_a_whole_network_is_two_plans_as_accurate_as_pytorch(name):
 
 
 @long
+@pytest.mark.parametrize("name", SMALL)
+def test_without_kinks_every_batch_is_as_accurate_as_pytorch(name, monkeypatch):
+    for kinked in ("ReLU", "ReLU6", "LeakyReLU"):
+        monkeypatch.setattr(torch.nn, kinked, lambda *_, **__: torch.nn.SiLU())
+    monkeypatch.setattr(torch.nn, "MaxPool2d", torch.nn.AvgPool2d)
+    monkeypatch.setattr(torch.nn.functional, "max_pool2d", torch.nn.functional.avg_pool2d)
+    arguments, shape = SMALL[name]
+    model = networks.NETWORKS[name][0](*arguments)
+    for x in torch.randn(4, 8, *shape):
+        assert_as_accurate(model, [x])
+
+
+@long
 @pytest.mark.parametrize("backend", [None, "portable"])
 @pytest.mark.parametrize("name", ["resnet50", "efficientnet_b0"])
 def test_autocast_and_channels_last_are_as_accurate_as_pytorchs(name, backend):
