@@ -25,8 +25,9 @@ from graphconv.scheduler.run.monitor import Monitor
 from graphconv.scheduler.run.queues import Queues
 from graphconv.scheduler.threads.workers import Workers
 
-IDLE_MEMORY_S = 5.0
-"""Memory that no run has used for this long goes back to the driver."""
+IDLE_MEMORY_S = 30.0
+"""Memory that no run has used for this long goes back to the driver. It must outlast a slow
+training step, or each step would pay page faults."""
 _DEFAULT_SHARE_OF_MEMORY = 0.9
 _CPU_QUEUES = 2
 _CPU_HOP_S = 1e-3
