@@ -205,6 +205,12 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
             return replay.call(arrays, sole_result, self._dispatch)
         return self._dispatch(arrays, sole_result)
 
+    def _dispatch(
+        self, arrays: list[Any], sole_result: str | None, on_device: bool | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        dispatch = self._first_dispatch if self._replan else self._dispatch_as_planned
+        return dispatch(arrays, sole_result, on_device)
+
     async def _first_dispatch(
         self, arrays: list[Any], sole_result: str | None, on_device: bool | None
     ) -> Any:
@@ -212,7 +218,7 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
         while True:
             binding, replan = self._binding, self._replan
             try:
-                results = await self._dispatch(arrays, sole_result, on_device, is_first=True)
+                results = await self._dispatch_as_planned(arrays, sole_result, on_device)
             except RefusedKernelError as error:
                 if replan is None:
                     raise
@@ -223,15 +229,9 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
                 self._replan = None
                 return results
 
-    def _dispatch(
-        self,
-        arrays: list[Any],
-        sole_result: str | None,
-        on_device: bool | None = None,
-        is_first: bool = False,
+    def _dispatch_as_planned(
+        self, arrays: list[Any], sole_result: str | None, on_device: bool | None
     ) -> Coroutine[Any, Any, Any]:
-        if self._replan and not is_first:
-            return self._first_dispatch(arrays, sole_result, on_device)
         state, operands = self._state, self._operands
         is_checked = os.fsdecode(_read_check() or "0") != "0"
         work = CheckedWork(state.engine, self._executable) if is_checked else self._binding
