@@ -83,7 +83,8 @@ async def main(picture: Path | None, output: Path | None, iterations: int) -> in
         sys.exit(f"{picture} is too small: it needs more than 32 pixels each way")
     blurred = np.ascontiguousarray(correlate(original, spread[None], "same").clip(0), np.float32)
     async with graphconv.Runtime() as runtime:  # only to choose a device
-        queue = cl.CommandQueue(cl.Context([runtime.device]))
+        context = cl.Context([runtime.device])  # on Intel's runtime, a queue does not keep it alive
+    queue = cl.CommandQueue(context)
 
     await deconvolve(queue, blurred, spread, 1)  # compiles
     started = time.perf_counter()

@@ -126,7 +126,8 @@ def test_a_large_copy_is_split_between_threads(monkeypatch, dtype):
 
 async def test_a_device_input_gives_a_device_result_on_its_queue():
     c = case()
-    queue = cl.CommandQueue(cl.Context([graphconv.Runtime().device]))
+    context = cl.Context([graphconv.Runtime().device])
+    queue = cl.CommandQueue(context)
     y = await graphconv.forward(c.x, to_device(queue, c.w), padding=1)
     assert isinstance(y, Array)
     assert y.queue == queue
@@ -189,7 +190,8 @@ async def test_a_call_waits_for_the_callers_commands_and_holds_up_no_other(runti
 async def test_device_arrays_that_cannot_be_used_are_refused(runtime):
     c = case()
     x, w = await runtime.to_device(c.x), await runtime.to_device(c.w)
-    foreign = to_device(cl.CommandQueue(cl.Context([runtime.device])), c.w)
+    context = cl.Context([runtime.device])
+    foreign = to_device(cl.CommandQueue(context), c.w)
     alias = Array(x.queue, x.shape, x.dtype, data=x.base_data.get_sub_region(0, x.nbytes))
     beyond = Array(x.queue, x.shape, x.dtype, data=w.base_data)
     for operands, options, message in [

@@ -213,7 +213,8 @@ async def test_weights_that_change_between_builds_are_not_mistaken(runtime):
 
 
 async def test_a_graph_follows_the_context_of_its_constants(runtime):
-    queue = cl.CommandQueue(cl.Context([runtime.device]))
+    context = cl.Context([runtime.device])
+    queue = cl.CommandQueue(context)
     graph, x = graphconv.Graph(), integers((2, 16, 6, 6))
     w = graph.constant(to_device(queue, WEIGHTS))
     graph.output("y", graph.relu(graph.forward(graph.input("x", x.shape), w, padding=1)))
@@ -223,7 +224,8 @@ async def test_a_graph_follows_the_context_of_its_constants(runtime):
 
 
 async def test_a_model_plans_ahead_in_the_context_of_the_arrays_given(runtime):
-    x = to_device(cl.CommandQueue(cl.Context([runtime.device])), integers((2, 16, 6, 6)))
+    context = cl.Context([runtime.device])
+    x = to_device(cl.CommandQueue(context), integers((2, 16, 6, 6)))
     plan = await graphconv.Model(layer).plan(x)
     np.testing.assert_array_equal((await plan(x))["y"].get(), expected(x.get()))
 
