@@ -31,7 +31,7 @@ from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import checkpoint, wait
-from graphconv.selection.fallbacks import has_fallback
+from graphconv.selection.fallbacks import has_fallback, refuse_spills
 from graphconv.selection.solution import Solution
 from graphconv.tuning.records import generation
 
@@ -166,7 +166,9 @@ def build_plan(state: RuntimeState, lower: Lowering, kind: type[Plan] = Plan) ->
 
     def build(target: Target) -> Plan:
         data = lower(target)
-        return kind(state, data, state.engine.compile(data.tasks, data.workspace_limit))
+        executable = state.engine.compile(data.tasks, data.workspace_limit)
+        refuse_spills(target, data.tasks.nodes.values(), state.engine.programs.private_bytes)
+        return kind(state, data, executable)
 
     made = state.with_fallback(build)
     if has_fallback(state.target, made._data.tasks.nodes.values()):

@@ -1,12 +1,14 @@
 """A built kernel's own limits, which can be tighter than its device's."""
 
 import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.compiler import BuildError
+from graphconv.scheduler.device.driver import is_pocl
 from graphconv.scheduler.device.native import make_kernel
 from graphconv.scheduler.plan.tasks import Node
 
@@ -30,9 +32,15 @@ class RefusedKernelError(BuildError):
         return BuildError, (str(self),)
 
 
+class SpillError(RefusedKernelError):
+    """`node`'s kernel would run, but slowly, since its sums do not fit in registers."""
+
+
 class KernelLimits(NamedTuple):
     group_size: int
     spare_local_bytes: int
+    private_bytes: int = 0
+    """What a work-item keeps in memory, and not in registers."""
 
 
 def limits_of(program: cl.Program, name: str, device: cl.Device) -> KernelLimits | None:
@@ -43,7 +51,11 @@ def limits_of(program: cl.Program, name: str, device: cl.Device) -> KernelLimits
         local_bytes = kernel.get_work_group_info(query.LOCAL_MEM_SIZE, device)
     except cl.Error:
         return None  # binding the kernel reports a wrong name
-    return KernelLimits(group_size, device.local_mem_size - local_bytes)
+    private_bytes = 0
+    if not is_pocl(device.platform):  # which gives one figure for every kernel
+        with suppress(cl.Error):
+            private_bytes = kernel.get_work_group_info(query.PRIVATE_MEM_SIZE, device)
+    return KernelLimits(group_size, device.local_mem_size - local_bytes, private_bytes)
 
 
 def check_limits(node: Node, limits: KernelLimits) -> None:

@@ -75,6 +75,13 @@ class Programs:
             check_limits(node, limits)
         return built
 
+    def private_bytes(self, node: Node) -> int:
+        """Of a work-item, or 0 if the driver cannot tell. Waits for `node`'s program."""
+        if not self._driver.reports_kernel_limits:
+            return 0
+        limits = self._limits(self.get(node.program).result(), node.kernel)
+        return limits.private_bytes if limits else 0
+
     def ready_to_launch(self, node: Node) -> Promise[None]:
         """For a driver that `compiles_at_launch`, once the node's program is built."""
         return self._launchable.get(variant_of(node), lambda: generate_code(self._device, node))

@@ -1,6 +1,6 @@
 """A device as plain data, so that its graphs can be built and tested without it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from graphconv.scheduler.plan.device_defaults import Family, GpuDefaults, defaults_of, family_of
@@ -32,6 +32,8 @@ class DeviceInfo:
     """Of all the arguments of one kernel."""
     has_unified_memory: bool = False
     """Whether its buffers lie in the host's memory."""
+    item_sums: int | None = None
+    """In place of its family's figure, once a kernel has spilled with that."""
 
     @cached_property
     def family(self) -> Family:
@@ -39,4 +41,5 @@ class DeviceInfo:
 
     @cached_property
     def defaults(self) -> GpuDefaults:
-        return defaults_of(self.family)
+        usual = defaults_of(self.family)
+        return replace(usual, item_sums=self.item_sums) if self.item_sums else usual

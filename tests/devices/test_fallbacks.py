@@ -15,13 +15,19 @@ from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device import programs, trial
 from graphconv.scheduler.device.choice import open_device
 from graphconv.scheduler.device.compiler import BuildError
-from graphconv.scheduler.device.limits import KernelLimits, RefusedKernelError
+from graphconv.scheduler.device.limits import (
+    KernelLimits,
+    RefusedKernelError,
+    SpillError,
+    limits_of,
+)
 from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read, write
 from graphconv.selection.choose import choose
-from graphconv.selection.fallbacks import fallback_for
+from graphconv.selection.fallbacks import fallback_for, refuse_spills
 from tests.devices.reports import DESCRIBED
+from tests.support import serial
 from tests.support.devices import AVX512_CPU
-from tests.support.runtimes import FLOAT32, driver_error, integers
+from tests.support.runtimes import FLOAT32, case, driver_error, integers
 
 SIZE = 512
 REVERSE = """
@@ -129,6 +135,57 @@ def test_a_fast_path_that_does_not_build_is_left(info, dtype, kernel):
     assert plain.program != fast.program
     assert kernel in (plain.kernel, None)
     assert fallback_for(fallback.target, RefusedKernelError("the log", plain)) is None
+
+
+def test_a_built_kernels_private_memory_is_read():
+    device = serial.queue().device
+    if not any(name in device.platform.name for name in ("Intel(R) OpenCL", "rusticl")):
+        pytest.skip("this driver is not known to report it")
+    source = "kernel void k(global int *x) { volatile int a[999]; a[x[0]] = 1; x[0] = a[x[1]]; }"
+    assert limits_of(serial.built(Program(source)), "k", device).private_bytes >= 4 * 999
+
+
+@pytest.mark.parametrize(
+    ("dtype", "private_bytes", "sums"),
+    [
+        ("float16", {64: 300}, [64]),
+        ("float16", {64: 512, 32: 132}, [64, 32]),
+        ("float16", {64: 4096, 32: 4096, 16: 4096}, [64, 32, 16]),
+        ("float32", {32: 256}, [32, 16]),
+    ],
+)
+def test_tiles_shrink_while_they_spill(dtype, private_bytes, sums):
+    problem = graphconv.Problem(
+        "forward", (32, 28, 28, 128), (128, 3, 3, 128), dtype, layout="NHWC"
+    )
+    target, seen = Target(DESCRIBED["gfx906"]), []
+    while True:
+        nodes = choose(problem, target).tasks.nodes.values()
+        seen += [item_sums(node) for node in nodes if node.kind == "gemm"]
+        try:
+            refuse_spills(target, nodes, lambda node: private_bytes[item_sums(node)])
+            break
+        except SpillError as error:
+            target = fallback_for(target, error).target
+    assert seen == sums
+
+
+def item_sums(node):
+    defines = dict(node.program.defines)
+    return int(defines["ITEM_ROWS"]) * int(defines["ITEM_COLUMNS"])
+
+
+async def test_a_tile_that_was_asked_for_runs_though_it_spills(runtime, caplog):
+    state, c = runtime._state, case()
+    state.target = Target(replace(DESCRIBED["gfx906"], local_bytes=32 << 10), backend="portable")
+    config = "backend=portable,columns=64,depth=16,item_columns=4,item_rows=8,resident=4,rows=64"
+    solver = graphconv.Solution("implicit_gemm", 0, config, 0, 0.0)
+    with mock.patch.object(state.engine.programs, "private_bytes", return_value=4096):
+        plan = await graphconv.plan(c.problem, solver=solver)
+    assert_array_equal(await plan(c.x, c.w), c.y)
+    assert state.target.device.defaults.item_sums == 32
+    (warning,) = warnings(caplog)
+    assert "smaller tiles: kernel 'portable_gemm'" in warning
 
 
 def test_a_device_that_computes_wrongly_is_passed_over(runtime, monkeypatch):
