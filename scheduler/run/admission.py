@@ -22,7 +22,7 @@ class Admission:
         self._monitor = monitor
         self.pool = pool
         self._constants = constants
-        self._on_growth = on_growth
+        self.on_growth = on_growth
 
     def is_full(self, run: Run) -> bool:
         """Whether `run` would only wait on the device, where it could not be cancelled.
@@ -67,7 +67,7 @@ class Admission:
             in_use = self.constants_in_use()
             if not pool.grow(allocations, run.lease, work.constants, in_use, may_block=may_block):
                 return False
-            self._on_growth()
+            self.on_growth()
         self._monitor.enter(run, allocations)
         run.queue.account_for(run)
         return True

@@ -106,6 +106,8 @@ class Engine:
         self.queues.forget_idle()
         self.allocator.flush()
         self.programs.clear()
+        # These close a cycle, which would keep the context, and its memory, until a collection.
+        self.monitor.on_progress = self.admission.on_growth = lambda: None
         pools = [self._dispatching, self._tidying, self.copier.workers, self.programs.workers]
         pools += [self.monitor.watchers, self.monitor.deliverers]
         return [thread for workers in pools for thread in workers.stop()]

@@ -49,7 +49,7 @@ class Monitor:
         self.watchers = only_thread or Workers("watch", 16)
         self.deliverers = only_thread or Workers("deliver", MOST_DELIVERIES)
         self._must_wait = only_thread is not None
-        self._on_progress = on_progress
+        self.on_progress = on_progress
 
     def check_health(self) -> None:
         if self.fault is not None:
@@ -101,7 +101,7 @@ class Monitor:
             with self.lock:
                 self.sweep(run.queue, run)
             if self.is_needed:
-                self._on_progress()
+                self.on_progress()
         return run.is_done
 
     async def wait_for(self, run: Run) -> None:
@@ -184,7 +184,7 @@ class Monitor:
             while ended:
                 self.deliverers.post(partial(self._deliver, ended.pop(0)))
             if self.is_needed:
-                self._on_progress()
+                self.on_progress()
             if first is None:
                 return
             if first is not head:
@@ -256,7 +256,7 @@ class Monitor:
             run.finish(error)
             del self.delivering[run]
         if self.is_needed:
-            self._on_progress()
+            self.on_progress()
 
     def _try_delivery(self, run: Run) -> Exception | None:
         try:

@@ -1,11 +1,13 @@
 """Close, exit, Ctrl-C and fork."""
 
 import asyncio
+import gc
 import os
 import sys
 import threading
 from unittest import mock
 
+import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -50,6 +52,28 @@ async def test_a_blocking_close_inside_the_loop_finishes_the_runs_that_wait_for_
         await until(lambda: runtime.stats().runs_waiting)
     runtime.close()
     assert_array_equal(await calls, [c.y] * 30)
+
+
+async def test_a_closed_runtime_frees_its_context_without_a_collection(request):
+    c = case()
+
+    def build(graph, x):
+        graph.output("y", graph.forward(x, graph.constant(c.w), padding=1))
+
+    async def used_context():
+        async with graphconv.Runtime() as runtime:
+            x, w = await runtime.to_device(c.x), await runtime.to_device(c.w)
+            async with graphconv.stream():
+                await graphconv.forward(x, w, padding=1)
+            with graphconv.profile():
+                await graphconv.forward(c.x, c.w, padding=1)
+            await graphconv.Model(build)(x=x)
+            return cl.Context.from_int_ptr(runtime.context.int_ptr)
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    context = await used_context()
+    await until(lambda: context.reference_count == 1)
 
 
 def test_a_runtime_that_was_never_opened_closes():
