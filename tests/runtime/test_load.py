@@ -216,8 +216,8 @@ async def test_idle_memory_goes_back_while_small_calls_go_on(monkeypatch):
 async def test_large_calls_behind_a_blocked_queue_hold_no_memory():
     c = case(batch=300)
     async with open_runtime(memory_limit=3 * c.y.nbytes // 2) as runtime:
-        x = (await runtime.to_device(c.x)).with_queue(cl.CommandQueue(runtime.context))
-        w = (await runtime.to_device(c.w)).with_queue(x.queue)
+        queue = cl.CommandQueue(runtime.context)
+        x, w = (cl.array.to_device(queue, array) for array in (c.x, c.w))
         free = x.with_queue(cl.CommandQueue(runtime.context))
         convolve = partial(graphconv.forward, padding=1, workspace_limit=0)
         await convolve(x, w)

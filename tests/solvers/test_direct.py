@@ -131,7 +131,7 @@ def test_lanes_lie_along_any_index_in_boxes_of_any_size(direction, index, batch,
 
 @every_direction
 def test_few_channels_with_any_stride_and_dilation_in_several_passes(direction):
-    target = target_for("cpu", local_bytes=32768, vector_width=8)
+    target = target_for("cpu", local_bytes=32768, vector_width=8, compute_units=2)
     rng, passes = np.random.default_rng(1), 0
     for c, k in [(3, 12), (24, 3), (12, 24)] * 3:
         sizes = {"rank": 2, "groups": 1, "c": c, "k": k, "sizes": (29, 47)}
