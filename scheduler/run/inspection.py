@@ -123,8 +123,12 @@ class DebugWork(_IsolatedWork):
     tensors: Mapping[str, HostArray]
     culprit: Culprit | None
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(
+        self, executable: Executable, known: Mapping[str, HostArray] | None = None
+    ) -> None:
+        """The constants in `known` are taken from there, and not read back."""
         super().__init__(executable, 0)
+        self._known = known or {}
 
     def enqueue(self, run: Run) -> None:
         super().enqueue(run)
@@ -135,7 +139,8 @@ class DebugWork(_IsolatedWork):
         binding, schedule = self._bind(run), self._executable.schedule
         queue = cl.CommandQueue(run.engine.context, run.engine.device)
         tensors = {
-            name: self._read(queue, tensor) for name, tensor in schedule.tasks.tensors.items()
+            name: self._known[name] if name in self._known else self._read(queue, tensor)
+            for name, tensor in schedule.tasks.tensors.items()
         }
         culprit = None
         for step, launch in zip(schedule.steps, binding.launches, strict=True):

@@ -144,6 +144,19 @@ async def test_a_bad_input_or_constant_is_named_with_its_first_reader(name, laye
         assert f"{name!r}, first read by node {report.first_bad.node!r}" in str(report)
 
 
+async def test_the_unwritten_cells_of_a_packed_filter_are_not_blamed(monkeypatch):
+    monkeypatch.setenv("GRAPHCONV_CHECK", "1")  # which leaves NaN there, as used memory may
+    graph, w = graphconv.Graph(), np.ones((32, 1, 1, 18), np.float32)
+    x = graph.input("x", (1, 6, 6, 18))
+    graph.output("y", graph.forward(x, graph.constant(w), layout="NHWC", name="layer"))
+    plan = await graphconv.plan(graph, solver="implicit_gemm")
+    report = await plan.debug(np.ones(x.shape, np.float32))
+    assert report.first_bad is None
+    assert all(np.isfinite(array).all() for array in report.tensors.values())
+    report = await plan.debug(np.full(x.shape, 3e38, np.float32))
+    assert (report.first_bad.node, report.first_bad.layer) == (report.first_nonfinite, "layer")
+
+
 async def test_a_mask_is_not_blamed_for_an_overflow():
     graph = graphconv.Graph()
     x, mask = (graph.input(name, (2,)) for name in ("x", "mask"))

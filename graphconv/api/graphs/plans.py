@@ -19,7 +19,8 @@ from graphconv.graph.operations.headers import with_header_digests
 from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided
 from graphconv.kernels.common.target import Target
-from graphconv.scheduler.plan.tasks import DeviceData, Role
+from graphconv.scheduler.plan.tasks import DeviceData, Role, TaskGraph
+from graphconv.scheduler.run.inspection import DebugWork
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.threads.waiting import run_blocking, wait
 
@@ -32,6 +33,7 @@ class GraphPlanData(PlanData):
     flow: Dataflow
     selection: Mapping[str, Any]
     views: Mapping[GraphTensor, Strided]
+    setup: Setup
 
 
 class GraphPlan(Plan):
@@ -39,7 +41,9 @@ class GraphPlan(Plan):
 
     async def debug(self, /, *operands: Any, **named: Any) -> DebugReport:
         """As for any plan. The report also has each constant and result as it was declared."""
-        work, flow = await self._stepped(operands, named), self._data.flow
+        inputs, flow = self._accept(operands, named), self._data.flow
+        work = DebugWork(self._executable, await self._derived_afresh())
+        await self._run_as(work, self._inputs, inputs)
         known = {value: work.tensors[name] for name, value in flow.outputs.items()}
         for value, snapshot in flow.constants.items():
             known[value] = np.frombuffer(snapshot.data, value.dtype).reshape(value.shape)
@@ -66,6 +70,19 @@ class GraphPlan(Plan):
             k: names[v] for k, v in flow.aliases.items() if v in names and k not in flow.outputs
         }
         return DebugReport(self._data.title, schedule, entries, work.culprit, aliases)
+
+    async def _derived_afresh(self) -> dict[str, HostArray]:
+        """The device's own copies of derived constants have stale bytes where no node wrote."""
+        state, setup = self._state, self._data.setup
+
+        def build() -> list[Plan]:
+            return [_setup_plan(state, tasks) for tasks in setup.graphs(setup.recipes)]
+
+        arrays: dict[str, HostArray] = {}
+        for plan in await wait(state.planner.submit(build)):
+            tensors = (await plan._stepped((), {})).tensors
+            arrays |= {name: tensors[name] for name in plan._results}
+        return arrays
 
     async def _exposing(self, values: list[GraphTensor]) -> Plan:
         """A plan whose outputs are `values`, which this one fuses away or computes beforehand."""
@@ -122,6 +139,7 @@ def graph_plan_data(
         flow=flow,
         selection=selection,
         views=views,
+        setup=setup,
     )
 
 
@@ -130,7 +148,11 @@ def _derived_constants(state: RuntimeState, setup: Setup) -> dict[str, DeviceDat
     recipes, engine = setup.recipes, state.engine
     held = {name: data for name, recipe in recipes.items() if (data := state.derived.get(recipe))}
     for tasks in setup.graphs([name for name in recipes if name not in held]):
-        plan = Plan(state, PlanData("constants of a graph", tasks, {}), engine.compile(tasks))
+        plan = _setup_plan(state, tasks)
         for name, array in run_blocking(plan._dispatch([], None, on_device=True)).items():
             held[name] = state.derived.setdefault(recipes[name], engine.keep_constant(array))
     return held
+
+
+def _setup_plan(state: RuntimeState, tasks: TaskGraph) -> Plan:
+    return Plan(state, PlanData("constants of a graph", tasks, {}), state.engine.compile(tasks))
