@@ -42,9 +42,10 @@ _COMMENT = re.compile(r"[^!-~]*+#")
 _SIZE_FLAG = re.compile(r"(-[ncHWk]|--(?:batchsize|in_[hw]|(?:in|out)_channels))[\s=]++\d")
 _SIZES_OF_A_COMMAND = 3
 _OPERATION = re.compile(rf"(?<![\w-])([A-Za-z]\w*+){_A_FLAG_FOLLOWS}")
+_MARKUP = rf"(?:\s*+(?:<[^<>]*+>|[-+*] |[>|{_QUOTES}]))*+"  # tags, quotes, bullets and cells
 # As `uniq -c` writes it. `cat -n` puts a tab after its numbers, and `history` two spaces.
 _COUNT = re.compile(
-    r'"?(?:(?=[ \d]{6}\d )| *+(?=\d{1,9} \S*?(?:MIOpen|conv))) *+([1-9]\d*+) (?=\S)'
+    rf"{_MARKUP}\s*?(?:(?=[ \d]{{6}}\d )|(?=\d{{1,9}} \S*?(?:MIOpen|conv))) *+([1-9]\d*+) (?=\S)"
 )
 _TIME = r"\d++(?:\.\d++(?:[eE][-+]?\d++)?(?:[mun\xb5\u03bc]?s)?|[mun\xb5\u03bc]?s)"
 _TIME_COLUMN = re.compile(rf",?{_TIME},?|\d++,\d++|[-:=,]++")
