@@ -1,6 +1,8 @@
 """Profiles, dumps and debug reports speak in the file's own names."""
 
+import html
 import json
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -54,5 +56,7 @@ async def test_hostile_names_stay_text_in_every_format(tmp_path):
         assert page.count("<script") == 1
         assert f"rows{shown}" in "".join(ElementTree.fromstring(each._repr_html_()).itertext())
     assert str(report.compare({f"w{name}": x})).replace("\n", "").isprintable()
-    plan.dump(tmp_path / "plan.svg")
-    assert f"rows{shown}" in ElementTree.parse(tmp_path / "plan.svg").getroot().itertext()
+    plan.dump(tmp_path / "plan.dot")  # test_pictures.py has Graphviz draw such labels
+    labels = re.findall(r'label="((?:[^"\\]|\\.)*)"', (tmp_path / "plan.dot").read_text("utf-8"))
+    lines = (line for label in labels for line in re.findall(r"((?:[^\\]|\\[^n])+)(?:\\n)?", label))
+    assert f"rows{shown}" in [html.unescape(re.sub(r"\\(.)", r"\1", line)) for line in lines]
