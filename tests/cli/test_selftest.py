@@ -3,18 +3,23 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import graphconv
+from graphconv.cli.selftest.bench import Bench
 from graphconv.cli.selftest.convolutions import convolution_checks
+from graphconv.cli.selftest.operations import operation_checks
 from graphconv.cli.selftest.worker import Worker
+from graphconv.graph.lowering.lower import lower
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import native_backends
 from graphconv.selection.choose import choose
 from graphconv.solvers.registry import SOLVERS
-from tests.support.devices import A100, AMD_GPU, AVX512_CPU, H100
+from tests.support.devices import A100, AMD_GPU, AVX2_CPU, AVX512_CPU, H100
 from tests.support.markers import long
 
 
@@ -32,6 +37,55 @@ def test_the_checks_reach_every_solver_and_back_end(device):
         type(solver) for solver in SOLVERS if solver.name != "direct" or not device.is_gpu
     }
     assert backends == set(native_backends(Target(device)))
+
+
+class PlannedError(Exception):
+    """Ends a check with its first graph."""
+
+
+class PlanningBench(Bench):
+    """For a device that is only described."""
+
+    target = None
+
+    def __init__(self, target):
+        self.target = target
+        self.restart_numbers()
+
+    def runtime(self, backend=None):
+        return replace(self.target, backend=backend)
+
+    async def plan(self, subject, runtime=None, **options):
+        if isinstance(subject, graphconv.Graph):
+            raise PlannedError(lower(subject._flow(), self.target).tasks)
+        raise PlannedError(choose(subject, runtime, **options).tasks)
+
+    def plan_tasks(self, tasks, **operands):
+        raise PlannedError(tasks)
+
+
+@long
+async def test_the_checks_reach_every_kernel_file():
+    sources, folder = set(), Path(__file__).parents[2] / "kernels"
+    for target in map(Target, (H100, A100, AMD_GPU, AVX512_CPU, AVX2_CPU)):
+        for check in (convolution_checks(target) | operation_checks()).values():
+            with pytest.raises(PlannedError) as planned:
+                await check(PlanningBench(target))
+            sources |= {node.program.body for node in planned.value.args[0].nodes.values()}
+    ends = {path: path.read_text().rpartition('.cl"\n')[2][-300:] for path in folder.rglob("*.cl")}
+    missing = {path.name for path, end in ends.items() if not any(end in s for s in sources)}
+    # These are never included as they stand, give no result, and need huge tensors.
+    assert missing == {"functions.cl", "delay.cl", "weight_sum.cl"}
+
+
+async def test_times_that_a_driver_made_up_are_left_out(monkeypatch):
+    bench, check = (
+        Bench(None, None, list),
+        convolution_checks(Target(AMD_GPU))["gemm/portable/int8"],
+    )
+    for time_ms, is_reported in ((1e-6, False), (0.01, True)):
+        monkeypatch.setattr(graphconv.Plan, "time", mock.AsyncMock(return_value=time_ms))
+        assert bool(await check(bench, backend=None, is_timed=True)) == is_reported
 
 
 def test_a_wrong_or_broken_kernel_is_named_and_stops_nothing(tmp_path):

@@ -64,6 +64,7 @@ _POINTWISE = "-n 2 -c 6 -k 5 -H 5 -W 7 -y 1 -x 1"
 _SOLVERS = {
     "implicit_gemm/groups-forward": f"conv {_GROUPS} -F 1",
     "implicit_gemm/groups-weights": f"conv {_GROUPS} -F 4",
+    "implicit_gemm/packed-filter": f"conv {_SMALL} -c 12 -k 70 -b 1 {_NHWC} -F 1",
     "implicit_gemm_nhwc/narrow": "conv -n 1 -c 28 -k 28 -H 3 -W 7 -y 1 -x 1 -F 1",
     "implicit_gemm_nhwc/transposes": "convfp16 -n 1 -c 17 -k 18 -H 5 -W 8 -y 1 -x 2 -F 1",
     "implicit_gemm_nhwc/unfolded": f"convfp16 -n 2 -c 3 -k 16 -H 15 -W 16 -u 2 -v 2 {_NHWC} -F 1",
@@ -86,6 +87,7 @@ _SOLVERS = {
 _CPU_CONFIGS = {
     "implicit_gemm/groups-forward": "backend=cpu,columns=4,depth=12,groups=9,rows=13",
     "implicit_gemm/groups-weights": "backend=cpu,columns=4,depth=12,groups=9,rows=16",
+    "implicit_gemm/packed-filter": "backend=cpu,columns=64,depth=32,panels=1,rows=18",
 }
 _TENSOR_CORE_CONFIGS = {
     "implicit_gemm_nhwc/unfolded": "pad=8,unfold=16",
@@ -102,6 +104,8 @@ _LAYERS = {
     "depthwise": f"conv {_LAYER} -g 128 -F 1",
 }
 """From the middle of ResNet-50, and one as MobileNet has them."""
+_LEAST_MS = 1e-4
+"""No launch is this short. Mesa 22 gives its events made-up times, a nanosecond apart."""
 
 
 def convolution_checks(target: Target) -> dict[str, Check]:
@@ -149,6 +153,6 @@ async def _check(
     if not is_timed:
         return None
     time_ms = await plan.time(*operands, repeats=5)
-    if time_ms <= 0:  # Mesa 22 gives its events no times
+    if time_ms < _LEAST_MS:
         return None
     return Timing(str(plan.solver), time_ms, problem.flops / time_ms / 1e6)
