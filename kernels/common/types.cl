@@ -13,9 +13,11 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* Intel's CPU compiler spends most of a build on a version that runs many work-items at once,
- * unless a kernel says that it is written in vectors. */
+ * unless a kernel says that it is written in vectors. Its loop vectoriser is wrong: in nested
+ * loops, `table[count++] = ...` can store at any address. */
 #ifdef VECTORISES_ITEMS
 #define reqd_work_group_size(x, y, z) reqd_work_group_size(x, y, z), vec_type_hint(float16)
+#define for _Pragma("clang loop vectorize(disable)") for
 #endif
 
 #define STORAGE(T) PASTE(storage_, T)
