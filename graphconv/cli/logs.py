@@ -15,7 +15,7 @@ from graphconv.problem.flags import FLAGS
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\r\n]*(?:\a|\x1b\\)|\(B)")
 _INVISIBLE = re.compile("[\0\x1a\u200b-\u200f\u2060\ufeff]")
-_TYPESET_HYPHEN = re.compile("[\u2010\u2011\u2013\u2212]")
+_TYPESET_HYPHEN = re.compile("[\u2010\u2011\u2013\u2014\u2212]")
 _TYPESET_SPACE = re.compile("[\xa0\u2007\u202f]")
 _LINE_BREAK = re.compile(r"\r{0,2}\n|\r")
 _CONTINUATIONS = ("\\", " `", " ^")  # sh, PowerShell, cmd
@@ -31,12 +31,17 @@ _IN_A_STRING = re.compile(
     rf"|(?P<newline>(?:\\\\)?\\[rn](?:\\[rnt]|\s)*+)|{_QUOTE_OR_ESCAPE.pattern}"
 )
 _A_FLAG_FOLLOWS = r"\s++(?:--?[A-Za-z_!@#$%^]|[\\`^]$)"
-# The word that starts a command: after a program's name, or a conv before a flag, unless it is a
-# flag's value, as in "-m conv -g 2".
+_SUB_COMMAND = re.compile(
+    "conv|CBAInfer|activ|bnorm|ctc|dropout|gemm|groupnorm|layernorm|lrn|pool|reduce|rnn|softmax"
+    "|tensorop"
+)
+# The word that starts a command: after a program's name, or a sub-command before a flag, unless it
+# is a flag's value, as in "-m conv -g 2".
 _COMMAND = re.compile(
-    r"(?<!\S)--?[A-Za-z][\w-]*+(?:=|\s++)conv\b"
+    rf"(?<!\S)--?[A-Za-z][\w-]*+(?:=|\s++)(?:{_SUB_COMMAND.pattern})\b"
     rf"""|(?:{PROGRAM.pattern}|MIOpenDriver(?:\.exe)?["']?\s++(?=\w++{_A_FLAG_FOLLOWS})"""
-    rf"|(?:(?<![\w./-])|(?<=\\n))(?=conv(?:(?:b?fp|bf|int)\d++)?{_A_FLAG_FOLLOWS}))(?P<word>\w++)"
+    rf"|(?:(?<![\w./-])|(?<=\\n))(?=(?:{_SUB_COMMAND.pattern})(?:(?:b?fp|bf|int)\d++)?"
+    rf"{_A_FLAG_FOLLOWS}))(?P<word>\w++)"
 )
 _COMMENT = re.compile(r"[^!-~]*+#")
 _SIZE_FLAG = re.compile(r"(-[ncHWk]|--(?:batchsize|in_[hw]|(?:in|out)_channels))[\s=]++\d")
@@ -45,7 +50,8 @@ _OPERATION = re.compile(rf"(?<![\w-])([A-Za-z]\w*+){_A_FLAG_FOLLOWS}")
 _MARKUP = rf"(?:\s*+(?:<[^<>]*+>|[-+*] |[>|{_QUOTES}]))*+"  # tags, quotes, bullets and cells
 # As `uniq -c` writes it. `cat -n` puts a tab after its numbers, and `history` two spaces.
 _COUNT = re.compile(
-    rf"{_MARKUP}\s*?(?:(?=[ \d]{{6}}\d )|(?=\d{{1,9}} \S*?(?:MIOpen|conv))) *+([1-9]\d*+) (?=\S)"
+    rf"{_MARKUP}\s*?(?:(?=[ \d]{{6}}\d )|(?=\d{{1,9}} \S*?(?:MIOpen|{_SUB_COMMAND.pattern})))"
+    r" *+([1-9]\d*+) (?=\S)"
 )
 _TIME = r"\d++(?:\.\d++(?:[eE][-+]?\d++)?(?:[mun\xb5\u03bc]?s)?|[mun\xb5\u03bc]?s)"
 _TIME_COLUMN = re.compile(rf",?{_TIME},?|\d++,\d++|[-:=,]++")
@@ -113,7 +119,7 @@ def _clean(text: str) -> str:
 
 
 def _commands(line: str) -> list[re.Match[str]]:
-    if "conv" not in line and "MIOpenDriver" not in line:
+    if "MIOpenDriver" not in line and not _SUB_COMMAND.search(line):
         return []
     return [match for match in _COMMAND.finditer(line) if match["word"]]
 

@@ -35,6 +35,7 @@ VARIANTS = {
         for column in ("\t0,53", " 12 ms", "  0.5ms 1.2E-3", " - 3.5 µs", ",0.53", ",5 ms", ", 0.5")
     },
     "cp1252": f"café\n{CLEAN}".replace(" -", "\xa0\u2013").encode("cp1252"),
+    "long dashes": CLEAN.replace(" -", " \u2014").encode(),
     "colours": CLEAN.replace("conv ", "\x1b[1;32mconv\x1b[0m\x1b[K ").encode(),
     "backslashes": CLEAN.replace(" -c", " \\\r\n    -c").replace("conv c", "conv \\\nc").encode(),
     "powershell": CLEAN.replace(" -c", " `\n -c").replace(" -F", " ^\n -F").encode(),
@@ -114,6 +115,14 @@ def test_narrow_text_appended_to_utf_16_is_refused_and_not_lost():
 def test_only_a_count_from_uniq_is_a_count(prefix, count):
     (entry,), _ = _entries(f"{prefix}{FIRST}\n{FIRST}".encode())
     assert entry.count == count + 1
+
+
+def test_other_operations_are_counted_without_the_programs_name():
+    log = f"pool -M 0 --input 1x2x3x3\n  3 bnormfp16 -n 2\n{FIRST} -S gemm -F 1; lrn -n 2\nls -l"
+    (entry,), skipped = _entries(log.encode())
+    assert entry.text == "conv -n 2 -c 4 -S gemm -F 1"
+    kinds = [(line.skipped_as, line.repeats) for line in skipped]
+    assert kinds == [("pool", 1), ("bnormfp16", 3), ("lrn", 1)]
 
 
 def test_what_only_looks_like_shell_syntax_stays():
