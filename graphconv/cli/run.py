@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 _TIMED_S = 1.0
 _MOST_CALLS = 100
-_SLOWEST_SHOWN = 5
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,18 +51,19 @@ async def run_model(words: Sequence[str]) -> Status:
     model = load(arguments.model, arguments.dtype, allow=allow)
     given, shapes = read_inputs(model, arguments.input, arguments.shape)
     async with graphconv.Runtime(arguments.device) as runtime:
-        report = await _measure(model, given, shapes, arguments)
+        report, profile = await _measure(model, given, shapes, arguments)
         report = {"model": arguments.model, "device": runtime.device.name.strip(), **report}
     if arguments.json:
         print(json.dumps(report, indent=1))
     else:
         _show(report)
+        print(profile)
     return Status.PASSED
 
 
 async def _measure(
     model: "OnnxModel", given: dict[str, Array], shapes: dict[str, Any], flags: argparse.Namespace
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], graphconv.Profile]:
     start, kinds = time.perf_counter(), [{**given, **shapes}[name] for name in model.inputs]
     if flags.tune:
         await model.find(*kinds, tune=True)
@@ -100,7 +100,7 @@ async def _measure(
         "wall_ms": 1e3 * statistics.median(times_s),
         "kernel_ms": profile.kernel_ms,
         "nodes": [{"name": n.name, "kind": n.kind, "ms": n.duration_ms} for n in profile.nodes],
-    }
+    }, profile
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -119,12 +119,7 @@ def _show(report: dict[str, Any]) -> None:
     ]
     print_table(("", "name", "shape", "type", "min", "max", "not finite"), rows)
     print(
-        f"\nPlanned in {report['planning_s']:.1f} s: {len(report['nodes'])} kernels, "
-        f"{report['workspace_bytes'] / 2**20:.1f} MiB of workspace\n"
-        f"A call takes {report['wall_ms']:.3f} ms with host arrays (median of {report['calls']}); "
-        f"its kernels take {report['kernel_ms']:.3f} ms\n"
-    )
-    slowest = sorted(report["nodes"], key=lambda node: -node["ms"])[:_SLOWEST_SHOWN]
-    print_table(
-        ("ms", "slowest kernels"), [[f"{n['ms']:.3f}", printable(n["name"])] for n in slowest]
+        f"\nPlanned in {report['planning_s']:.1f} s. Kernels: {len(report['nodes'])}. "
+        f"Workspace: {report['workspace_bytes'] / 2**20:.1f} MiB\n"
+        f"A call takes {report['wall_ms']:.3f} ms with host arrays (median of {report['calls']})\n"
     )

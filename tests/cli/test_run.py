@@ -41,6 +41,7 @@ def test_random_inputs(cli, files):
     rows = [line.split() for line in ran.out.splitlines()]
     assert ["random", "input", "b", "60"] in [row[:4] for row in rows]
     assert ["output", "file", "3x60", "float32"] in [row[:4] for row in rows]
+    assert any(row[:1] == ["plus"] and "3x60" in row for row in rows)
 
 
 @pytest.mark.parametrize(
