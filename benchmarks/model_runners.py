@@ -136,18 +136,24 @@ class Peer:
         torch.backends.cudnn.benchmark = True
         net = case.network().to("cuda", torch.float16, memory_format=torch.channels_last)
         x = torch.tensor(case.images(), device="cuda")
-        torch._dynamo.mark_static_address(x)  # or each call would copy it
         torch._inductor.config.freezing = True
 
-        @torch.compile(mode="reduce-overhead", dynamic=False)
         def logits(x: torch.Tensor) -> torch.Tensor:
             return net(x.to(torch.float16, memory_format=torch.channels_last)).float()
 
-        def call() -> None:
-            with torch.no_grad():
-                logits(x)
-            torch.cuda.synchronize()
+        compiled = torch.compile(logits, mode="reduce-overhead", dynamic=False)
 
+        def call() -> torch.Tensor:
+            with torch.no_grad():
+                y = compiled(x)
+            torch.cuda.synchronize()
+            return y
+
+        # Freezing takes an input with a static address for a constant, and then computes nothing.
+        before = call().clone()
+        x.neg_()
+        if torch.equal(before, call()):
+            raise RuntimeError("the compiled model ignores its input")
         return call
 
     def times_ms(self, seconds: float) -> list[float]:
