@@ -83,6 +83,17 @@ def test_constant_terms_which_all_round_alike_stay_within_the_limit(backend, sol
         np.testing.assert_allclose(got, counts * float(value), rtol=1e-6)
 
 
+@pytest.mark.parametrize("period", [8, 32])
+def test_constant_terms_between_regular_zeros_stay_within_the_limit(period):
+    problem = make_problem("forward", 1, 512, 64, (9, 9), (1, 1), layout="NHWC")
+    choice = choose(problem, serial.target(), solver="implicit_gemm")
+    x, w = (np.ones(*kind) for kind in problem.operands.values())
+    w[..., ::period] = 0
+    for value in np.float32([0.1, 0.3, 1 / 3, 0.7, 0.9, 1.1]):
+        got = run(problem, choice.tasks, {"x": x * value, "w": w})
+        np.testing.assert_allclose(got, (512 - 512 // period) * float(value), rtol=1e-6)
+
+
 @pytest.mark.parametrize("direction", ["forward", "backward_data"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_non_finite_value_reaches_only_the_windows_that_hold_it(direction, poison):

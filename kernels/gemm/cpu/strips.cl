@@ -34,18 +34,20 @@ INLINE vector_t flip_offset(local const vector_t *strip, int depth) {
 #define LEAST_REPEATS 4
 
 /* Whether some column keeps returning to one value, other than zero. If none does, rounding errors
- * cancel, and short sums would cost 8% for nothing. Each value is compared with the first of its
- * block, in all but the last eight bits. */
+ * cancel, and short sums would cost 8% for nothing. Each value is compared with one of its
+ * block, in all but the last eight bits. Its place has no period, or padding could hide them all. */
 INLINE bool repeats(local const vector_t *strips, int strip_stride, int vectors, int depth) {
     if (depth <= SHORT_TERMS) return false;
     WIDE(int) most = 0;
     ROLLED for (int j = 0; j < vectors; j++) {
         local const WIDE(int) *strip = (local const WIDE(int) *)(strips + j * strip_stride);
         WIDE(int) count = 0;
-        ROLLED for (int first = 0; first < depth; first += SHORT_TERMS) {
-            const WIDE(int) model = strip[first] << 1 == 0 ? INT_MAX : strip[first] >> 8;
+        ROLLED for (int first = 0, n = 0; first < depth; first += SHORT_TERMS, n++) {
             const int end = min(first + SHORT_TERMS, depth);
-            _Pragma("unroll 4") for (int k = first + 1; k < end; k++) count -= strip[k] >> 8 == model;
+            const WIDE(int) probe = strip[min(first + 13 * n * (n + 1) / 2 % SHORT_TERMS, end - 1)];
+            const WIDE(int) model = probe << 1 == 0 ? INT_MAX : probe >> 8;
+            count += model != INT_MAX; /* it will meet itself */
+            _Pragma("unroll 4") for (int k = first; k < end; k++) count -= strip[k] >> 8 == model;
         }
         most = max(most, count);
     }
