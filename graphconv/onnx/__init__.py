@@ -10,5 +10,6 @@ if _find_spec("onnx") is None:
 
 from graphconv.onnx.backend import Backend
 from graphconv.onnx.model import OnnxModel, load
+from graphconv.onnx.network import Declared
 
-__all__ = ["Backend", "OnnxModel", "load"]
+__all__ = ["Backend", "Declared", "OnnxModel", "load"]

@@ -33,6 +33,11 @@ async def test_a_node_is_one_layer_and_a_reference_goes_by_the_names_of_values()
     assert report.compare(known | {"gated": x}).first == "gated"
 
 
+def test_the_class_of_a_declared_input_can_be_imported():
+    declared = load(model_of(GATED, w=noise(60))).declared["x"]
+    assert declared == graphconv.onnx.Declared(np.dtype("float32"), (4, 60))
+
+
 async def test_hostile_names_stay_text_in_every_format(tmp_path):
     name, shown = HOSTILE.replace("\0\ud800", ""), HOSTILE_SHOWN.replace("\\x00\\ud800", "")
     proto = model_of(GATED, w=np.full(60, np.nan, np.float32))

@@ -32,6 +32,7 @@ async def test_a_graph_plans_what_find_measured_and_a_repeat_measures_nothing(mo
     prefer(monkeypatch, outsider)
     (found,) = await model.find(x.shape)
     assert (found.name, found.solver, found.measured) == ("layer", outsider, True)
+    assert f"measured {found.solution.time_ms:.4f} ms" in repr(graphconv.PlannedOperations([found]))
     assert (await model.plan(x.shape)).operations == (found,)
     np.testing.assert_array_equal((await model(x))["y"], before["y"])
 

@@ -66,7 +66,7 @@ class Choices:
             product.problem,
             is_winner,
             product.allow,
-            choice.solution,
+            winner.solution if winner and is_winner else choice.solution,
             named_solver=product.solver,
             workspace_limit=limit,
             constant_filter=product.inputs[1] in self._fixed,
