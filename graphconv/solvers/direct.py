@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from graphconv.kernels.common.strided import gpu_style
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.direct.cpu import search
-from graphconv.kernels.direct.cpu.in_place import in_place_node
+from graphconv.kernels.direct.cpu.in_place import emit_in_place, reads_in_place
 from graphconv.kernels.direct.cpu.launch import emit_blocked
 from graphconv.kernels.direct.gpu.launch import default_spread, emit_tiled
 from graphconv.kernels.direct.gpu.tiling import Shape
@@ -84,8 +84,8 @@ class DepthwiseSolver(_DirectKernels):
         if gpu_style(target) or not search.fits(job, target):
             wish = Shape(0, builder.option("rows"), builder.option("run"))
             emit_tiled(builder.tasks, name, job, target, builder.option("spread"), wish)
-        elif not builder.option("cache") and (node := in_place_node(name, job, target)):
-            builder.tasks.add(node)
+        elif not builder.option("cache") and reads_in_place(job, target):
+            emit_in_place(builder.tasks, name, job, target, bool(builder.option("spread")))
         else:
             super().emit(builder, conv)
 

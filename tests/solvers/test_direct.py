@@ -89,6 +89,18 @@ def test_small_filters_with_any_padding(backend, direction, layout, dtype, taps,
         checked(square(direction, 148, (15, 20), taps, dtype, **options), target_for(backend))
 
 
+@pytest.mark.parametrize("limit", [None, 0])
+@pytest.mark.parametrize(
+    ("groups", "sizes", "taps", "stride"),
+    [(35, (9, 107), 3, 1), (16, (4, 5, 2), 3, 1), (1500, (230,), 3, 1), (70, (7, 110), 3, 2)],
+)
+def test_a_weight_gradient_reads_channels_last_in_place(groups, sizes, taps, stride, limit):
+    for padding in (1, 5):
+        options = {"stride": stride, "padding": padding, "layout": "NHWC"}
+        problem = square("backward_weights", groups, sizes, taps, **options)
+        assert checked(problem, target_for("cpu"), limit).kernel == "depthwise_weights_in_place"
+
+
 def test_strips_roll_through_any_rows():
     target = target_for("portable", compute_units=1, is_gpu=True)
     for rows, dilation, padding in [(30, 1, 2), (150, 1, 9), (61, 2, 0)]:
@@ -191,6 +203,7 @@ def test_a_chain_reads_broadcast_operands(backend, layout, groups, channels):
     [
         (square("backward_weights", 9, (300, 300), 3, layout="NHWC"), None),
         (square("backward_weights", 9, (300, 300), 3, layout="NHWC"), 0),
+        (square("backward_weights", 17, (90, 130), 3, layout="NHWC"), None),
         (make_problem("forward", 1, 12, 12, (40, 40), (31, 31), groups=12, layout="NHWC"), None),
         (make_problem("forward", 1, 1, 1, (20064,), (20001,)), None),
     ],

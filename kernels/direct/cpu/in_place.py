@@ -1,71 +1,107 @@
-"""When in_place.cl applies, and its node."""
+"""When in_place.cl and in_place_weights.cl apply, and their nodes."""
 
 import math
 
-from graphconv.kernels.common.divisor import ceil_div
+import numpy as np
+
+from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import KERNEL_NAMES
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.direct.cpu.lanes import lane_count, local_vectors
-from graphconv.kernels.direct.spec import Direct
-from graphconv.scheduler.plan.tasks import Node
+from graphconv.kernels.direct.spec import Direct, emit_in_parts
+from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph
 
-_JOB = Struct("direct/cpu/in_place.cl", "Job")
+_JOB = Struct("direct/cpu/rows.cl", "Job")
 _RUN, _MOST_ROWS, _MOST_TAPS, _MOST_TERMS = 8, 25, 7, 50
 _ROWS_IN_A_CHUNK = 14
 """At least, to pay for its weights."""
 _ITEMS_PER_CORE = 4
+_PART_PIXELS = 1.3
+"""How much slower memory is for a block that reads only part of each pixel."""
 
 
-def in_place_node(name: str, job: Direct, target: Target) -> Node | None:
-    """None unless the channels are last and the filter is small."""
-    width, (deep, wide, along) = lane_count(job, target), job.axes
-    packets, room = ceil_div(job.groups, width), local_vectors(job, target) // job.taps
+def reads_in_place(job: Direct, target: Target) -> bool:
+    """Whether the channels are last and the filter is small."""
+    deep, wide, along = job.axes
     is_packed = job.source.group == job.grid.group == job.channels == job.features == 1
     slides = along.dilation == 1 and along.up * along.down <= 2 and 1 < along.taps <= _MOST_TAPS
-    is_small = deep.taps * wide.taps <= _MOST_ROWS and job.taps <= _MOST_TERMS and room >= 4
-    if job.correlates or job.groups < width or not (is_packed and slides and is_small):
-        return None
+    is_small = deep.taps * wide.taps <= _MOST_ROWS and job.taps <= _MOST_TERMS
+    fills_lanes = job.groups >= lane_count(job, target)
+    return is_packed and slides and is_small and fills_lanes and _room(job, target) >= 4
 
-    cores, rows = target.device.compute_units, job.batch * deep.positions * wide.positions
-    runs = ceil_div(along.positions, _RUN)
-    chunks = max(
-        min(rows * runs // _ROWS_IN_A_CHUNK // cores * cores, _ITEMS_PER_CORE * cores, rows), 1
-    )
+
+def emit_in_place(tasks: TaskGraph, name: str, job: Direct, target: Target, splits: bool) -> None:
+    """Without `splits`, a weight gradient takes no workspace."""
+    cores, rows = target.device.compute_units, _row_count(job)
+    runs = ceil_div(job.axes[2].positions, _RUN)
+    most = (cores if splits else 1) if job.correlates else _ITEMS_PER_CORE * cores
+    chunks = max(min(rows * runs // _ROWS_IN_A_CHUNK // cores * cores, most, rows), 1)
+    if job.correlates:
+        emit_in_parts(
+            tasks, name, job, chunks, lambda part: _node(name, part, target, chunks), target
+        )
+    else:
+        tasks.add(_node(name, job, target, chunks))
+
+
+def _row_count(job: Direct) -> int:
+    return job.batch * job.axes[0].positions * job.axes[1].positions
+
+
+def _room(job: Direct, target: Target) -> int:
+    """For packets in local memory. A weight gradient keeps sums and totals."""
+    return local_vectors(job, target) // (job.taps * (1 + job.correlates))
+
+
+def _node(name: str, job: Direct, target: Target, chunks: int) -> Node:
+    cores, packets = target.device.compute_units, ceil_div(job.groups, lane_count(job, target))
     # A block has two packets or more, so that the last overlaps none of another's.
-    blocks = max(ceil_div(packets, room), min(cores // math.gcd(cores, chunks), packets // 2))
-    fields = _JOB(
+    shared_out = min(cores // math.gcd(cores, chunks), packets // 2)
+    blocks = max(ceil_div(packets, _room(job, target)), shared_out)
+    terms = job.taps / math.prod(axis.up for axis in job.axes)
+    positions = ceil_div(_row_count(job), chunks) * round_up(job.axes[2].positions, _RUN)
+    cycles = positions * (0.6 * terms + 4) + 9 * job.taps
+    work_s = ceil_div(blocks * chunks, cores) * packets / blocks * cycles / target.clock_hz
+    memory_s = job.traffic_bytes / target.bandwidth * max(cores / (blocks * chunks), 1)
+    time_s = max(work_s, memory_s * (_PART_PIXELS if blocks > 1 else 1))
+    kernel = "depthwise_weights_in_place" if job.correlates else "depthwise_in_place"
+    code, arguments = _program(job, target), (*job.arguments(), _fields(job, blocks, chunks))
+    return Node(name, "depthwise", code, kernel, arguments, (blocks * chunks,), (1,), time_s)
+
+
+def _fields(job: Direct, blocks: int, chunks: int) -> np.void:
+    return _JOB(
         source_offset=job.source.offset,
         source_image=job.source.outer,
         grid_offset=job.grid.offset,
         grid_image=job.grid.outer,
         filter_offset=job.filter.offset,
         filter_group=job.filter.group,
-        rows=rows,
+        rows=_row_count(job),
         axis=[axis.fields for axis in job.axes],
         groups=job.groups,
         blocks=blocks,
         chunks=chunks,
     )
+
+
+def _program(job: Direct, target: Target) -> Program:
+    width, along = lane_count(job, target), job.axes[2]
+    own = {"UP": along.up, "LEAD": -along.padding % along.up}
+    if job.correlates:
+        registers = 32 if target.device.vector_width >= 16 else 16
+        own = {"TILE_ROWS": min((registers - 2) // along.taps, 3)}
     code = program(
-        "direct/cpu/in_place.cl",
+        f"direct/cpu/{'in_place_weights' if job.correlates else 'in_place'}.cl",
         INPUT=KERNEL_NAMES[job.dtype],
-        RESULT=KERNEL_NAMES[job.grid.tensor.dtype],
+        RESULT=KERNEL_NAMES[job.result.tensor.dtype],
         WIDE=1,
         WIDTH=width,
         TAPS=along.taps,
-        UP=along.up,
         DOWN=along.down,
-        LEAD=-along.padding % along.up,
         LOCAL_VECTORS=local_vectors(job, target),
+        **own,
     )
-    terms = job.taps / math.prod(axis.up for axis in job.axes)
-    cycles = ceil_div(rows, chunks) * runs * _RUN * (0.6 * terms + 4) + 9 * job.taps
-    work_s = ceil_div(blocks * chunks, cores) * packets / blocks * cycles / target.clock_hz
-    time_s = max(work_s, job.traffic_bytes / target.bandwidth)
-    arguments = (*job.arguments(), fields)
-    code = job.epilogue.compiled_into(code, width)
-    return Node(
-        name, "depthwise", code, "depthwise_in_place", arguments, (blocks * chunks,), (1,), time_s
-    )
+    return job.epilogue.compiled_into(code, width)
