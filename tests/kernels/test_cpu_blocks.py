@@ -85,7 +85,7 @@ def test_the_default_keeps_the_cores_busy(form, last, cores, shape):
     assert items / (-(-items // cores) * cores) >= 0.75
 
 
-def test_two_programs_serve_every_size_layout_and_form():
+def test_three_programs_serve_every_size_layout_and_form():
     programs = {
         default_node(same_size_layer(form, last, batch, size), Target(AVX2_CPU)).program
         for form in Form
@@ -93,4 +93,4 @@ def test_two_programs_serve_every_size_layout_and_form():
         for batch in (1, 7, 64)
         for size in (1, 13, 224)
     }
-    assert len(programs) == 2
+    assert len(programs) == 3

@@ -117,6 +117,14 @@ def panels(target):
     yield run("forward", 1, 12, 9, (7,), (3,), "int8", layout="NHWC")
 
 
+def gradients_in_place(target):
+    run = partial(convolution, target, "implicit_gemm", "backward_weights", padding=1)
+    blocks = "backend=cpu,rows=19,columns=16,depth=7,in_place=1"
+    yield run(1, 9, 11, (3, 4), (2, 2), layout="NHWC", config=lambda _: blocks)
+    yield run(2, 3, 9, (5, 3), (2, 2), stride=2, config=lambda _: f"{blocks},splits=2")
+    yield run(1, 9, 3, (9,), (3,), layout="NHWC", config=lambda _: f"{blocks},transposed=1")
+
+
 def dot_products(target):
     run = partial(convolution, replace(target, emulates_dot_products=True), "implicit_gemm")
     for dtype in ("bfloat16", "int8"):
@@ -286,7 +294,7 @@ WORKLOADS = {
         (("cpu", "portable"), EVERYWHERE),
         (("cpu", "portable"), (training,)),
         (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
-        (("cpu",), (panels,)),
+        (("cpu",), (panels, gradients_in_place)),
         (("mma",), (packing,)),
         (("wgmma_f32",), (float32_pieces,)),
         (("wgmma_patch",), (patches,)),

@@ -1,6 +1,7 @@
 """The CPU back end: cache blocks of register tiles, packed in local memory, with no workspace."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import FLOAT32, accumulator
@@ -10,6 +11,8 @@ from graphconv.kernels.gemm.cpu.blocks import CpuConfig, core_of, even_part, lay
 from graphconv.kernels.gemm.cpu.cost import estimate_s
 from graphconv.kernels.gemm.cpu.dot import dot_product, in_words
 from graphconv.kernels.gemm.cpu.groups import accepts_groups, estimate_groups_s, groups_config
+from graphconv.kernels.gemm.cpu.in_place.blocking import InPlace
+from graphconv.kernels.gemm.cpu.in_place.launch import in_place_node
 from graphconv.kernels.gemm.cpu.launch import gemm_node
 from graphconv.kernels.gemm.cpu.panels.blocking import Panels
 from graphconv.kernels.gemm.cpu.panels.launch import emit_panels
@@ -48,19 +51,26 @@ class _Blocking:
         panels = Panels(self.gemm, self.product, self.core, self.target, self.dot)
         return panels if not self.transposed and panels.applies else None
 
+    @cached_property
+    def in_place(self) -> InPlace | None:
+        in_place = InPlace(self.gemm, self.product, self.transposed, self.core, self.target)
+        return in_place if in_place.applies else None
+
     def estimate_s(self, config: CpuConfig) -> float:
+        if config.in_place and self.in_place:
+            return self.in_place.time_s(config)
         if config.panels and self.panels:
             return self.panels.time_s(config) + self.panels.packing_s
         if config.groups:
             return estimate_groups_s(self.given, self.core, self.target, config)
         return estimate_s(self.gemm, self.product, self.core, self.target, config)
 
-    def across_groups(self, splits: int) -> list[CpuConfig]:
-        """The configuration of cpu/groups.cl, where that may be the faster kernel."""
-        if self.transposed or not groups_share_lines(self.gemm):
-            return []
-        config = groups_config(self.given, self.core, self.target, splits)
-        return [config] if config else []
+    def alternatives(self, splits: int) -> list[CpuConfig]:
+        """The configurations of cpu/groups.cl and cpu/in_place, where those may be faster."""
+        configs = [self.in_place and self.in_place.usual(splits)]
+        if not self.transposed and groups_share_lines(self.gemm):
+            configs.append(groups_config(self.given, self.core, self.target, splits))
+        return [config for config in configs if config]
 
     def usual(self, splits: int) -> CpuConfig:
         # Packed across the depth, a tile's rows take up two strips, and those must stay in L1.
@@ -136,7 +146,7 @@ class CpuBackend(Backend[CpuConfig]):
             for config in (
                 blocking.usual(splits),
                 blocking.fitted(splits, columns, depth),
-                *blocking.across_groups(splits),
+                *blocking.alternatives(splits),
             )
         }
         if panels := (blocking := _Blocking(gemm, target, transposed=False)).panels:
@@ -148,6 +158,8 @@ class CpuBackend(Backend[CpuConfig]):
         core = blocking.core
         if not 0 < config.splits <= (_MOST_SPLITS if len(gemm.phases) == 1 else 1):
             return False
+        if config.in_place:
+            return blocking.in_place is not None and blocking.in_place.accepts(config)
         if config.panels:
             return blocking.panels is not None and blocking.panels.accepts(config)
         if config.groups:
@@ -164,7 +176,7 @@ class CpuBackend(Backend[CpuConfig]):
         for transposed in (False, True):
             blocking = _Blocking(gemm, target, transposed)
             for splits in _split_counts(gemm, target) if workspace else [1]:
-                for config in (blocking.usual(splits), *blocking.across_groups(splits)):
+                for config in (blocking.usual(splits), *blocking.alternatives(splits)):
                     times[config] = self.total_s(gemm, target, config)
             panels = blocking.panels if workspace or gemm.constant_filter else None
             if panels and panels.accepts(config := panels.usual()):
@@ -180,6 +192,9 @@ class CpuBackend(Backend[CpuConfig]):
         blocking = _Blocking(gemm, target, config.transposed)
         if config.panels and blocking.panels:
             emit_panels(tasks, name, gemm, blocking.panels, config)
+            return
+        if config.in_place and blocking.in_place:
+            tasks.add(in_place_node(name, blocking.in_place, config))
             return
         time_s = blocking.estimate_s(config)
         product, dot = blocking.product, blocking.dot

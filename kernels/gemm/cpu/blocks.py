@@ -30,6 +30,8 @@ class CpuConfig(GemmConfig):
     """That a work-item takes together, with cpu/groups.cl. Zero chooses cpu/gemm.cl."""
     panels: bool = False
     """A node of its own packs the filter, and cpu/panels/multiply.cl runs."""
+    in_place: bool = False
+    """Only the right operand of a weight gradient is packed, and cpu/in_place/correlate.cl runs."""
 
 
 @dataclass(frozen=True)
@@ -105,3 +107,8 @@ def even_part(count: int, most: int, unit: int) -> int:
     """A multiple of `unit` that cuts `count` into the fewest equal parts of about `most`."""
     count = max(count, 1)
     return round_up(ceil_div(count, ceil_div(count, max(most // unit, 1) * unit)), unit)
+
+
+def covering_units(count: int, block: int, unit: int) -> int:
+    """How many units cover `count`, if each block starts a new one."""
+    return count // block * ceil_div(block, unit) + ceil_div(count % block, unit)

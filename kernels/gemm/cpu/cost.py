@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphconv.kernels.common.divisor import ceil_div
 from graphconv.kernels.common.dtypes import INT8
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.cpu.blocks import Core, CpuConfig
+from graphconv.kernels.gemm.cpu.blocks import Core, CpuConfig, covering_units
 from graphconv.kernels.gemm.cpu.product import (
     IMAGE,
     SHARED_POSITIONS,
@@ -50,8 +50,8 @@ def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> 
     rows, columns = max(product.rows.count, 1), max(product.columns.count, 1)
     left, right = product.left, product.right
     row_blocks, column_blocks = ceil_div(rows, config.rows), ceil_div(columns, config.columns)
-    tile_rows = _units(rows, config.rows, TILE_ROWS)
-    vectors = _units(columns, config.columns, core.width)
+    tile_rows = covering_units(rows, config.rows, TILE_ROWS)
+    vectors = covering_units(columns, config.columns, core.width)
     whole_tiles = config.columns % core.tile_columns == 0
     narrow = int(vectors % core.tile_vectors == 1) if whole_tiles else column_blocks
     depths = [gemm.channels * math.prod(phase.taps) for phase in gemm.phases]
@@ -111,11 +111,6 @@ def _page_jump_share(gemm: Gemm, product: Product) -> float:
                 return 1 / max(terms, 1)
             terms *= digit.count
     return 0
-
-
-def _units(count: int, block: int, unit: int) -> int:
-    """How many units cover `count`, if each block starts a new one."""
-    return count // block * ceil_div(block, unit) + ceil_div(count % block, unit)
 
 
 def estimate_s(

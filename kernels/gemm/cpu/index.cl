@@ -17,11 +17,13 @@
 #define RESTRICT restrict
 #define ALWAYS_OUTLINED OUTLINED __attribute__((used)) /* PoCL drops `noinline`, but heeds this */
 #define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2) /* PoCL ignores prefetch() */
+#define PREFETCH_NEAR(address) __builtin_prefetch((const void *)(size_t)(address), 0, 3)
 #else
 #define CLANG_ON_CPU 0
 #define RESTRICT /* Oclgrind cannot run what this becomes in an inlined function */
 #define ALWAYS_OUTLINED OUTLINED
 #define PREFETCH(address) ((void)(address))
+#define PREFETCH_NEAR PREFETCH
 #endif
 #define CACHE_LINE 64
 

@@ -103,10 +103,14 @@ def _phase_fields(gemm: Gemm, product: Product, phase: Phase) -> dict[str, Any]:
     }
 
 
-def described(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> np.void:
-    """The kernels' `Product`."""
+def described(
+    gemm: Gemm, product: Product, core: Core, config: CpuConfig, **places: int
+) -> np.void:
+    """The kernels' `Product`. `places` stand in for cpu/gemm.cl's layout of the local memory."""
     left, right, result = product.left.view, product.right.view, product.result_view
     layout = layout_of(product, core, config.columns, config.depth, config.splits)
+    names = ("strip_stride", "line_stride", "scratch_at", "sums_at")
+    places = places or {name: getattr(layout, name) for name in names}
     phases = [_phase_fields(gemm, product, phase) for phase in gemm.phases]
     return _PRODUCT(
         rows=_index_fields(product.rows, left, result),
@@ -128,12 +132,9 @@ def described(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> np
         block_columns=config.columns,
         block_depth=config.depth,
         band_rows=core.band_rows,
-        strip_stride=layout.strip_stride,
-        line_stride=layout.line_stride,
         bias_by_row=config.transposed,
         atomic=config.atomic,
-        scratch_at=layout.scratch_at,
-        sums_at=layout.sums_at,
+        **places,
     )
 
 

@@ -12,6 +12,16 @@ typedef WIDE(MASK) mask_t;
 #define TO_MASK WIDE(PASTE(convert_, MASK))
 #define MAX_PERIOD 64
 
+/* Every other lane of two vectors. From `.even` and `.odd`, Clang makes four times as many shuffles. */
+#define EVERY_OTHER_4(first) first, first + 2, first + 4, first + 6
+#define EVERY_OTHER_8(first) EVERY_OTHER_4(first), EVERY_OTHER_4(first + 8)
+#define EVERY_OTHER_16(first) EVERY_OTHER_8(first), EVERY_OTHER_8(first + 16)
+#if CLANG_ON_CPU
+#define EVERY_OTHER(a, b, first) __builtin_shufflevector(a, b, WIDE(EVERY_OTHER_)(first))
+#else
+#define EVERY_OTHER(a, b, first) (first ? (vector_t)(a.odd, b.odd) : (vector_t)(a.even, b.even))
+#endif
+
 /* Piece j < vectors starts vector j. The later ones fill in vectors that span several runs. */
 typedef struct {
     mask_t whole[MAX_LANES], clipped[MAX_LANES];
@@ -80,7 +90,7 @@ INLINE mask_t load_piece(global const input_t *from, int step, mask_t mask) {
     const vector_t first = LOAD_VECTOR(INPUT, WIDTH, from);
     if (step == 1) return AS_MASK(first) & mask;
     const vector_t second = LOAD_VECTOR(INPUT, WIDTH, from + WIDTH);
-    return AS_MASK((vector_t)(first.even, second.even)) & mask;
+    return AS_MASK(EVERY_OTHER(first, second, 0)) & mask;
 }
 
 INLINE void copy_line(local vector_t *RESTRICT to, int stride, global const input_t *from,
@@ -155,8 +165,8 @@ OUTLINED void transpose(local vector_t *RESTRICT strip, local const vector_t *RE
         UNROLLED for (int round = 1; round < WIDTH; round *= 2) {
             vector_t next[WIDTH];
             UNROLLED for (int i = 0; i < WIDTH / 2; i++) {
-                next[i] = (vector_t)(square[2 * i].even, square[2 * i + 1].even);
-                next[i + WIDTH / 2] = (vector_t)(square[2 * i].odd, square[2 * i + 1].odd);
+                next[i] = EVERY_OTHER(square[2 * i], square[2 * i + 1], 0);
+                next[i + WIDTH / 2] = EVERY_OTHER(square[2 * i], square[2 * i + 1], 1);
             }
             UNROLLED for (int i = 0; i < WIDTH; i++) square[i] = next[i];
         }

@@ -110,15 +110,13 @@ def _positions(gemm: Gemm, batch_first: bool) -> Index:
     return _index([batch, *axes[::-1]] if batch_first else [*axes[::-1], batch])
 
 
-def _terms(gemm: Gemm) -> Index:
+def terms_of(gemm: Gemm, channels_first: bool) -> Index:
     taps = []
     for i, (axis, count) in enumerate(zip(gemm.axes, gemm.taps, strict=True)):
         strides = (gemm.image.axes[i] * axis.dilation, gemm.filter.axes[i], 0)
         taps.append(Digit(Extent.TAPS + i, count, strides, i, axis.dilation))
     taps.reverse()
     channels = Digit(Extent.CHANNELS, gemm.channels, (gemm.image.channel, gemm.filter.channel, 0))
-    # As rows or columns, the terms of one tap are kept together so that they share padding masks.
-    channels_first = gemm.image.channel == 1 or (gemm.padded and not gemm.gathers)
     return _index([channels, *taps] if channels_first else [*taps, channels])
 
 
@@ -183,7 +181,8 @@ def product_of(gemm: Gemm, transposed: bool, width: int) -> Product:
     )
     # A tile of one position in several images is all padding, or has none.
     positions = _positions(gemm, batch_first=skips_padding and gemm.batch >= TILE_ROWS)
-    terms = _terms(gemm)
+    # As rows or columns, the terms of one tap are kept together so that they share padding masks.
+    terms = terms_of(gemm, gemm.image.channel == 1 or (gemm.padded and not gemm.gathers))
     strides = (0, gemm.filter.outer, gemm.grid.channel)
     features = _index([Digit(Extent.FEATURES, gemm.features, strides)])
     if gemm.gathers:
