@@ -33,6 +33,7 @@ def check_random_cases(count, dtype, target):
             config = replace(
                 config, transposed=len(configs) == 1, splits=int(rng.choice([1, 1, 7]))
             )
+            config = replace(config, atomic=config.splits > 1 and rng.random() < 0.5)
             configs += [config] * BACKEND.accepts(case.gemm, target, config)
         for config in configs:
             assert_exact(BACKEND, case, target, config)

@@ -65,6 +65,7 @@ _SOLVERS = {
     "implicit_gemm/groups-forward": f"conv {_GROUPS} -F 1",
     "implicit_gemm/groups-weights": f"conv {_GROUPS} -F 4",
     "implicit_gemm/packed-filter": f"conv {_SMALL} -c 12 -k 70 -b 1 {_NHWC} -F 1",
+    "implicit_gemm/weights-in-place": f"conv {_SMALL} -c 12 -k 70 {_NHWC} -F 4",
     "implicit_gemm_nhwc/narrow": "conv -n 1 -c 28 -k 28 -H 3 -W 7 -y 1 -x 1 -F 1",
     "implicit_gemm_nhwc/transposes": "convfp16 -n 1 -c 17 -k 18 -H 5 -W 8 -y 1 -x 2 -F 1",
     "implicit_gemm_nhwc/unfolded": f"convfp16 -n 2 -c 3 -k 16 -H 15 -W 16 -u 2 -v 2 {_NHWC} -F 1",
@@ -79,6 +80,7 @@ _SOLVERS = {
     "depthwise/forward": f"convfp16 {_DEPTHWISE} -b 1 {_NHWC} -F 1",
     "depthwise/data": f"conv {_DEPTHWISE} -u 2 -v 2 -F 2",
     "depthwise/weights": f"conv {_DEPTHWISE} {_NHWC} -F 4",
+    "depthwise/weights-planes": f"conv {_DEPTHWISE} -F 4",
     "direct/forward": f"conv {_STRIDED} -F 1",
     "winograd/forward": f"conv {_SMALL} -c 3 -k 5 -b 1 -F 1",
     "winograd_wrw_f3x2/weights": f"conv -n 1 -c 9 -k 4 -H 5 -W 7 {_NHWC} -F 4",
@@ -88,6 +90,7 @@ _CPU_CONFIGS = {
     "implicit_gemm/groups-forward": "backend=cpu,columns=4,depth=12,groups=9,rows=13",
     "implicit_gemm/groups-weights": "backend=cpu,columns=4,depth=12,groups=9,rows=16",
     "implicit_gemm/packed-filter": "backend=cpu,columns=64,depth=32,panels=1,rows=18",
+    "implicit_gemm/weights-in-place": "backend=cpu,columns=16,depth=32,in_place=1,rows=32",
 }
 _TENSOR_CORE_CONFIGS = {
     "implicit_gemm_nhwc/unfolded": "pad=8,unfold=16",

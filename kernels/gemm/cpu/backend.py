@@ -158,6 +158,8 @@ class CpuBackend(Backend[CpuConfig]):
         core = blocking.core
         if not 0 < config.splits <= (_MOST_SPLITS if len(gemm.phases) == 1 else 1):
             return False
+        if config.atomic and accumulator(gemm.dtype) != FLOAT32:
+            return False
         if config.in_place:
             return blocking.in_place is not None and blocking.in_place.accepts(config)
         if config.panels:
@@ -165,8 +167,6 @@ class CpuBackend(Backend[CpuConfig]):
         if config.groups:
             return accepts_groups(gemm, core, config)
         if not (0 < config.columns <= core.max_lanes and 0 < config.depth <= core.max_lanes):
-            return False
-        if config.atomic and accumulator(gemm.dtype) != FLOAT32:
             return False
         layout = layout_of(blocking.product, core, config.columns, config.depth, config.splits)
         return 0 < config.rows <= layout.most_rows(core)

@@ -47,7 +47,7 @@ class Steps(NamedTuple):
     memory_bytes: float
 
 
-CYCLES = Steps(0.32, 0.8, 7, 60, 3, 4, 5, 3, 1.1, 2, 60, 5, 2000, 0.044)
+CYCLES = Steps(0.3, 0.5, 7, 40, 2, 3, 3.5, 3, 0.6, 1.5, 60, 5, 2000, 0.035)
 """As in cpu/cost.py, and fitted on Zen 5 to that estimate's scale."""
 
 
@@ -125,7 +125,7 @@ class InPlace:
 
     def accepts(self, config: CpuConfig) -> bool:
         return (
-            not (config.atomic or config.groups or config.panels)
+            not (config.groups or config.panels)
             and 0 < config.rows <= self.most_rows
             and 0 < config.columns <= self.core.tile_columns
             and 0 < config.depth <= self.most_depth

@@ -44,6 +44,14 @@ INLINE void copy_panel(local vector_t *strips, global const input_t *first, int 
                 LOAD_VECTOR(INPUT, WIDTH, first + depth->offset[1][k] + min(v * WIDTH, columns - WIDTH));
 }
 
+#if ADDS_ATOMICALLY
+INLINE void add_block(global result_t *result, const Table *rows, const Table *columns, local const sum_t *sums) {
+    ROLLED for (int i = 0; i < rows->count; i++, sums += ceil_div(columns->count, WIDTH) * WIDTH)
+        ROLLED for (int j = 0; j < columns->count; j++)
+            add_atomically(result + (rows->offset[1][i] + columns->offset[1][j]), sums[j]);
+}
+#endif
+
 /* A square at a time, which is transposed if its rows are neighbours in the result. */
 INLINE void store_block(global result_t *result, const Table *rows, const Table *columns, bool overlaps,
                         local const vector_t *sums, local vector_t *square) {
@@ -107,7 +115,7 @@ correlate_in_place(global const input_t *left, global const input_t *right, glob
     slice.sums = memory + product.sums_at;
     slice.vectors = ceil_div(item.columns, WIDTH);
     slice.row_step = tiling.row_step;
-    const bool copies = tiling.copies && item.columns >= WIDTH;
+    const bool copies = tiling.copies && (product.atomic ? item.columns % WIDTH == 0 : item.columns >= WIDTH);
     Tile tiles[MAX_LANES];
     const int tile_count = list_tiles(tiles, &rows, &tiling, tile_height(slice.vectors));
 
@@ -144,5 +152,8 @@ correlate_in_place(global const input_t *left, global const input_t *right, glob
             sum_tile(&slice, tile->first, tile->count);
         }
     }
-    store_block(result, &rows, &columns, copies, slice.sums, memory);
+#if ADDS_ATOMICALLY
+    if (product.atomic) add_block(result, &rows, &columns, (local const sum_t *)slice.sums);
+#endif
+    if (!product.atomic) store_block(result, &rows, &columns, copies, slice.sums, memory);
 }

@@ -5,7 +5,7 @@ from graphconv.kernels.gemm.cpu.blocks import CpuConfig
 from graphconv.kernels.gemm.cpu.in_place.blocking import InPlace
 from graphconv.kernels.gemm.cpu.launch import cpu_program, described, item_count
 from graphconv.kernels.gemm.cpu.product import views
-from graphconv.scheduler.plan.tasks import Node, read, write
+from graphconv.scheduler.plan.tasks import Node, read, update, write
 
 _TILING = Struct("gemm/cpu/in_place/correlate.cl", "Tiling")
 
@@ -16,7 +16,7 @@ def in_place_node(name: str, in_place: InPlace, config: CpuConfig) -> Node:
     operands = (views(gemm)[operand.view] for operand in (product.left, product.right))
     arguments = (
         *(read(view.tensor, view.part) for view in operands),
-        write(gemm.filter.tensor, gemm.filter.part),
+        (update if config.atomic else write)(gemm.filter.tensor, gemm.filter.part),
         description,
         _TILING(by_tap=in_place.by_tap, row_step=in_place.row_step, copies=in_place.copies),
     )
