@@ -7,6 +7,7 @@
  * MASK   the integer type as wide as a sum
  */
 
+#include "common/squares.cl"
 #include "direct/cpu/vectors.cl"
 
 /* The indices of a box, after its three axes. A packet is the groups that one vector holds. */
@@ -134,9 +135,11 @@ INLINE void transpose(lanes_t *rows) {
     rows[2] = INTERLEAVE(c, d, 0), rows[3] = INTERLEAVE(c, d, 2);
 }
 
-/* A last quad that would be short overlaps the one before. */
+/* A line moves in squares as far as it can: lanes that are a multiple of 4 KiB apart evict each other's
+ * cache lines between two quads. A last quad that would be short overlaps the one before. */
+#define EACH_SQUARE(i, count) ROLLED for (long i = 0; i < ((count) & -WIDTH); i += WIDTH)
 #define EACH_FOUR(i, count) \
-    ROLLED for (long next = 0, i; i = min(next, (long)(count) - 4), next < (count); next += 4)
+    ROLLED for (long next = (count) & -WIDTH, i; i = min(next, (long)(count) - 4), next < (count); next += 4)
 
 typedef VECTOR(MASK, WIDTH) mask_t;
 #define MASKED(values, mask) \
@@ -163,7 +166,12 @@ OUTLINED void load_segment(global const input_t *tensor, const View *view, const
                 staged[i * line.pitch] = LOAD_LANES(INPUT, tensor + at + i * line.stride);)
     } else if (line.stride == 1 && line.count >= 4) {
 #define FOUR_CELLS(quad) LOAD_VECTOR(INPUT, 4, tensor + at + i + lane[quad + row])
-        EACH_LINE(view, box, view->stride, EACH_FOUR(i, line.count) {
+        EACH_LINE(view, box, view->stride, EACH_SQUARE(i, line.count) {
+            lanes_t square[WIDTH];
+            EACH(j, WIDTH) square[j] = LOAD_LANES(INPUT, tensor + at + i + lane[j]);
+            TRANSPOSE_SQUARE(lanes_t, square)
+            EACH(j, WIDTH) staged[(i + j) * line.pitch] = MASKED(square[j], mask);
+        } EACH_FOUR(i, line.count) {
             lanes_t rows[4];
             EACH(row, 4) rows[row] = JOINED(FOUR_CELLS);
             transpose(rows);

@@ -160,7 +160,12 @@ OUTLINED void store_segment(global result_t *tensor, const View *view, const Box
     } else if (line.stride == 1 && line.count >= 4) {
 #define STORE_FOUR_CELLS(quad, part) \
     EACH(row, 4) STORE_VECTOR(RESULT, 4, tensor + at + i + lane[quad + 3 - row], rows[3 - row].part);
-        EACH_LINE(view, box, view->stride, EACH_FOUR(i, line.count) {
+        EACH_LINE(view, box, view->stride, EACH_SQUARE(i, line.count) {
+            lanes_t square[WIDTH];
+            EACH(j, WIDTH) square[j] = staged[(i + j) * line.pitch];
+            TRANSPOSE_SQUARE(lanes_t, square)
+            EACH(j, WIDTH) store_lanes(tensor + at + i + lane[WIDTH - 1 - j], square[WIDTH - 1 - j]);
+        } EACH_FOUR(i, line.count) {
             lanes_t rows[4];
             EACH(row, 4) rows[row] = staged[(i + row) * line.pitch];
             transpose(rows);

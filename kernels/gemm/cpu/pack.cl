@@ -4,6 +4,7 @@
  * cut once into pieces, each one masked vector load, and every line then reuses the cut.
  */
 
+#include "common/squares.cl"
 #include "gemm/cpu/index.cl"
 
 typedef WIDE(MASK) mask_t;
@@ -11,16 +12,6 @@ typedef WIDE(MASK) mask_t;
 #define AS_VECTOR WIDE(PASTE(as_, ACCUMULATOR(INPUT)))
 #define TO_MASK WIDE(PASTE(convert_, MASK))
 #define MAX_PERIOD 64
-
-/* Every other lane of two vectors. From `.even` and `.odd`, Clang makes four times as many shuffles. */
-#define EVERY_OTHER_4(first) first, first + 2, first + 4, first + 6
-#define EVERY_OTHER_8(first) EVERY_OTHER_4(first), EVERY_OTHER_4(first + 8)
-#define EVERY_OTHER_16(first) EVERY_OTHER_8(first), EVERY_OTHER_8(first + 16)
-#if CLANG_ON_CPU
-#define EVERY_OTHER(a, b, first) __builtin_shufflevector(a, b, WIDE(EVERY_OTHER_)(first))
-#else
-#define EVERY_OTHER(a, b, first) (first ? (vector_t)(a.odd, b.odd) : (vector_t)(a.even, b.even))
-#endif
 
 /* Piece j < vectors starts vector j. The later ones fill in vectors that span several runs. */
 typedef struct {
@@ -90,7 +81,7 @@ INLINE mask_t load_piece(global const input_t *from, int step, mask_t mask) {
     const vector_t first = LOAD_VECTOR(INPUT, WIDTH, from);
     if (step == 1) return AS_MASK(first) & mask;
     const vector_t second = LOAD_VECTOR(INPUT, WIDTH, from + WIDTH);
-    return AS_MASK(EVERY_OTHER(first, second, 0)) & mask;
+    return AS_MASK(EVERY_OTHER(vector_t, first, second, 0)) & mask;
 }
 
 INLINE void copy_line(local vector_t *RESTRICT to, int stride, global const input_t *from,
@@ -162,14 +153,7 @@ OUTLINED void transpose(local vector_t *RESTRICT strip, local const vector_t *RE
     ROLLED for (int j = 0; j < vectors; j++) {
         vector_t square[WIDTH];
         UNROLLED for (int i = 0; i < WIDTH; i++) square[i] = lines[i * line_stride + j];
-        UNROLLED for (int round = 1; round < WIDTH; round *= 2) {
-            vector_t next[WIDTH];
-            UNROLLED for (int i = 0; i < WIDTH / 2; i++) {
-                next[i] = EVERY_OTHER(square[2 * i], square[2 * i + 1], 0);
-                next[i + WIDTH / 2] = EVERY_OTHER(square[2 * i], square[2 * i + 1], 1);
-            }
-            UNROLLED for (int i = 0; i < WIDTH; i++) square[i] = next[i];
-        }
+        TRANSPOSE_SQUARE(vector_t, square)
         UNROLLED for (int i = 0; i < WIDTH; i++) strip[j * WIDTH + i] = square[i];
     }
 }
