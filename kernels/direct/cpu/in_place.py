@@ -15,8 +15,8 @@ from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph
 
 _JOB = Struct("direct/cpu/rows.cl", "Job")
 _RUN, _MOST_ROWS, _MOST_TAPS, _MOST_TERMS = 8, 25, 7, 50
-_ROWS_IN_A_CHUNK = 14
-"""At least, to pay for its weights."""
+_RUNS_IN_A_CHUNK, _RUNS_IN_A_FURTHER_CHUNK = 14, 56
+"""At least, to pay for its weights. A core's further chunks only even out the load."""
 _ITEMS_PER_CORE = 4
 _PART_PIXELS = 1.3
 """How much slower memory is for a block that reads only part of each pixel."""
@@ -36,8 +36,9 @@ def emit_in_place(tasks: TaskGraph, name: str, job: Direct, target: Target, spli
     """Without `splits`, a weight gradient takes no workspace."""
     cores, rows = target.device.compute_units, _row_count(job)
     runs = ceil_div(job.axes[2].positions, _RUN)
-    most = (cores if splits else 1) if job.correlates else _ITEMS_PER_CORE * cores
-    chunks = max(min(rows * runs // _ROWS_IN_A_CHUNK // cores * cores, most, rows), 1)
+    turns = min(max(rows * runs // (_RUNS_IN_A_FURTHER_CHUNK * cores), 1), _ITEMS_PER_CORE)
+    most = (cores if splits else 1) if job.correlates else turns * cores
+    chunks = max(min(rows * runs // _RUNS_IN_A_CHUNK // cores * cores, most, rows), 1)
     if job.correlates:
         emit_in_parts(
             tasks, name, job, chunks, lambda part: _node(name, part, target, chunks), target

@@ -14,6 +14,7 @@ from graphconv.kernels.direct.spec import Direct
 # The indices of blocks.cl. The three axes come first, and their taps last.
 PACKETS, CHANNELS, IMAGES, FEATURES, TAPS = 3, 4, 5, 6, 7
 _SLIDE = 5
+_TILES_IN_32_REGISTERS, _TILES_IN_16 = ((4, 6), (3, 8), (2, 8), (2, 7)), ((4, 3), (3, 4), (2, 6))
 _LOCAL_BYTES = 256 * 1024
 
 
@@ -42,8 +43,7 @@ def _tile(job: Direct, target: Target) -> Tile:
     terms = job.channels * job.taps
     if job.features > 1:
         length = terms if job.correlates else ceil_div(along.positions, along.up)
-        has_32_registers = target.device.vector_width >= 16
-        shapes = ((4, 6), (3, 8), (2, 8)) if has_32_registers else ((4, 3), (3, 4), (2, 6))
+        shapes = _TILES_IN_32_REGISTERS if target.device.vector_width >= 16 else _TILES_IN_16
 
         def cost(tile: Tile) -> float:
             sums = round_up(job.features, tile.features) * round_up(length, tile.run)

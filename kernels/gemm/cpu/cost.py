@@ -105,7 +105,7 @@ def count_steps(gemm: Gemm, product: Product, core: Core, config: CpuConfig) -> 
 
 def _page_jump_share(gemm: Gemm, product: Product) -> float:
     left, terms = product.left, 1
-    if left.in_place and left.prefetched:
+    if left.in_place and (left.prefetched or left.view == IMAGE):
         for digit in product.depth.digits:
             if abs(digit.strides[left.view]) * gemm.dtype.itemsize >= _PAGE_BYTES:
                 return 1 / max(terms, 1)

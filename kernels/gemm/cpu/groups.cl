@@ -86,7 +86,7 @@ INLINE void copy_windows(local sum_t *RESTRICT windows, const Walk *RESTRICT wal
     ROLLED for (int group = 0; group < walk.groups; group++) \
     ROLLED for (int packet = 0; packet < walk.packets; packet++) \
     ROLLED for (int term = 0; term < walk.terms.count; term++) \
-    ROLLED for (int lane = 0; lane < WIDTH; lane++, value++) { \
+    UNROLLED for (int lane = 0; lane < WIDTH; lane++, value++) { \
         const long cell = (walk.first_group + group) * (group_stride) + \
                           (packet * WIDTH + lane) * (feature_stride) + walk.terms.offset[1][term]; \
         use; \

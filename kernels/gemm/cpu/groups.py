@@ -61,7 +61,8 @@ def groups_config(gemm: Gemm, core: Core, target: Target, splits: int) -> CpuCon
     rows = _terms(gemm)
     if gemm.gathers:
         positions = max(gemm.batch * math.prod(gemm.positions), 1)
-        rows = round_up(ceil_div(positions, _ITEMS_PER_CORE * cores), RUN)
+        chunks = ceil_div(_ITEMS_PER_CORE * cores, ceil_div(gemm.groups, groups))
+        rows = round_up(ceil_div(positions, chunks), RUN)
     return CpuConfig(splits=splits, rows=rows, columns=gemm.features, depth=RUN, groups=groups)
 
 
