@@ -28,7 +28,6 @@ typedef struct {
     int first, count;   /* of the tile's rows. Those past the end repeat the last */
     bool meets_padding;
     Stream image_ahead;
-    global const input_t *row[TILE_ROWS];
 } Tile;
 
 /* Whether any of the tile's rows has a cell in the padding for some term. */
@@ -79,7 +78,7 @@ INLINE void sum_terms(Tile *tile, global const vector_t *slice, Stream *weights_
     while (run_end <= k && k < end) run_end += tile->run;
     ROLLED for (; k < end; k = run_end, run_end += tile->run) {
         global const input_t *row[TILE_ROWS];
-        EACH_ROW row[m] = tile->row[m];
+        EACH_ROW row[m] = tile->image + tile->rows->offset[0][tile->first + min(m, tile->count - 1)];
         if (tile->meets_padding && !avoid_padding(row, tile, k, height) && !HAS_FLIP) continue;
         global const vector_t *weights = slice + (k + 1) * vectors;
         const long *term = offset + k, *last = offset + min(run_end, end);
@@ -212,8 +211,6 @@ multiply_panels(global const input_t *image, global const vector_t *packed, glob
         ROLLED for (tile.first = 0; tile.first < item.rows; tile.first += tile.count) {
             const int rest = item.rows - tile.first;
             tile.count = min(rest, rest > 2 * FEW_ROWS ? TILE_ROWS : FEW_ROWS);
-            UNROLLED for (int m = 0; m < TILE_ROWS; m++)
-                tile.row[m] = tile.image + rows.offset[0][tile.first + min(m, tile.count - 1)];
             tile.meets_padding = product.left.padded && depth.count && meets_padding(&tile);
             ROLLED for (int p = 0; p < count; p++, sums += sums_stride) {
                 const Panel *panel = own + p;
