@@ -238,7 +238,8 @@ def test_absurd_problems_get_small_graphs(target):
         choose(tiled, target, solver="implicit_gemm_tilda")
     for direction in DIRECTIONS:
         vast = make_problem(direction, 2**15, 32, 32, (1024, 1024), (3, 3), padding=1)
-        assert len(choose(vast, target).gemms) == 32
+        assert len(choose(vast, target, solver="implicit_gemm").gemms) == 32
+        assert len(choose(vast, target).tasks.nodes) <= 4 * 32
         assert choose(vast, target, workspace_limit=0).workspace_bytes == 0
 
 

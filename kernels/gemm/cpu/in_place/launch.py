@@ -5,7 +5,7 @@ from graphconv.kernels.gemm.cpu.blocks import CpuConfig
 from graphconv.kernels.gemm.cpu.in_place.blocking import InPlace
 from graphconv.kernels.gemm.cpu.launch import cpu_program, described, item_count
 from graphconv.kernels.gemm.cpu.product import views
-from graphconv.scheduler.plan.tasks import Node, read, update, write
+from graphconv.scheduler.plan.tasks import Argument, Node, read, update, write
 
 _TILING = Struct("gemm/cpu/in_place/correlate.cl", "Tiling")
 
@@ -14,7 +14,7 @@ def in_place_node(name: str, in_place: InPlace, config: CpuConfig) -> Node:
     gemm, product, core = in_place.gemm, in_place.product, in_place.core
     description = described(gemm, product, core, config, **in_place.layout)
     operands = (views(gemm)[operand.view] for operand in (product.left, product.right))
-    arguments = (
+    arguments: tuple[Argument, ...] = (
         *(read(view.tensor, view.part) for view in operands),
         (update if config.atomic else write)(gemm.filter.tensor, gemm.filter.part),
         description,
