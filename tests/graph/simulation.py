@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from graphconv.graph.lowering import emitter
 from graphconv.graph.lowering.constants import with_constants
+from graphconv.graph.operations.blocks import ExpandAndFilter
 from graphconv.graph.operations.convolve import Convolve
 from graphconv.graph.operations.map import Map
 from graphconv.graph.operations.matmul import MatMul
@@ -19,6 +20,7 @@ from graphconv.graph.operations.reductions import Reduce, Rows
 from graphconv.graph.operations.resampling import Gather, Pad, Pool, Resize
 from graphconv.graph.operations.user_kernel import UserKernel
 from graphconv.kernels.common.expression import evaluate
+from graphconv.problem.problem import Problem
 from graphconv.problem.reference import reference
 from graphconv.scheduler.plan.schedule import make_schedule
 from graphconv.scheduler.plan.tasks import Node, Program, Role, read, write
@@ -42,6 +44,19 @@ def _convolve(op, arrays):
         *arrays[2 : op.operand_count],
     )
     return _ended(op, reference(op.problem, *operands).transpose(np.argsort(result)), arrays)
+
+
+def _expansion(op, arrays):
+    both, laid = op.expansion, map(np.transpose, arrays, op.orders)
+    given = dict(zip(op.roles, laid, strict=True))
+    wide = given["x"] @ given["first"].reshape(both.channels, -1) + given.get("first_bias", 0)
+    wide, taps = evaluate(both.expanded, [wide]), both.windows[0].taps
+    w = np.moveaxis(given["second"].reshape(taps, taps, 1, -1), 3, 0)
+    padding = [(axis.padding, taps) for axis in both.windows]
+    options = {"stride": both.windows[0].stride, "groups": both.features, "layout": "NHWC"}
+    y = reference(Problem("forward", wide.shape, w.shape, padding=padding, **options), wide, w)
+    y = y[:, : both.windows[0].positions, : both.windows[1].positions] + given.get("second_bias", 0)
+    return evaluate(both.filtered, [y.astype(np.float32)]).transpose(np.argsort(op.orders[0]))
 
 
 def _matmul(op, arrays):
@@ -85,6 +100,7 @@ def _resize(op, arrays):
 MEANINGS = {
     Map: lambda op, arrays: evaluate(op.expression, arrays),
     Convolve: _convolve,
+    ExpandAndFilter: _expansion,
     MatMul: _matmul,
     Reduce: _over_axes,
     Rows: _over_axes,

@@ -27,6 +27,7 @@ from graphconv.selection.choose import choose
 from graphconv.selection.request import make_request, solver_named
 from graphconv.solvers.config import parse_solver_config
 from graphconv.tuning.probe import make_probe
+from tests.graph.test_blocks import exact_excitation, exact_expansion
 from tests.solvers.test_epilogue import assert_gated
 from tests.support import runtimes, serial
 from tests.support.convolutions import (
@@ -272,6 +273,12 @@ def training(target):
     yield fully_written(tasks)
 
 
+def blocks(target):
+    yield exact_excitation(target, (2, 3, 5, 88), 3, residual=True)
+    if target.backend == "cpu":
+        yield exact_expansion(target, (1, 9, 5, 3), 29, stride=2)
+
+
 def measuring(target):
     problem, tasks = make_problem("forward", 3, 5, 2, (7, 9), (1, 1), "float16"), TaskGraph()
     pattern = make_probe(problem).operands["x"]
@@ -292,7 +299,7 @@ WORKLOADS = {
     f"{backend}-{family.__name__}": partial(family, target_for(backend))
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
-        (("cpu", "portable"), (training,)),
+        (("cpu", "portable"), (training, blocks)),
         (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
         (("cpu",), (panels, gradients_in_place)),
         (("mma",), (packing,)),

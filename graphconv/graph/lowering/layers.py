@@ -64,7 +64,7 @@ class _Parts:
             measured=bool(planned and planned.measured),
             fused=tuple(name for name in layers if name != self.name),
             members=members,
-            flops=planned.problem.flops if planned else 0,
+            flops=sum(each.flops for each in operations),
             moved_bytes=computed + self.copied_bytes,
             roofline=Roofline(target.device.name, arithmetic, peak, target.bandwidth),
             details=details,

@@ -11,6 +11,7 @@ from graphconv.graph.lowering.constants import Setup, hoist_constants
 from graphconv.graph.lowering.emitter import Emitter
 from graphconv.graph.lowering.sharing import graph_of, share_scratch
 from graphconv.graph.operations.product import Product
+from graphconv.graph.passes.blocks import join_blocks
 from graphconv.graph.passes.fusion import fold_scales, fuse
 from graphconv.graph.passes.layouts import arrange
 from graphconv.graph.passes.order import live_bytes, order_for_memory
@@ -67,6 +68,7 @@ def lower(
     flow = with_selection(flow, target, solver, checked_allow(allow))
     is_alone = [isinstance(op, Product) for op in flow.operations] == [True] and not flow.constants
     flow = flow if is_alone else optimised(flow, passes)
+    flow = join_blocks(flow, target) if passes.fuse and not is_alone else flow
     hoists = passes.constants and bool(flow.constants)
     choices, certain = Choices(target, is_alone, flow.fixed if hoists else ()), []
     # The second form is slower, but its values may be live for less long.

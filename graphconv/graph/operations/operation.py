@@ -152,6 +152,11 @@ class Operation(ABC):
         return type(self).__name__.lower()
 
     @property
+    def flops(self) -> int:
+        """Twice the multiply-adds of its convolutions and products."""
+        return 0
+
+    @property
     def moved_bytes(self) -> int:
         """The least that it reads and writes."""
         return sum(value.nbytes for value in (*dict.fromkeys(self.inputs), *self.outputs))

@@ -69,6 +69,10 @@ class Product(Computation):
         return self.name and f"{self.name}."
 
     @property
+    def flops(self) -> int:
+        return self.problem.flops
+
+    @property
     def operand_count(self) -> int:
         return 2 + self.problem.bias
 
