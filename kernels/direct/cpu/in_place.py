@@ -18,8 +18,10 @@ _RUN, _MOST_ROWS, _MOST_TAPS, _MOST_TERMS = 8, 25, 7, 50
 _RUNS_IN_A_CHUNK, _RUNS_IN_A_FURTHER_CHUNK = 14, 56
 """At least, to pay for its weights. A core's further chunks only even out the load."""
 _ITEMS_PER_CORE = 4
+_SMALL_IMAGE_BYTES = 2**20
+"""Up to this, it pays to take few packets at a time, whose rows and weights stay in L1."""
 _PART_PIXELS = 1.3
-"""How much slower memory is for a block that reads only part of each pixel."""
+"""How much slower memory is for a weight gradient whose blocks read part of each pixel."""
 
 
 def reads_in_place(job: Direct, target: Target) -> bool:
@@ -61,12 +63,14 @@ def _node(name: str, job: Direct, target: Target, chunks: int) -> Node:
     # A block has two packets or more, so that the last overlaps none of another's.
     shared_out = min(cores // math.gcd(cores, chunks), packets // 2)
     blocks = max(ceil_div(packets, _room(job, target)), shared_out)
+    if not job.correlates and job.source.outer * job.dtype.itemsize <= _SMALL_IMAGE_BYTES:
+        blocks = max(blocks, packets // (4 if job.taps > 9 else 8))
     terms = job.taps / math.prod(axis.up for axis in job.axes)
     positions = ceil_div(_row_count(job), chunks) * round_up(job.axes[2].positions, _RUN)
     cycles = positions * (0.6 * terms + 4) + 9 * job.taps
     work_s = ceil_div(blocks * chunks, cores) * packets / blocks * cycles / target.clock_hz
     memory_s = job.traffic_bytes / target.bandwidth * max(cores / (blocks * chunks), 1)
-    time_s = max(work_s, memory_s * (_PART_PIXELS if blocks > 1 else 1))
+    time_s = max(work_s, memory_s * (_PART_PIXELS if job.correlates and blocks > 1 else 1))
     kernel = "depthwise_weights_in_place" if job.correlates else "depthwise_in_place"
     code, arguments = _program(job, target), (*job.arguments(), _fields(job, blocks, chunks))
     return Node(name, "depthwise", code, kernel, arguments, (blocks * chunks,), (1,), time_s)
