@@ -1,6 +1,7 @@
 """Where the cells of a resized axis come from, in the terms of ONNX's Resize."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +32,7 @@ class Sampling:
     def positions(self) -> NDArray[np.float64]:
         """Of each output among the inputs. One division comes last, so that ties are exact."""
         cells = np.arange(self.outputs, dtype=np.float64)
-        inputs, outputs = (self.inputs, self.outputs) if self.scale is None else (1, self.scale)
+        inputs, outputs = self._ratio()
         if self.coordinates == "asymmetric":
             return cells * inputs / outputs
         if self.coordinates == "align_corners":
@@ -42,6 +43,13 @@ class Sampling:
         if self.coordinates == "half_pixel_symmetric":
             return centred + (self.inputs - self.outputs * inputs / outputs) / 2
         return centred
+
+    def _ratio(self) -> tuple[float, float]:
+        """Of inputs to outputs. A scale of 1.1 is 10 to 11, since 33 / 1.1 falls short of 30."""
+        if self.scale is None:
+            return self.inputs, self.outputs
+        simple = Fraction(self.scale).limit_denominator(1000)
+        return simple.as_integer_ratio()[::-1] if float(simple) == self.scale else (1, self.scale)
 
     @property
     def keeps_cells(self) -> bool:
