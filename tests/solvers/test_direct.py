@@ -101,6 +101,16 @@ def test_a_weight_gradient_reads_channels_last_in_place(groups, sizes, taps, str
         assert checked(problem, target_for("cpu"), limit).kernel == "depthwise_weights_in_place"
 
 
+@every_direction
+@pytest.mark.parametrize(("taps", "stride"), [(15, 1), pytest.param(16, 2, marks=long)])
+def test_a_long_filter_of_one_row_is_read_in_place(direction, taps, stride):
+    for size, padding in [(131, 7), (5, 20)]:
+        problem = square(
+            direction, 150, (size,), taps, stride=stride, padding=padding, layout="NHWC"
+        )
+        assert checked(problem, target_for("cpu")).kernel.endswith("in_place")
+
+
 def test_strips_roll_through_any_rows():
     target = target_for("portable", compute_units=1, is_gpu=True)
     for rows, dilation, padding in [(30, 1, 2), (150, 1, 9), (61, 2, 0)]:

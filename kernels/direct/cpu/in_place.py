@@ -15,6 +15,8 @@ from graphconv.scheduler.plan.tasks import Node, Program, TaskGraph
 
 _JOB = Struct("direct/cpu/rows.cl", "Job")
 _RUN, _MOST_ROWS, _MOST_TAPS, _MOST_TERMS = 8, 25, 7, 50
+_MOST_LINE_TAPS = 16
+"""Of a filter with one row."""
 _RUNS_IN_A_CHUNK, _RUNS_IN_A_FURTHER_CHUNK = 14, 56
 """At least, to pay for its weights. A core's further chunks only even out the load."""
 _ITEMS_PER_CORE = 4
@@ -28,7 +30,8 @@ def reads_in_place(job: Direct, target: Target) -> bool:
     """Whether the channels are last and the filter is small."""
     deep, wide, along = job.axes
     is_packed = job.source.group == job.grid.group == job.channels == job.features == 1
-    slides = along.dilation == 1 and along.up * along.down <= 2 and 1 < along.taps <= _MOST_TAPS
+    most_taps = _MOST_LINE_TAPS if along.taps == job.taps else _MOST_TAPS
+    slides = along.dilation == 1 and along.up * along.down <= 2 and 1 < along.taps <= most_taps
     is_small = deep.taps * wide.taps <= _MOST_ROWS and job.taps <= _MOST_TERMS
     fills_lanes = job.groups >= lane_count(job, target)
     return is_packed and slides and is_small and fills_lanes and _room(job, target) >= 4
@@ -97,7 +100,7 @@ def _program(job: Direct, target: Target) -> Program:
     own = {"UP": along.up, "LEAD": -along.padding % along.up}
     if job.correlates:
         registers = 32 if target.device.vector_width >= 16 else 16
-        own = {"TILE_ROWS": min((registers - 2) // along.taps, 3)}
+        own = {"TILE_ROWS": max(min((registers - 2) // along.taps, 3), 1)}
     code = program(
         f"direct/cpu/{'in_place_weights' if job.correlates else 'in_place'}.cl",
         INPUT=KERNEL_NAMES[job.dtype],
