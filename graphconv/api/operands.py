@@ -27,6 +27,8 @@ from graphconv.scheduler.run.transfers import (
     DeviceView,
     EarlyOutput,
     HostOutput,
+    LateArray,
+    LateInput,
     PinnedInput,
     PinnedOutput,
     StagedInput,
@@ -53,6 +55,8 @@ async def bind_operands(state: RuntimeState, run: Run, unbound: list[tuple[Opera
             if not operand.nbytes:
                 if array is None:
                     run.results[operand.name] = np.empty(operand.shape, operand.dtype)
+            elif isinstance(array, LateArray):
+                run.add(LateInput(operand, array))
             elif not is_shared and array is not None and _needs_no_staging(array, state.engine):
                 _bind_pinned(run, operand, array)
             elif operand.is_output:

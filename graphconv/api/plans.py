@@ -206,19 +206,23 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
         return self._dispatch(arrays, sole_result)
 
     def _dispatch(
-        self, arrays: list[Any], sole_result: str | None, on_device: bool | None = None
+        self,
+        arrays: list[Any],
+        sole_result: str | None,
+        on_device: bool | None = None,
+        meanwhile: Callable[..., None] | None = None,
     ) -> Coroutine[Any, Any, Any]:
         dispatch = self._first_dispatch if self._replan else self._dispatch_as_planned
-        return dispatch(arrays, sole_result, on_device)
+        return dispatch(arrays, sole_result, on_device, meanwhile)
 
     async def _first_dispatch(
-        self, arrays: list[Any], sole_result: str | None, on_device: bool | None
+        self, arrays: list[Any], sole_result: str | None, on_device: bool | None, meanwhile: Any
     ) -> Any:
         """If the driver refuses a launch, this plan turns into one that does without it."""
         while True:
             binding, replan = self._binding, self._replan
             try:
-                results = await self._dispatch_as_planned(arrays, sole_result, on_device)
+                results = await self._dispatch_as_planned(arrays, sole_result, on_device, meanwhile)
             except RefusedKernelError as error:
                 if replan is None:
                     raise
@@ -230,13 +234,13 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
                 return results
 
     def _dispatch_as_planned(
-        self, arrays: list[Any], sole_result: str | None, on_device: bool | None
+        self, arrays: list[Any], sole_result: str | None, on_device: bool | None, meanwhile: Any
     ) -> Coroutine[Any, Any, Any]:
         state, operands = self._state, self._operands
         is_checked = os.fsdecode(_read_check() or "0") != "0"
         work = CheckedWork(state.engine, self._executable) if is_checked else self._binding
         run = Run(state.engine, work)
-        run.sole_result = sole_result
+        run.sole_result, run.meanwhile = sole_result, meanwhile
         arrays = arrays + [None] * (len(operands) - len(arrays))
         record_as = self._data.title, self
         return complete(state, run, operands, arrays, on_device=on_device, record_as=record_as)

@@ -74,7 +74,7 @@ def renumbered(
     """The operands that are read, and the expressions with operand i standing for view i + 1.
 
     The first expression's largest operand comes first. The operand past the given ones, which is
-    the kernel's own value, becomes operand 0.
+    the kernel's own value, becomes operand 0. Any further ones keep their numbers.
     """
     leaves = {leaf.index: leaf for e in expressions for leaf in operands_of(e)}
     for index, leaf in leaves.items():
@@ -85,7 +85,7 @@ def renumbered(
         largest = max(first, key=lambda index: footprint(shape, operands[index]))
         order.sort(key=lambda index: index != largest)
     numbers = {len(operands): 0} | {index: view for view, index in enumerate(order, 1)}
-    new = {index: Operand(numbers[index], leaf.dtype) for index, leaf in leaves.items()}
+    new = {index: Operand(numbers.get(index, index), leaf.dtype) for index, leaf in leaves.items()}
     return [substitute(e, new) for e in expressions], [operands[index] for index in order]
 
 
@@ -191,7 +191,7 @@ class Traversal:
             values = "".join(f"lanes{v}.part, " if v else "own.part, " for v in views)
             call = f"{name.lower()}_{width}({values}walk->numbers + {len(numbers)})"
             defines[f"{name}_CALL(part)"] = call
-            defines[f"{name}_READS(X)"] = " ".join(f"X({view})" for view in views if view)
+            defines[f"{name}_READS(X)"] = " ".join(f"X({v})" for v in views if 0 < v < len(tensors))
             source += function.source
             numbers += function.numbers
         numbers += [0] * (round_up(len(numbers) + 1, 2) - len(numbers))

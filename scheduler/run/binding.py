@@ -1,6 +1,7 @@
 """An executable as a flat list of launches, whose kernels keep their arguments between runs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import pyopencl as cl
@@ -79,7 +80,7 @@ class Binding(Work):
         buffers = run.buffers
         for set_arg, index, name in self._operands:
             set_arg(index, buffers[name])
-        has_copies = run.transfers and (run.uploads or run.writers)
+        has_copies = run.transfers and (run.uploads or run.late_uploads or run.writers)
         if self._is_serial and not (run.is_profiled or has_copies):
             self.launch(self.launches, run.queue.handle, run.queue.pointer, run.commands)
         else:
@@ -126,14 +127,19 @@ class Binding(Work):
             for queue in queues[1:]:
                 cl.enqueue_barrier(queue, [start])
         events: dict[int, cl.Event] = {}
-        uploads, writers = (run.uploads, run.writers) if run.transfers else ({}, {})
+        uploads, late, writers = (
+            (run.uploads, run.late_uploads, run.writers) if run.transfers else ({}, {}, {})
+        )
+        first_reads, last_writes = self._operand_ends
         for index, (step, launch) in enumerate(zip(steps, self.launches, strict=True)):
-            queue, waits, written = queues[step.queue], [events[n] for n in step.waits], []
-            for use in step.node.accesses:
-                if use.tensor.name in uploads:
-                    waits.append(uploads[use.tensor.name])
-                elif use.writes and use.tensor.name in writers:
-                    written.append(writers[use.tensor.name])
+            queue, waits = queues[step.queue], [events[n] for n in step.waits]
+            for name in first_reads.get(index, ()):
+                if name in late:
+                    queue.flush()  # so that the device works meanwhile
+                    late.pop(name)(run)
+                if name in uploads:
+                    waits.append(uploads[name])
+            written = [writers[name] for name in last_writes.get(index, ()) if name in writers]
             is_awaited = index in self._awaited or tails[step.queue] == index or written
             if is_awaited or waits or run.is_profiled:
                 launch = Launch(*launch[:-1], None)
@@ -146,6 +152,20 @@ class Binding(Work):
         ends = [events[i] for queue, i in tails.items() if queue and i not in self._awaited]
         if ends or not steps:
             run.note("step", "join", cl.enqueue_marker(main, ends or None))
+
+    @cached_property
+    def _operand_ends(self) -> tuple[dict[int, list[str]], dict[int, list[str]]]:
+        """By step: the inputs that it is the first of its queue to read, and likewise the outputs
+        that it is the last to write. The queue's order does the rest."""
+        firsts: dict[tuple[str, int], int] = {}
+        lasts: dict[tuple[str, int], int] = {}
+        for index, step in enumerate(self.executable.schedule.steps):
+            for use in step.node.accesses:
+                if use.tensor.role is Role.INPUT:
+                    firsts.setdefault((use.tensor.name, step.queue), index)
+                elif use.writes and use.tensor.role is Role.OUTPUT:
+                    lasts[use.tensor.name, step.queue] = index
+        return _names_by_step(firsts), _names_by_step(lasts)
 
     def _internal_buffers(self, workspace: Allocation | None) -> dict[str, Any]:
         schedule = self.executable.schedule
@@ -184,3 +204,10 @@ class Binding(Work):
             except cl.Error as error:
                 raise DeviceError(f"{where} refuses its argument {index}: {error}") from error
         return kernel
+
+
+def _names_by_step(steps: Mapping[tuple[str, int], int]) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = {}
+    for (name, _), index in steps.items():
+        names.setdefault(index, []).append(name)
+    return names

@@ -56,10 +56,12 @@ class Dispatcher:
                 follow_callers(run)
             if run.streams:
                 await self._enqueue_in_stream(run)
-            elif not self._start_here(run):
+            elif (meanwhile := run.meanwhile) or not self._start_here(run):
                 leave_callers_queue(run)
-                run.is_awaited = True
+                run.is_awaited, run.enqueued = True, Promise()
                 self._join_line(run)
+                if meanwhile:
+                    meanwhile(run.enqueued)
                 await until_done(run)
             # Behind other runs, a thread keeps the calls in order.
             elif run.backlog > run.load or not await monitor.poll(run, run.work.estimate_s):
@@ -252,7 +254,8 @@ class Dispatcher:
             failure = error
         run.guard = run.guard or threading.Lock()
         with monitor.lock, run.guard:
-            monitor.is_held_long = run.work.is_slow_to_enqueue or not monitor.poll_s
+            is_slow = run.work.is_slow_to_enqueue or run.meanwhile is not None
+            monitor.is_held_long = is_slow or not monitor.poll_s
             try:
                 if failure is None and not run.is_cancelled:
                     run.enqueue()

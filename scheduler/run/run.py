@@ -1,7 +1,7 @@
 """One call on its way through the device: its operands, its commands and its results."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyopencl as cl
@@ -61,11 +61,16 @@ class Run(Promise[None]):
     """Whether its commands use such memory until it is done."""
     uploads: dict[str, cl.Event]
     """Those on a queue of their own, by operand. Kernels that do not read one need not wait."""
+    late_uploads: "dict[str, Callable[[Run], None]]"
+    """Each puts its operand among `uploads`, and is called before its first reader."""
     writers: dict[str, list[cl.Event]]
-    """The kernels that write each operand that is downloaded before the last kernel ends."""
+    """The last kernels that write each operand that is downloaded before the last kernel ends."""
     direct_uploads: Sequence[cl.Event] = ()
     guard: "threading.Lock | None" = None
     """Held around each use of the caller's arrays that a cancelled call must outlast."""
+
+    meanwhile: "Callable[[Promise[None]], None] | None" = None
+    """Work for a blocking caller, while a thread starts the run. It is given `enqueued`."""
 
     dependencies: Sequence[cl.Event] = ()
     """The caller's commands that the order of `queue` does not put first."""
@@ -149,7 +154,7 @@ class Run(Promise[None]):
     def add(self, transfer: Transfer) -> None:
         if not self.transfers:
             self.transfers, self.guard = [], threading.Lock()
-            self.uploads, self.writers, self._copied_in = {}, {}, 0
+            self.uploads, self.late_uploads, self.writers, self._copied_in = {}, {}, {}, 0
         self.transfers.append(transfer)  # type: ignore[attr-defined]
         self.needs += transfer.needs
         self.load += transfer.operand.load * bool(transfer.needs)
@@ -249,6 +254,9 @@ class Run(Promise[None]):
                 stream.errors.append(error)
             stream.runs.pop(self, None)
         self.is_done = True
+        if error is None:
+            # This thread may hold the run for a while yet, and the next call needs that memory.
+            self.arrays, self.buffers, self.transfers, self.meanwhile = [], {}, (), None
         if self._callbacks:
             self.settle()
         if self.enqueued is not None:

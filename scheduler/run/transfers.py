@@ -1,8 +1,8 @@
 """How an operand that kernels cannot use as it is gets to a buffer, or back from one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -11,6 +11,7 @@ from pyopencl.array import Array
 from graphconv.scheduler.run.memory.allocations import Allocation, Kind, Need
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.memory.results import Operand, lend_to_host, memory_of
+from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.workers import nap
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ AnyArray: TypeAlias = HostArray | Array
 
 SMALL_COPY_BYTES = 64 << 10
 """A copy this small takes less time than waiting for another queue, or than lending memory."""
+_WRITER_PATIENCE_S = 0.2
 _BORROWED = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 
 
@@ -112,6 +114,54 @@ class PinnedInput(Transfer):
     def before(self, run: "Run") -> None:
         event = self._upload(run, _as_bytes(self.array), run.engine.upload_queue)
         run.direct_uploads = [*run.direct_uploads, event]
+
+
+class Portion:
+    """Some bytes of a `LateArray`, up to `end`. Writing them twice, even at once, does no harm."""
+
+    def __init__(self, end: int, write: Callable[[], object]) -> None:
+        self.end, self._write, self._written = end, write, Promise[None]()
+
+    def write(self) -> None:
+        self._write()
+        self._written.settle()
+
+    def ensure(self, patience_s: float) -> None:
+        if not self._written.wait(patience_s):
+            self._write()
+
+
+class LateArray(NamedTuple):
+    """The pinned bytes of a discrete device's input, which `Run.meanwhile` is yet to write."""
+
+    memory: HostArray
+    pieces: Sequence[Portion]
+
+
+class LateInput(Transfer):
+    """Each piece crosses while the host writes the next, and the kernels before its reader run."""
+
+    def __init__(self, operand: Operand, array: LateArray) -> None:
+        self.operand, self.array, self.needs = operand, array, [operand.need]
+
+    def before(self, run: "Run") -> None:
+        if run.work.overlaps_copies:
+            run.late_uploads[self.operand.name] = self._send
+        else:
+            self._send(run)
+
+    def _send(self, run: "Run") -> None:
+        index, name, start = run.engine.upload_queue, self.operand.name, 0
+        queue, target = run.queue.companion(index), run.buffers[name]
+        for piece in self.array.pieces:
+            # A caller that has been interrupted may never write it.
+            piece.ensure(0 if run.is_cancelled else _WRITER_PATIENCE_S)
+            source = self.array.memory[start : piece.end]
+            event = cl.enqueue_copy(queue, target, source, dst_offset=start, is_blocking=False)
+            run.note("upload", name, event, index)
+            run.direct_uploads = [*run.direct_uploads, event]
+            queue.flush()
+            run.uploads[name], start = event, piece.end
 
 
 class HostOutput(Transfer):

@@ -40,7 +40,7 @@ class Work:
     load = load_of(0)
     is_slow_to_enqueue = False
     overlaps_copies = False
-    """Whether `enqueue` itself waits for `run.uploads`, and fills `run.writers`."""
+    """Whether `enqueue` itself sees to `run.uploads`, `run.late_uploads` and `run.writers`."""
     has_review = False
     has_exact_sizes = False
     """Whether allocations may not be larger than asked, so that an overrun leaves them."""

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from graphconv.kernels.common.expression import Operand, apply, cast
-from graphconv.kernels.training.paired_sums import emit_paired_sums
+from graphconv.kernels.training.paired_sums import CENTRE, emit_paired_sums, rows_of, sums_of
 from graphconv.kernels.training.taps import Taps, emit_taps
 from tests.support.markers import long
 from tests.support.views import STYLES, Bench, integers, stored, target_of
@@ -14,16 +14,17 @@ from tests.support.views import STYLES, Bench, integers, stored, target_of
 pytestmark = pytest.mark.parametrize("style", STYLES)
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 FORMS = [(LAST, "float16"), pytest.param(FIRST, "float64", marks=long)]
-
-
-@pytest.mark.parametrize(
+LAYOUTS = pytest.mark.parametrize(
     ("shape", "order", "nodes"),
     [
         ((20, 24, 33, 35), LAST, 2),
         ((3, 5, 7, 9), FIRST, 1),
-        pytest.param((9, 2, 160, 160), FIRST, 2, marks=long),
+        pytest.param((9, 2, 161, 161), FIRST, 2, marks=long),
     ],
 )
+
+
+@LAYOUTS
 def test_two_sums_of_one_pass(style, shape, order, nodes):
     x, centre = integers(shape, "float16"), integers((1, shape[1], 1, 1), seed=1)
     bench, axes = Bench(), (0, 2, 3)
@@ -31,11 +32,30 @@ def test_two_sums_of_one_pass(style, shape, order, nodes):
     wanted = np.stack([((x - centre) ** n).sum(axes, float, keepdims=True) for n in (1, 2)])
     operands = [bench.input(stored(x, order)), bench.input(centre, shape)]
     expressions, results = (apart, apply("square", apart)), bench.output(wanted.astype("f"))
+    results = rows_of(results, sums_of(np.dtype("f")))
     emit_paired_sums(
         bench.tasks, "sums", shape, axes, expressions, operands, results, target_of(style)
     )
     assert len(bench.tasks.nodes) == nodes
     np.testing.assert_array_equal(bench.run(), wanted)
+
+
+@LAYOUTS
+def test_moments_lose_nothing_to_a_large_mean_or_to_a_first_cell_far_from_it(
+    style, shape, order, nodes
+):
+    x = np.random.default_rng(0).normal(1000, 0.1, shape).astype("f")
+    x[0, :, 0, 0], x[-1] = 900, x[-1] + 1
+    bench, axes, cells = Bench(), (0, 2, 3), x.size // shape[1]
+    wanted = np.stack([f(x, axes, float, keepdims=True) for f in (np.mean, np.var)])
+    offset, squares = (apply("divide", total, cells) for total in sums_of(x.dtype))
+    mean = apply("add", offset, Operand(CENTRE, x.dtype))
+    variance = apply("subtract", squares, apply("square", offset))
+    results = rows_of(bench.output(wanted.astype("f")), [mean, variance])
+    terms, operands = [Operand(0, x.dtype)], [bench.input(stored(x, order))]
+    emit_paired_sums(bench.tasks, "sums", shape, axes, terms, operands, results, target_of(style))
+    assert len(bench.tasks.nodes) == nodes
+    np.testing.assert_allclose(bench.run(), wanted, rtol=1e-6)
 
 
 def resampled(style, order, mode, tables, sources, like):

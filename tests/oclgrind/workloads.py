@@ -14,12 +14,12 @@ import graphconv
 from graphconv.graph.lowering.lower import lower
 from graphconv.kernels.check.low_rank import emit_comparison, emit_low_rank
 from graphconv.kernels.common.dtypes import INT32
-from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.common.expression import Operand
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.strided import dense
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.epilogue import NO_EPILOGUE
-from graphconv.kernels.training.paired_sums import emit_paired_sums
+from graphconv.kernels.training.paired_sums import emit_paired_sums, rows_of, sums_of
 from graphconv.kernels.training.taps import Taps, emit_taps
 from graphconv.scheduler.plan.tasks import Node, Role, TaskGraph
 from graphconv.selection.candidates import build
@@ -262,8 +262,8 @@ def training(target):
         for name, each in {"x": shape, "y": (2, 3, 7, 8), "dx": shape, "s": (2, 1, 1, 1, 8)}.items()
     )
     cell, positions = Operand(0, dtype), dense(tasks.temporary("positions", (2, 3, 7, 8), INT32))
-    squares = apply("square", cell)
-    emit_paired_sums(tasks, "sums", shape, (0, 1, 2), (cell, squares), [x], sums, target)
+    rows = rows_of(sums, sums_of(dtype))
+    emit_paired_sums(tasks, "moments", shape, (0, 1, 2), [cell], [x], rows, target)
     table = Taps.of(5, np.arange(3)[:, None] * 2 + np.arange(-1, 2))
     emit_taps(tasks, "blend", y.tensor.shape, {1: table}, [x], y, target)
     emit_taps(tasks, "choose", y.tensor.shape, {1: table}, [x], positions, target, mode="choose")

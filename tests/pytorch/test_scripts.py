@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import threading
 import warnings
 import weakref
+from collections import Counter
+from unittest import mock
 
-import numpy as np
+import anyio
 import pytest
 import torch
 from torch import nn
@@ -14,12 +17,14 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import graphconv
+from graphconv.scheduler.run.run import Run
 from graphconv.torch import convert
 from graphconv.torch.backend import compiled as backend
+from graphconv.torch.backend import packing, staging
 from graphconv.torch.backend.entry import compile_graph
 from tests.pytorch.compiling import assert_same_training, compiled, networks, runs
 from tests.support.markers import long
-from tests.support.runtimes import open_runtime
+from tests.support.runtimes import open_runtime, until
 
 pytestmark = pytest.mark.filterwarnings("error:graphconv leaves")
 
@@ -267,33 +272,66 @@ def test_a_loss_inside_the_graph_refuses_a_class_out_of_range():
         compiled(functional.cross_entropy)(logits, labels + 1 - (labels < 0).long())
 
 
-def test_memory_is_flat_and_a_forward_pass_alone_frees_what_it_saved(runtime):
+def test_memory_is_flat_and_a_forward_pass_alone_frees_what_it_saved(runtime, monkeypatch):
     model, x = compiled(small(block())), torch.randn(8, 8, 32, 32)
+    pool, finish, kept = runtime._state.engine.pool, Run.finish, []
+    # A thread may be slow to drop a run that has ended. Here none ever does.
+    monkeypatch.setattr(Run, "finish", lambda run, *error: (kept.append(run), finish(run, *error)))
 
     def held():
-        stats = runtime.stats()
+        """PoCL lets go of a kernel's buffers a moment after it reports the kernel's end."""
+        model.zero_grad()
+        anyio.run(until, lambda: all(each.is_idle() for each in pool._all()))
         blocks = backend._staging[runtime._state]._blocks
-        return stats.live_bytes + stats.pooled_bytes, len(blocks), saved_bytes()
+        assert all(block.is_idle for block in blocks)
+        assert not saved_bytes()
+        return sum(each.size for each in pool._all()), len(blocks)
 
     gc.collect()
     gc.disable()
     try:
-        sizes = []
-        for count in range(200):
-            model.zero_grad()
-            (step if count % 2 else lambda model, x: model(x))(model, x)
-            sizes.append(held())
-        y = model(x)
-        assert saved_bytes() >= 2 * x.nbytes
-        del y
-        # A leak would rise at every other step. A step that overtakes the cleanup of the one
-        # before takes a second set of arrays, once.
-        peaks = np.maximum.accumulate([*sizes, held()])
-        assert len(np.unique(peaks, axis=0)) < 10
-        assert (peaks[-1] <= 2 * peaks[1]).all()
-        assert not saved_bytes()
+        step(model, x)
+        first = held()
+        for _ in range(200):
+            step(model, x)
+            assert held() == first
+        for _ in range(3):
+            y = model(x)
+            assert saved_bytes() >= 2 * x.nbytes
+            del y
+            assert held() == first
     finally:
         gc.enable()
+
+
+def test_an_input_crosses_in_pieces_and_weights_as_the_kernels_need_them(monkeypatch):
+    monkeypatch.setattr(packing, "_BUNDLE_BYTES", 5000)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 5000)
+    model, x = small(block()), X.to(memory_format=torch.channels_last)
+    with open_runtime(staged=True), graphconv.profile() as profile:
+        assert_same_training(model, lambda m: [step(m, x), step(m, -x)])
+    timings = profile._records[0].timings
+    assert max(Counter(t.name for t in timings if t.role == "upload").values()) == 3
+    roles = [timing.role for timing in timings]
+    assert "upload" in roles[roles.index("node") :]
+
+
+def test_a_step_that_is_interrupted_while_it_packs_spoils_nothing():
+    def script(model):
+        found, copy_ = step(model), staging._copy
+
+        def interrupted(*tensors):
+            if threading.current_thread() is threading.main_thread():
+                raise KeyboardInterrupt
+            copy_(*tensors)
+
+        if hasattr(model, "_orig_mod"):
+            with mock.patch.object(staging, "_copy", interrupted), pytest.raises(KeyboardInterrupt):
+                model(-X)
+        return found, step(model, 2 * X)
+
+    with open_runtime(staged=True):
+        assert_same_training(small(), script)
 
 
 def test_large_gradients_that_are_kept_stay_as_they_were(runtime):

@@ -16,7 +16,7 @@ from graphconv.kernels.common.dtypes import FLOAT32, INT32
 from graphconv.kernels.common.expression import Operand, apply
 from graphconv.kernels.common.strided import dense
 from graphconv.kernels.epilogue import NO_EPILOGUE
-from graphconv.kernels.training.paired_sums import emit_paired_sums
+from graphconv.kernels.training.paired_sums import emit_paired_sums, rows_of, sums_of
 from graphconv.kernels.training.taps import Taps, emit_taps
 from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.tuning.probe import make_probe
@@ -116,8 +116,8 @@ async def _paired_sums(bench: Bench) -> None:
     tasks, x, cell = TaskGraph(), bench.integers(_SHAPE), Operand(0, FLOAT32)
     source = dense(tasks.tensor("x", _SHAPE, FLOAT32, Role.INPUT))
     sums = dense(tasks.tensor("sums", (2, 1, 1, 1, _SHAPE[3]), FLOAT32, Role.OUTPUT))
-    terms = (cell, apply("square", cell))
-    emit_paired_sums(tasks, "sums", _SHAPE, (0, 1, 2), terms, [source], sums, bench.target)
+    terms, rows = (cell, apply("square", cell)), rows_of(sums, sums_of(FLOAT32))
+    emit_paired_sums(tasks, "sums", _SHAPE, (0, 1, 2), terms, [source], rows, bench.target)
     results = await bench.plan_tasks(tasks, x=x)(x)
     compare("sums", results["sums"], np.stack([x, x * x]).sum((1, 2, 3), keepdims=True))
 

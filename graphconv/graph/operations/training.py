@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from graphconv.graph.operations.map import spread
 from graphconv.graph.operations.operation import Arrangement, Site, StridedComputation
 from graphconv.graph.operations.views import View
-from graphconv.graph.strides import Order, Strides, is_whole, natural, order_of, strides_in
+from graphconv.graph.strides import Order, Strides, agree, is_whole, order_of, strides_in
 from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.expression import Expression
-from graphconv.kernels.common.strided import Strided
-from graphconv.kernels.training.paired_sums import emit_paired_sums
+from graphconv.kernels.common.strided import Strided, dense_strides
+from graphconv.kernels.training.paired_sums import emit_paired_sums, rows_of
 from graphconv.kernels.training.taps import Taps, emit_taps
 from graphconv.problem.options import Shape
 from graphconv.scheduler.plan.tasks import TaskGraph
@@ -27,34 +27,42 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class PairedSums(StridedComputation):
-    """The result keeps every axis, after a first one for the two sums."""
+    """Each result keeps every axis, after a first one for its rows."""
 
     shape: Shape
     axes: tuple[int, ...]
-    expressions: tuple[Expression, Expression]
+    terms: tuple[Expression, ...]
+    rows: tuple[tuple[Expression, ...], ...]
+    """Of each result. They and the terms are as `emit_paired_sums` takes them."""
 
     @property
     def label(self) -> str:
         return "two sums"
 
     def arranged(self, layouts: Layouts) -> Arrangement:
-        strides = strides_in(self.result.shape, natural(self.result.ndim))
-        return Arrangement(self, (None,) * len(self.inputs), (strides,))
+        outputs = tuple(dense_strides(value.shape) for value in self.outputs)
+        return Arrangement(self, (None,) * len(self.inputs), outputs)
 
     def takes_gaps(self, index: int, view: Strided) -> bool:
-        return index < len(self.inputs)
+        shape = (self.inputs + self.outputs)[index].shape
+        return index < len(self.inputs) or agree(shape, view.strides, dense_strides(shape))
 
     def add_nodes(
         self, tasks: TaskGraph, inputs: list[Strided], outputs: list[Strided], site: Site
     ) -> None:
+        strides = dense_strides(self.outputs[0].shape)
+        pairs = zip(outputs, self.rows, strict=True)
+        results = [
+            row for view, rows in pairs for row in rows_of(replace(view, strides=strides), rows)
+        ]
         emit = partial(
             emit_paired_sums,
             name="",
             shape=self.shape,
             axes=self.axes,
-            expressions=self.expressions,
+            terms=self.terms,
             operands=spread(self.inputs, inputs, len(self.shape)),
-            destination=outputs[0],
+            results=results,
             target=site.target,
         )
         emit(tasks, split=site.has_room(emit))

@@ -4,20 +4,17 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from graphconv.api.graphs.graph import Graph
 from graphconv.graph.operations.reductions import Reduce
-from graphconv.graph.operations.training import PairedSums, Resample
+from graphconv.graph.operations.training import Resample
 from graphconv.graph.strides import Order, Strides, order_of
 from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.dtypes import INT32
-from graphconv.kernels.map.traversal import MAX_AXES
 from graphconv.kernels.training.taps import Taps
 from graphconv.problem.options import Shape
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.torch.aten.table import Unsupported
-from graphconv.torch.aten.terms import Term, joined, term, where
+from graphconv.torch.aten.terms import Term, term
 
 
 class Kind(NamedTuple):
@@ -59,15 +56,6 @@ class Builder(Graph):
         with self._step(None, "map") as step:
             return step.result(step.map(value.expression, value.inputs, value.shape))
 
-    def store_together(self, *values: Term) -> list[GraphTensor]:
-        """Small terms of one shape and type, as the rows of one tensor. That takes one launch."""
-        numbers = self.constant(np.arange(len(values), dtype=INT32))
-        row, chosen = term(self.along(numbers, 0, len(values[0].shape) + 1)), values[0]
-        for index, value in enumerate(values[1:]):
-            chosen = where(row > index, value, chosen)
-        rows = self.store(chosen)
-        return [rows[index] for index in range(len(values))]
-
     def finish(self, value: Term | GraphTensor, kind: Kind) -> GraphTensor:
         """What a rule returned, as the result `kind`."""
         stored = self.store(term(value).to(kind.dtype))
@@ -95,20 +83,9 @@ class Builder(Graph):
     def fold(self, kind: str, value: Term, axes: Sequence[int]) -> GraphTensor:
         """The reduction of a term that is never stored. It keeps every axis."""
         with self._step(None, kind) as step:
-            outputs = step.value(_kept(value.shape, axes), value.dtype)
+            outputs = step.value(kept_shape(value.shape, axes), value.dtype)
             settings = kind, value.shape, tuple(axes), value.expression
             return step.result(Reduce(step.name, value.inputs, outputs, *settings))
-
-    def sums(self, first: Term, second: Term, axes: Sequence[int]) -> list[GraphTensor]:
-        """Both in one pass. They keep every axis."""
-        (a, b), inputs = joined(first, second)
-        shape = np.broadcast_shapes(first.shape, second.shape)
-        if 0 in shape or len(shape) >= MAX_AXES:
-            raise Unsupported
-        with self._step(None, "sums") as step:
-            outputs = step.value((2, *_kept(shape, axes)), first.dtype)
-            both = step.result(PairedSums(step.name, inputs, outputs, shape, tuple(axes), (a, b)))
-        return [both[0], both[1]]
 
     def resample(self, mode: str, tables: Mapping[int, Taps], *sources: GraphTensor) -> GraphTensor:
         """As `emit_taps`."""
@@ -138,5 +115,5 @@ def axes_of(dims: int | Sequence[int] | None, rank: int) -> list[int]:
     return sorted(axis % rank for axis in given) if rank else []
 
 
-def _kept(shape: Shape, axes: Sequence[int]) -> Shape:
+def kept_shape(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))

@@ -1,12 +1,11 @@
 """Batch, layer, group and weight norms, and their gradients."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from graphconv.graph.tensor import GraphTensor
 from graphconv.torch.aten.builder import Builder
-from graphconv.torch.aten.reductions import moments
+from graphconv.torch.aten.sums import Moments, Sums
 from graphconv.torch.aten.table import Unsupported, rule
 from graphconv.torch.aten.terms import Term, call, wide
 
@@ -47,22 +46,20 @@ def _batch_norm(g: Builder, x: GraphTensor, *arguments: Any) -> list[Any]:
     if not is_training:
         return [*_known_batch_norm(g, x, *vectors, momentum, eps), *vectors[2:]]
     weight, bias, *running = _by_channel(g, x, *vectors)
-    found = moments(g, x, _other_axes(x))
+    found = Moments(g, x, _other_axes(x))
     inverse = call("rsqrt", found.variance + eps)
-    terms = [found.mean, inverse, scale := _times(inverse, weight)]
+    rows = [found.mean, inverse, scale := _times(inverse, weight)]
     if x.dtype.itemsize == 2:  # one operand fewer, and 32 bits leave room for the cancellation
-        terms.append(_plus(0 - found.mean * scale, bias))
-        mean, precision, factor, shift = g.store_together(*terms)
-        y = wide(x) * factor + shift
-    else:
-        mean, precision, factor = g.store_together(*terms)
-        y = _plus((wide(x) - mean) * factor, bias)
+        rows.append(_plus(0 - found.mean * scale, bias))
     updated = [
-        g.store(wide(old) * (1 - momentum) + new * momentum)
+        (wide(old) * (1 - momentum) + new * momentum).to(old.dtype)
         for old, new in zip(running, (found.mean, found.corrected(1)), strict=True)
         if old is not None
     ]
-    return [y, mean, precision, *updated]
+    mean, precision, factor, *rest = found.stored(rows, *updated)
+    if x.dtype.itemsize == 2:
+        return [wide(x) * factor + rest[0], mean, precision, *rest[1:]]
+    return [_plus((wide(x) - mean) * factor, bias), mean, precision, *rest]
 
 
 @rule("native_batch_norm_backward")
@@ -71,25 +68,25 @@ def _batch_norm_backward(g: Builder, dy: GraphTensor, x: GraphTensor, *arguments
     statistics = [*map(g.unrounded, statistics[2:])] if is_training else statistics[:2]
     weight, mean, spread = _by_channel(g, x, weight, *statistics)
     precision = wide(spread) if is_training else call("rsqrt", wide(spread) + eps)
-    centred, count = wide(x) - wide(mean), x.size // x.shape[1]
-    total, product = g.sums(wide(dy), wide(dy) * centred, _other_axes(x))
-    scale = _times(precision, weight)
-    if is_training:
-        tilt, offset = scale * (precision * (precision * product)) / count, scale * total / count
-        if x.dtype.itemsize == 2:
-            centred, offset = wide(x), offset - wide(mean) * tilt
-        factor, slope, shift = g.store_together(scale, tilt, offset)
-        dx = wide(dy) * factor - (centred * slope + shift)
-    else:
-        dx = wide(dy) * g.store(scale)
-    return [dx, g.store(precision * product), total]
+    # As in the forward pass, 16-bit cells need not be centred one by one.
+    is_short = x.dtype.itemsize == 2
+    cells = wide(x) if is_short else wide(x) - wide(mean)
+    sums = Sums(g, _other_axes(x), wide(dy), wide(dy) * cells)
+    total, scale = sums.first, _times(precision, weight)
+    for_weight = precision * (sums.second - wide(mean) * total if is_short else sums.second)
+    if not is_training:
+        return [wide(dy) * g.store(scale), *sums.stored(for_weight, total)]
+    tilt, offset = scale * (precision * for_weight) / sums.cells, scale * total / sums.cells
+    rows = [scale, tilt, offset - wide(mean) * tilt if is_short else offset]
+    factor, slope, shift, *gradients = sums.stored(rows, for_weight, total)
+    return [wide(dy) * factor - (cells * slope + shift), *gradients]
 
 
 def _normalized(
     g: Builder, x: GraphTensor, axes: Sequence[int], weight: Optional, bias: Optional, eps: float
 ) -> list[GraphTensor]:
-    found = moments(g, x, axes)
-    mean, precision = g.store(found.mean), g.store(call("rsqrt", found.variance + eps))
+    found = Moments(g, x, axes)
+    mean, precision = found.stored([found.mean, call("rsqrt", found.variance + eps)])
     y = _plus(_times((wide(x) - mean) * precision, weight), bias)
     return [g.store(y.to(x.dtype)), mean, precision]
 
@@ -107,11 +104,11 @@ def _normalized_backward(
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     mean, precision = (wide(g.shaped(g.unrounded(each), shape)) for each in statistics)
     normal, scaled = (wide(x) - mean) * precision, _times(wide(dy), weight)
-    total, product = g.sums(scaled, scaled * normal, axes)
-    share = 1 / math.prod(x.shape[axis] for axis in axes)
-    dx = (scaled - (normal * product + total) * share) * precision
-    for_bias, for_weight = g.sums(wide(dy), wide(dy) * normal, shared)
-    return [g.store(dx.to(x.dtype)), for_weight, for_bias]
+    within = Sums(g, axes, scaled, scaled * normal)
+    shift, slope = within.stored([within.first / within.cells, within.second / within.cells])
+    dx = (scaled - (normal * slope + shift)) * precision
+    across = Sums(g, shared, wide(dy), wide(dy) * normal)
+    return [g.store(dx.to(x.dtype)), *across.stored(across.second, across.first)]
 
 
 @rule("native_layer_norm")

@@ -1,18 +1,15 @@
 """Operators that fold axes."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphconv.graph.tensor import GraphTensor
-from graphconv.kernels.common.dtypes import BOOL, is_float
+from graphconv.kernels.common.dtypes import BOOL
 from graphconv.torch.aten.builder import Builder, axes_of
+from graphconv.torch.aten.sums import Moments
 from graphconv.torch.aten.table import RULES, Unsupported, rule
-from graphconv.torch.aten.terms import Term, call, term, wide
-
-_SAMPLED_SHARE = 8
-_LEAST_SAMPLED_CELLS = 4096
+from graphconv.torch.aten.terms import call, term, wide
 
 
 def _fold(kind: str, g: Builder, x: GraphTensor, dims: Any = None, *_: Any) -> GraphTensor:
@@ -58,39 +55,10 @@ def _rows(kind: str, g: Builder, x: GraphTensor, axis: int, _: bool) -> GraphTen
 RULES["_softmax"], RULES["_log_softmax"] = partial(_rows, "softmax"), partial(_rows, "log_softmax")
 
 
-class Moments(NamedTuple):
-    """Terms of a few small tensors, which keep every axis."""
-
-    mean: Term
-    variance: Term
-    cells: int
-
-    def corrected(self, correction: float) -> Term:
-        freedom = self.cells - correction
-        return self.variance * (self.cells / freedom if freedom > 0 else math.inf)
-
-
-def moments(g: Builder, x: GraphTensor, axes: Sequence[int]) -> Moments:
-    """In one pass, relative to the mean of an eighth of the cells.
-
-    That is within three standard deviations of the whole's, so a large mean costs no precision.
-    """
-    count, sample = math.prod(x.shape[axis] for axis in axes), x
-    if not x.size or not axes or not is_float(x.dtype):
-        raise Unsupported
-    long = [axis for axis in axes if x.shape[axis] >= _SAMPLED_SHARE]
-    if long and (count >= _LEAST_SAMPLED_CELLS or long[0] == 0):
-        sample = g.cut(x, long[0], -(-x.shape[long[0]] // _SAMPLED_SHARE))
-    centre = g.fold("mean", wide(sample), axes)
-    apart = wide(x) - centre
-    offset, squares = (term(total) / count for total in g.sums(apart, apart * apart, axes))
-    return Moments(offset + centre, call("maximum", squares - offset * offset, 0), count)
-
-
 @rule("var_mean.correction")
 def _var_mean(g: Builder, x: GraphTensor, dims: Any, correction: Any, _: bool) -> list[GraphTensor]:
-    found = moments(g, x, axes_of(dims, x.ndim))
-    return [g.store(found.corrected(1 if correction is None else correction)), g.store(found.mean)]
+    found = Moments(g, x, axes_of(dims, x.ndim))
+    return found.stored(found.corrected(1 if correction is None else correction), found.mean)
 
 
 rule("var.correction")(lambda g, *arguments: _var_mean(g, *arguments)[0])

@@ -1,7 +1,7 @@
 """Many tensors in one array, since each array of a call is a transfer of its own."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from graphconv.graph.operations.concat import Concat
+from graphconv.graph.operations.map import mapped
 from graphconv.graph.operations.operation import Operation
 from graphconv.graph.operations.views import reshape, sliced, transpose
 from graphconv.graph.strides import Order, agree, inverse, permuted, strides_in
@@ -20,6 +21,8 @@ from graphconv.torch.tensors import tensor_of
 SMALL_BYTES = 64 << 10
 _BUNDLE_BYTES = 16 << 20
 """Enough to fill the link, and few enough that some can cross while kernels use the others."""
+_MOST_MEMBERS = 64
+"""However small, each takes the host some microseconds while a kernel waits."""
 _PACKET_CELLS = 16
 
 
@@ -38,7 +41,7 @@ class Bundle:
     def _places(self) -> list[tuple[tuple[int, ...], int, list[int]]]:
         """Each one's shape, and its offset and strides in bytes."""
         places, size = [], self.flat.dtype.itemsize
-        for (_, _, kind, _), start in zip(self.members, self._starts, strict=False):
+        for (_, _, kind, *_), start in zip(self.members, self._starts, strict=False):
             dense = strides_in(kind.shape, kind.order)
             strides = kind.strides if agree(kind.shape, kind.strides, dense) else dense
             places.append((kind.shape, start * size, [stride * size for stride in strides]))
@@ -53,14 +56,18 @@ class Bundle:
 
     def unpacking(self) -> list[Operation]:
         views: list[Operation] = []
+        flat = self.flat
+        if step := self.members[0].step:
+            views.append(mapped(f"{flat.name}.step", step, [flat], flat.shape))
+            flat = views[0].result
         for each, bounds in zip(self.members, itertools.pairwise(self._starts), strict=True):
-            views.append(sliced(self.flat, [range(*bounds)]))
+            views.append(sliced(flat, [range(*bounds)]))
             views += restored(views[-1].result, each.kind.order, each.tensor)
         return views
 
     def packing(self) -> list[Operation]:
         operations: list[Operation] = []
-        for tensor, _, kind, _ in self.members:
+        for tensor, _, kind, *_ in self.members:
             operations.append(transpose(tensor, kind.order))
             operations.append(reshape(operations[-1].result, (tensor.size,)))
         pieces = tuple(view.result for view in operations[1::2])
@@ -73,7 +80,7 @@ def restored(flat: GraphTensor, order: Order, value: GraphTensor) -> list[Operat
     return [shaped, transpose(shaped.result, inverse(order)).changed(outputs=(value,))]
 
 
-def bundled(name: str, transfers: Sequence[Transfer], is_shared: bool) -> list[Bundle]:
+def bundled(name: str, transfers: Iterable[Transfer], is_shared: bool) -> list[Bundle]:
     """A device that shares the host's memory uses large tensors in place, so they stay apart."""
     groups: list[list[Transfer]] = []
     filling: dict[object, tuple[list[Transfer], int]] = {}
@@ -82,9 +89,9 @@ def bundled(name: str, transfers: Sequence[Transfer], is_shared: bool) -> list[B
         if not each.is_shared or size > (SMALL_BYTES if is_shared else _BUNDLE_BYTES):
             groups.append([each])
             continue
-        key = each.kind.dtype, size > SMALL_BYTES
+        key = each.kind.dtype, each.step, size > SMALL_BYTES
         group, filled = filling.get(key, ([], _BUNDLE_BYTES))
-        if filled >= _BUNDLE_BYTES:
+        if filled >= _BUNDLE_BYTES or len(group) == _MOST_MEMBERS:
             groups.append(group := [])
             filled = 0
         group.append(each)

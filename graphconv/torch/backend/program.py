@@ -9,7 +9,10 @@ import torch
 from graphconv.api.planning import graph_plan
 from graphconv.api.plans import Plan
 from graphconv.api.state import RuntimeState
+from graphconv.graph.lowering.lower import Passes
 from graphconv.scheduler.run.memory.host_copy import HostArray
+from graphconv.scheduler.run.transfers import LateArray
+from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import run_blocking, wait
 from graphconv.torch.backend.cutting import Handover, Piece, cut
@@ -54,32 +57,47 @@ class Program:
 
     async def _run_plan(self, piece: Piece, title: str, slots: list[Any], arrays: Saved) -> None:
         def make() -> Plan:
-            return graph_plan(self._state, piece.flow(self._whole, title), {"allow": self._allow})
+            # In the traced order, transfers are spread over the pass.
+            selection = {"allow": self._allow, "passes": Passes(reorder=self._is_shared)}
+            return graph_plan(self._state, piece.flow(self._whole, title), selection)
 
         self._state.check_usable()
         plan: Plan = await wait(self._plans.get(piece, make))
         loans: list[HostArray] = []
         inputs = [self._packed(bundle, slots, loans) for bundle in piece.uploads]
-        inputs += [arrays[handover] for handover in piece.received]
-        outs, filled = {}, {}
-        for bundle in () if self._is_shared else piece.downloads:
-            outs[bundle.flat.name], filled[bundle.flat.name] = self._destination(bundle)
-        operands = [*inputs, *map(outs.get, plan._results)]
-        results = await plan._dispatch(operands, None, on_device=not self._is_shared) | filled
-        for bundle in piece.downloads:
-            tensors = bundle.tensors(results[bundle.flat.name])
-            for each, tensor in zip(bundle.members, tensors, strict=True):
-                slots[each.slot.index] = tensor
+        received = [arrays[handover] for handover in piece.received]
+        if self._is_shared:
+            results = await plan._dispatch(inputs + received, None, on_device=False)
+            _unpack({bundle: results[bundle.flat.name] for bundle in piece.downloads}, slots)
+        else:
+            places = {bundle: self._destination(bundle) for bundle in piece.downloads}
+            outs = {bundle.flat.name: out for bundle, (out, _) in places.items()}
+
+            def meanwhile(enqueued: Promise[None]) -> None:
+                """On this thread, as another would start a second team of OpenMP's threads."""
+                for late in inputs:
+                    for part in late.pieces:
+                        part.write()
+                enqueued.wait()  # or the launches would wait for the interpreter
+                _unpack({bundle: cells for bundle, (_, cells) in places.items()}, slots)
+
+            operands = [*inputs, *received, *map(outs.get, plan._results)]
+            results = await plan._dispatch(operands, None, True, meanwhile)
         arrays.update((handover, results[handover.name]) for handover in piece.handed)
 
-    def _packed(self, bundle: Bundle, slots: list[Any], loans: list[HostArray]) -> HostArray:
+    def _packed(self, bundle: Bundle, slots: list[Any], loans: list[HostArray]) -> Any:
+        """An array for a device that shares the host's memory, and else a `LateArray`."""
         tensors = [slots[each.slot.index] for each in bundle.members]
         if self._is_shared and len(tensors) == 1:
             return as_array(tensors[0].permute(bundle.members[0].kind.order).contiguous().view(-1))
         block, loan = self._staging.lend(bundle.flat.nbytes)
         loans.append(loan)
-        torch._foreach_copy_(block.tensors(bundle), tensors)
-        return (loan if self._is_shared else block.memory).view(bundle.flat.dtype)
+        pieces = block.pieces(bundle, tensors)
+        if not self._is_shared:
+            return LateArray(block.memory, pieces)
+        for part in pieces:
+            part.write()
+        return loan.view(bundle.flat.dtype)
 
     def _destination(self, bundle: Bundle) -> tuple[HostArray, HostArray]:
         """An array for the plan to fill, and the same cells for tensors to view."""
@@ -89,3 +107,9 @@ class Program:
             return array, array
         block, loan = self._staging.lend(flat.nbytes)
         return block.memory.view(flat.dtype), loan
+
+
+def _unpack(arrays: Mapping[Bundle, HostArray], slots: list[Any]) -> None:
+    for bundle, array in arrays.items():
+        for each, tensor in zip(bundle.members, bundle.tensors(array), strict=True):
+            slots[each.slot.index] = tensor

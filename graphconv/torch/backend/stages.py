@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch.fx.node import map_aggregate
 
 from graphconv.graph.tensor import GraphTensor
+from graphconv.kernels.common.expression import Expression
 from graphconv.torch.aten.builder import Kind
 
 
@@ -42,6 +43,8 @@ class Transfer(NamedTuple):
     kind: Kind
     is_shared: bool = True
     """Whether it may lie in one array with others."""
+    step: Expression | None = None
+    """If `tensor` is not the host's cells, but this of them."""
 
 
 @dataclass(eq=False)

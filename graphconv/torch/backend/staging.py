@@ -1,8 +1,11 @@
 """Pinned arrays for bundles, which a discrete device reads and writes with no further copy."""
 
+import itertools
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +13,10 @@ from torch import Tensor
 
 from graphconv.api.state import RuntimeState
 from graphconv.scheduler.run.memory.host_copy import HostArray, LastingMemory
+from graphconv.scheduler.run.transfers import Portion
 from graphconv.torch.backend.packing import Bundle
 
+PIECE_BYTES = 16 << 20
 _MOST_BYTES = 4 << 30
 _MOST_BLOCKS = 256
 
@@ -28,7 +33,18 @@ class Block:
     def is_idle(self) -> bool:
         return self.loan is None or self.loan() is None
 
-    def tensors(self, bundle: Bundle) -> list[Tensor]:
+    def pieces(self, bundle: Bundle, sources: Sequence[Tensor]) -> list[Portion]:
+        """They copy `sources` here. Only a lone, large tensor has several."""
+        targets, kind = self._views(bundle), bundle.members[0].kind
+        if len(sources) > 1 or (count := len(self.memory) // PIECE_BYTES) < 2:
+            return [Portion(len(self.memory), partial(_copy, targets, sources))]
+        axis = next(axis for axis in kind.order if kind.shape[axis] > 1)
+        to, of = (each[0].detach().chunk(count, axis) for each in (targets, sources))
+        ends = itertools.accumulate(chunk.nbytes for chunk in to)
+        copies = (partial(_copy, [a], [b]) for a, b in zip(to, of, strict=True))
+        return list(map(Portion, ends, copies))
+
+    def _views(self, bundle: Bundle) -> list[Tensor]:
         """For writing. They are made once, and do not count as a loan."""
         if bundle not in self._tensors:
             with torch.inference_mode(False):  # or only such calls could write to them
@@ -68,3 +84,8 @@ class Staging:
 
     def _oldest_idle(self) -> Block | None:
         return next((block for block in self._blocks if block.is_idle), None)
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    with torch.no_grad():
+        torch._foreach_copy_(list(targets), list(sources))
