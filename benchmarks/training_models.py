@@ -51,6 +51,8 @@ def resnet50(width: int = 64, depths: Sequence[int] = (3, 4, 6, 3), classes: int
                 normed(inner, inner, 3, stride, then=relu),
                 normed(inner, 4 * inner, 1, then=None),
             )
+            # At the usual 1, bfloat16's roundings grow until the gradients are all noise.
+            nn.init.constant_(body[-1][1].weight, 0.1)
             shortcut = None if block else normed(channels, 4 * inner, 1, stride, then=None)
             layers += [Residual(body, shortcut), relu()]
             channels = 4 * inner
@@ -144,12 +146,12 @@ class UNet(nn.Module):
         widths = [width << level for level in range(levels + 1)]
         self.down = nn.ModuleList(map(twice, [3, *widths], widths))
         self.up = nn.ModuleList(twice(3 * features, features) for features in widths[-2::-1])
-        self.last = nn.Conv2d(width, classes, 1)
+        self.pool, self.last = nn.MaxPool2d(2), nn.Conv2d(width, classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         skips = []
         for level, layer in enumerate(self.down):
-            skips.append(layer(functional.max_pool2d(skips[-1], 2) if level else x))
+            skips.append(layer(self.pool(skips[-1]) if level else x))
         x = skips.pop()
         for layer in self.up:
             x = functional.interpolate(x, scale_factor=2, mode="bilinear")

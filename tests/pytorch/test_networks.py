@@ -9,6 +9,7 @@ import torch
 
 import graphconv
 from tests.pytorch.compiling import compiled, networks, runs
+from tests.pytorch.kinks import following, noting
 from tests.support.markers import long
 
 pytestmark = pytest.mark.filterwarnings("error:graphconv leaves")
@@ -55,22 +56,29 @@ def outcome(model, x):
 
 
 def assert_as_accurate(model, batches):
-    """The gradients are judged by each side's best batch.
+    """On every batch, within three times PyTorch's own error."""
+    sides = []
+    judge, follower = copy.deepcopy(model).double(), following(model, sides).double()
+    ours, peer = compiled(noting(model, sides)), noting(model, sides)
+    sizes = [parameter.numel() for parameter in model.parameters()]
 
-    Where a rounding takes one cell across a ReLU's kink, their error is a thousand times the usual.
-    That happens to either side, on different batches.
-    """
-    judge, peer, ours = copy.deepcopy(model).double(), copy.deepcopy(model), compiled(model)
-    errors = []
+    def errors(each, x, result, statistics):
+        found = outcome(each, x)
+        gradients = outcome(follower, x.double())[1]
+        assert not sides
+        apart = [a - b for a, b in zip(found, (result, gradients, statistics), strict=True)]
+        by_parameter = [[t.norm() for t in v.split(sizes)] for v in (apart[1], gradients)]
+        return np.array([vector.norm() for vector in apart]), *np.array(by_parameter)
+
     for x in batches:
-        exact = outcome(judge, x.double())
+        result, _, statistics = outcome(judge, x.double())
         with graphconv.profile() as profile:
-            sides = outcome(ours, x), outcome(peer, x)
+            our_errors, our_parts, _ = errors(ours, x, result, statistics)
         assert runs(profile) == ["forward pass", "backward pass"]
-        errors.append([[(a - b).norm() for a, b in zip(s, exact, strict=True)] for s in sides])
-    results, gradients, statistics = np.transpose(errors)
-    for our_errors, their_errors in (results, gradients.min(1), statistics):
+        their_errors, their_parts, lengths = errors(peer, x, result, statistics)
         assert np.all(our_errors <= 3 * their_errors)
+        # The largest gradients must not hide a wrong one. A few cells' errors vary more by luck.
+        assert np.all(our_parts <= 6 * np.maximum(their_parts, 2**-23 * lengths))
 
 
 def losses(model, x):
@@ -98,20 +106,7 @@ def test_a_small_network_is_two_plans_that_follow_pytorch(name):
 @pytest.mark.parametrize("name", SMALL)
 def test_a_whole_network_is_two_plans_as_accurate_as_pytorch(name):
     build, (channels, *size) = networks.NETWORKS[name]
-    assert_as_accurate(build(), torch.randn(6, 4, channels, *(min(n, 64) for n in size)))
-
-
-@long
-@pytest.mark.parametrize("name", SMALL)
-def test_without_kinks_every_batch_is_as_accurate_as_pytorch(name, monkeypatch):
-    for kinked in ("ReLU", "ReLU6", "LeakyReLU"):
-        monkeypatch.setattr(torch.nn, kinked, lambda *_, **__: torch.nn.SiLU())
-    monkeypatch.setattr(torch.nn, "MaxPool2d", torch.nn.AvgPool2d)
-    monkeypatch.setattr(torch.nn.functional, "max_pool2d", torch.nn.functional.avg_pool2d)
-    arguments, shape = SMALL[name]
-    model = networks.NETWORKS[name][0](*arguments)
-    for x in torch.randn(4, 8, *shape):
-        assert_as_accurate(model, [x])
+    assert_as_accurate(build(), torch.randn(3, 4, channels, *(min(n, 64) for n in size)))
 
 
 @long
