@@ -19,6 +19,12 @@ T smaller_T(T a, T b) {
     return (a < b) | (a != a) ? a : b;
 }
 
+/* The bounds are usually numbers, so their test leaves the loop. */
+T clip_T(T x, T low, T high) {
+    const T raised = x < low ? low : x, lowered = raised > high ? high : raised;
+    return (low != low) | (high != high) ? low + high : lowered;
+}
+
 T relu6_T(T x) {
     const T positive = x < 0 ? (T)0 : x;
     return positive > 6 ? (T)6 : positive;

@@ -109,7 +109,7 @@ OPERATIONS: dict[str, Operation] = {
     # Choices. NaN passes through them.
     "maximum": _any_type(2, np.maximum, "larger_T(a, b)"),
     "minimum": _any_type(2, np.minimum, "smaller_T(a, b)"),
-    "clip": _any_type(3, np.clip, "smaller_T(larger_T(a, b), c)"),
+    "clip": _any_type(3, np.clip, "smaller_T(larger_T(a, b), c)", single="clip_T(a, b, c)"),
     "where": _any_type(3, np.where, "a ? b : c", conditions=1),
     # Tests and bits
     "less": _test(np.less, "a < b"),
