@@ -20,6 +20,8 @@ class Driver:
     """An event costs device time, and a launch may take the host longer than its kernel runs."""
     launches_without_events: bool = False
     """Launches that nothing waits for bypass pyopencl, which always asks for an event."""
+    costly_overlaps: bool = False
+    """A launch takes the host longer for each sub-buffer that overlaps one of its arguments."""
     counts_buffer_uses: bool = False
     """A buffer's reference count includes the commands that still have to use it."""
     simulated: bool = False
@@ -67,6 +69,7 @@ def driver_of(device: cl.Device) -> Driver:
             concurrent_writes=True,
             costly_events=True,
             launches_without_events=True,
+            costly_overlaps=True,
             hop_s=23e-6,
             reports_kernel_limits=False,
         )

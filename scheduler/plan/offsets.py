@@ -56,6 +56,23 @@ def pack(sizes: Integers, conflicts: Flags, given: Integers, lower_bound: int) -
     return min(packings, key=lambda offsets: extent(offsets, sizes))
 
 
+def in_slots(sizes: Sequence[int], spans: Sequence[range]) -> tuple[list[int], dict[int, int]]:
+    """Each block's offset, and each slot's size by its offset. Slots do not overlap.
+
+    Blocks whose spans are apart take turns in a slot, and the largest of them sets its size.
+    """
+    offsets, end = [0] * len(sizes), 0
+    slots: dict[int, int] = {}
+    taken: dict[int, int] = {}  # for each slot, a bit for each moment
+    for block in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        moments = (1 << spans[block].stop) - (1 << spans[block].start)
+        offset = offsets[block] = next((at for at in taken if not taken[at] & moments), end)
+        if offset == end:
+            slots[offset], end = sizes[block], end + sizes[block]
+        taken[offset] = taken.get(offset, 0) | moments
+    return offsets, slots
+
+
 def merged_ranges(offsets: Integers, sizes: Integers) -> tuple[Integers, Integers]:
     """The offsets and sizes of the runs that blocks form, none of which overlap."""
     starts, ends = np.sort(offsets), np.sort(offsets + sizes)

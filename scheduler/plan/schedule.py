@@ -63,6 +63,13 @@ class Schedule:
     """No layout for these edges is smaller."""
     queue_count: int
     """The queues in use, numbered from 0. At least one."""
+    slots: Mapping[int, int] = field(default_factory=dict, repr=False)
+    """If the temporaries take turns in slots that do not overlap: their sizes, by offset."""
+
+    def region(self, name: str) -> tuple[int, int]:
+        """The offset and size of a temporary's sub-buffer."""
+        place = self.buffers[name]
+        return place.offset, self.slots.get(place.offset, max(place.size, 1))
 
     @cached_property
     def step_of(self) -> Mapping[str, int]:
@@ -119,17 +126,20 @@ def make_schedule(
     workspace_limit: int | None = None,
     concurrent_writes: bool = False,
     hop_s: float = 0.0,
+    prefers_slots: bool = False,
 ) -> Schedule:
     """Plan and validate a run on at most `queues` queues, or raise `WorkspaceError`.
 
     With `concurrent_writes`, disjoint parts of one buffer may be used from different queues at
     once. `hop_s` is the cost of waiting for another queue: shorter branches do not fan out.
+    `prefers_slots` spends some more bytes, on one queue, so that no two sub-buffers overlap.
     """
     if queues < 1 or alignment < 1:
         raise ValueError(f"queues={queues} and alignment={alignment} must both be at least 1")
     planner = WorkspacePlanner(tasks, alignment)
     nodes = planner.nodes
-    offsets = planner.place(workspace_limit, serial=queues == 1)
+    slotted = planner.place_in_slots(workspace_limit) if prefers_slots and queues == 1 else None
+    offsets, slots = slotted or (planner.place(workspace_limit, serial=queues == 1), {})
     edges = planner.with_reuse_edges(offsets)
     steps: list[Step] = []
     tails: dict[int, int] = {}
@@ -153,6 +163,7 @@ def make_schedule(
         workspace_bytes=max(map(sum, zip(offsets, planner.padded, strict=True)), default=0),
         lower_bound_bytes=planner.lower_bound(edges),
         queue_count=1 + max((step.queue for step in steps), default=0),
+        slots=slots,
     )
     if fault := find_fault(schedule, alignment=alignment, concurrent_writes=concurrent_writes):
         raise Error(f"the scheduler made an unsafe plan, which is a bug in graphconv: {fault}")

@@ -11,9 +11,19 @@ import numpy as np
 from graphconv.errors import WorkspaceError
 from graphconv.scheduler.plan.edges import Predecessors
 from graphconv.scheduler.plan.lifetimes import Lifetimes
-from graphconv.scheduler.plan.offsets import Flags, Integers, extent, merged_ranges, pack, spread
+from graphconv.scheduler.plan.offsets import (
+    Flags,
+    Integers,
+    extent,
+    in_slots,
+    merged_ranges,
+    pack,
+    spread,
+)
 from graphconv.scheduler.plan.stages import stages_of
 from graphconv.scheduler.plan.tasks import Role, TaskGraph, Tensor
+
+_MOST_SLOT_WASTE_BYTES = 256 << 20
 
 
 class _Tenants(NamedTuple):
@@ -69,6 +79,14 @@ class WorkspacePlanner:
             self._require(self.minimum_bytes(), limit)
             offsets = self._tightest if limit is None or serial else self._spread(limit)
         return [int(offset) for offset in offsets]
+
+    def place_in_slots(self, limit: int | None) -> tuple[list[int], dict[int, int]] | None:
+        """As `in_slots`, for nodes that run one by one. None if that takes too much more room."""
+        if self._all_live_at_once or len(self.stages) > 1:
+            return None
+        offsets, slots = in_slots(self.padded, [range(u[0], u[-1] + 1) for u in self.users])
+        size, most = sum(slots.values()), self._peak + min(self._peak // 2, _MOST_SLOT_WASTE_BYTES)
+        return (offsets, slots) if size <= most and (limit is None or size <= limit) else None
 
     def with_reuse_edges(self, offsets: Sequence[int]) -> list[Predecessors]:
         """For each stage, its edges and those that order the reuse of bytes."""

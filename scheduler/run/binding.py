@@ -173,7 +173,7 @@ class Binding(Work):
         if workspace is not None:
             for name, place in schedule.buffers.items():
                 if place.size:
-                    buffers[name] = workspace.views.region(place.offset, place.size)
+                    buffers[name] = workspace.views.region(*schedule.region(name))
             if len(workspace.views) > _MOST_VIEWS_OF_OTHERS + 2 * len(schedule.buffers):
                 workspace.is_reusable = False
         return buffers

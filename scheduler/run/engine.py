@@ -73,6 +73,7 @@ class Engine:
             workspace_limit=largest if workspace_limit is None else min(workspace_limit, largest),
             concurrent_writes=self.driver.concurrent_writes,
             hop_s=self._hop_s,
+            prefers_slots=self.driver.costly_overlaps,
         )
 
     def compile(self, tasks: TaskGraph, workspace_limit: int | None = None) -> Executable:

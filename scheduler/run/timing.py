@@ -47,8 +47,8 @@ class TimedWork(Work):
         buffers = executable.constant_buffers()
         if self.needs:
             views = run.engine.allocator.views(run.allocations[0].buffer)
-            for name, place in executable.schedule.buffers.items():
-                buffers[name] = views.region(place.offset, max(place.size, 1))
+            for name in executable.schedule.buffers:
+                buffers[name] = views.region(*executable.schedule.region(name))
         binding.bind(buffers | run.buffers)
         at_once = max(_MOST_QUEUED_LAUNCHES // max(len(binding.launches), 1), 1)
         for done in range(0, self._repeats * bool(binding.launches), at_once):

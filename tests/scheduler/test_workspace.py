@@ -115,3 +115,26 @@ def test_sizes_beyond_64_bits_do_not_overflow():
     assert minimum_workspace(tasks, UNIT) == 2**70
     assert plan(tasks).workspace_bytes == 2**72
     assert plan(tasks, workspace_limit=2**71).workspace_bytes == 2**71
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_slots_are_safe_and_never_overlap(seed):
+    schedule = plan(network(60, seed), queues=1, prefers_slots=True)
+    regions = sorted(set(map(schedule.region, schedule.buffers)))
+    assert len(regions) == len(schedule.slots) < len(schedule.buffers)
+    assert [offset + size for offset, size in regions] == [
+        *(offset for offset, _ in regions[1:]),
+        schedule.workspace_bytes,
+    ]
+    assert all(schedule.region(name)[1] >= each.size for name, each in schedule.buffers.items())
+    assert brute_force.is_safe(schedule, concurrent_writes=False)
+
+
+@pytest.mark.parametrize(("small", "limit", "units"), [(2, None, 6), (2, 5, 4), (4, None, 4)])
+def test_slots_give_way_to_a_limit_and_to_much_waste(small, limit, units):
+    tasks, _, y = with_ends()
+    add(tasks, "large", write(tensor(tasks, "large", 4 * UNIT)))
+    parts = (tensor(tasks, f"t{i}", 4 // small * UNIT) for i in range(small))
+    add(tasks, "small", *map(write, parts), write(y))
+    schedule = plan(tasks, queues=1, prefers_slots=True, workspace_limit=limit and limit * UNIT)
+    assert schedule.workspace_bytes == units * UNIT
