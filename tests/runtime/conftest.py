@@ -29,3 +29,11 @@ def sized():
     """Picks the quick or the full size of a test."""
     is_long = os.environ.get("GRAPHCONV_LONG_TESTS") == "1"
     return lambda quick, full: full if is_long else quick
+
+
+@pytest.fixture
+def copies_on_the_host(runtime):
+    """For a test that watches those copies. The staged runtime always makes them."""
+    engine = runtime._state.engine
+    if engine.info.has_unified_memory and not engine.driver.shares_host_memory:
+        pytest.skip("this device's driver makes the only copy")

@@ -35,6 +35,7 @@ def test_only_known_owners_are_trusted(runtime):
         assert is_revocable(array)
 
 
+@pytest.mark.usefixtures("copies_on_the_host")
 async def test_a_tensor_may_move_once_its_cancelled_call_has_raised(runtime):
     c = case(batch=400)
     x = pytest.importorskip("torch").tensor(c.x)

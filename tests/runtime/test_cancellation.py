@@ -85,6 +85,7 @@ async def test_a_run_cancelled_while_it_copies_in_never_writes_a_device_out(runt
 
 
 @pytest.mark.parametrize("how", ["task", "asyncio scope", "trio scope"])
+@pytest.mark.usefixtures("copies_on_the_host")
 def test_a_copy_that_has_begun_ends_before_the_call_raises(runtime, how):
     c = case(batch=400)
     x, w = (graphconv.sync.to_device(array, runtime=runtime) for array in (c.x, c.w))
@@ -209,6 +210,7 @@ def test_cancelling_at_random_moments_hurts_no_neighbour(sized, staged, loop, gi
     assert all((out == -999).all() for out in cancelled)
 
 
+@pytest.mark.usefixtures("copies_on_the_host")
 async def test_a_mapped_input_may_be_closed_once_its_cancelled_call_has_raised(runtime):
     c = case(batch=400)
 

@@ -59,7 +59,7 @@ async def test_a_dropped_result_is_not_reused_while_a_command_still_reads_it(
         later = [
             await graphconv.forward(other, second.w, padding=1, runtime=runtime) for _ in range(4)
         ]
-    queue.finish()
+    cl.enqueue_marker(queue).wait()  # after a flush, rusticl 22's `finish` returns at once
     assert_array_equal(kept.get(), first.y)
     assert_array_equal([y.get() for y in later], [second.y] * 4)
 
