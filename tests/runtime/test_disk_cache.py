@@ -72,6 +72,8 @@ def test_readers_see_only_whole_entries_while_others_write(caplog):
 
 def test_a_stored_binary_saves_the_build_and_a_refused_one_is_replaced(caplog):
     with open_runtime() as runtime:
+        if runtime._state.engine.info.driver.startswith("rusticl 22."):
+            pytest.skip("this driver aborts on a binary that is not its own")
         driver = replace(driver_of(runtime.device), stores_binaries=True)
 
         def builds(program=ARITHMETIC):
