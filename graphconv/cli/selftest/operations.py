@@ -81,6 +81,8 @@ def operation_checks() -> dict[str, Check]:
             lambda g, x: g.clip(x[..., :7] @ x + x, -9, 9),
             lambda x: np.clip(x[..., :7] @ x + x, -9, 9),
         ),
+        "graph/excitation": _excitation,
+        "graph/expansion": _expansion,
         "graph/users-kernel": case(_users_kernel, lambda x: 3 * x),
         "training/paired-sums": _paired_sums,
         "training/taps": _taps,
@@ -99,6 +101,33 @@ async def _check(
     graph.output("y", build(graph, graph.input("x", _SHAPE, dtype)))
     plan = await bench.plan(graph)
     compare("y", (await plan(x))["y"], expected(x.astype(np.float64)), limit)
+
+
+async def _excitation(bench: Bench) -> None:
+    """Squeeze-and-excitation. A mean of 32 cells is exact."""
+    graph, x = graphconv.Graph(), bench.integers((2, 4, 8, 3))
+    first, squeezing, exciting = map(bench.integers, ((16, 3), (4, 16), (16, 4)))
+    image = _pointwise(graph, graph.input("x", x.shape), first)
+    hidden = graph.relu(_pointwise(graph, graph.mean(image, (1, 2), keepdims=True), squeezing))
+    graph.output("y", image * graph.clip(_pointwise(graph, hidden, exciting), -9, 9))
+    cells = x @ first.T
+    gates = np.maximum(cells.mean((1, 2), keepdims=True) @ squeezing.T, 0) @ exciting.T
+    compare("y", (await (await bench.plan(graph))(x))["y"], cells * gates.clip(-9, 9))
+
+
+async def _expansion(bench: Bench) -> None:
+    """A 1x1 convolution and the depthwise one that follows it, which a CPU runs as one."""
+    graph, x = graphconv.Graph(), bench.integers((2, 9, 11, 3))
+    first, second = bench.integers((48, 3)), bench.integers((48, 3, 3, 1))
+    wide = graph.relu(_pointwise(graph, graph.input("x", x.shape), first))
+    graph.output("y", graph.forward(wide, graph.constant(second), groups=48, layout="NHWC"))
+    windows = sliding_window_view(np.maximum(x @ first.T, 0), (3, 3), (1, 2))
+    expected = (windows * second[..., 0]).sum((4, 5))
+    compare("y", (await (await bench.plan(graph))(x))["y"], expected)
+
+
+def _pointwise(graph: graphconv.Graph, x: graphconv.GraphTensor, w: Array) -> graphconv.GraphTensor:
+    return graph.forward(x, graph.constant(w[:, None, None]), layout="NHWC")
 
 
 def _users_kernel(graph: graphconv.Graph, x: graphconv.GraphTensor) -> graphconv.GraphTensor:
