@@ -197,7 +197,8 @@ def _is_current(record: Record, problem: Problem, target: Target) -> bool:
 @lru_cache(maxsize=1024)
 def _programs(problem: Problem, target: Target, solver: str, config: str) -> str | None:
     """A digest of the programs that a configuration runs, or None if it is not valid."""
-    request = Request(_bare(problem), target, frozenset(), None, frozenset())
+    alone = replace(target, waits_for_host=False)  # as it was measured
+    request = Request(_bare(problem), alone, frozenset(), None, frozenset())
     try:
         choice = _built(request, solver, config, is_named=True)
     except SolverError:

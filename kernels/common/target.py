@@ -20,6 +20,8 @@ class Target:
     """The most elements that 32-bit offsets may span."""
     emulates_dot_products: bool = False
     """Whether a CPU runs the portable twins of its dot-product instructions."""
+    waits_for_host: bool = False
+    """Whether the graph's kernels are so short that the host's launches set its pace."""
 
     @cached_property
     def clock_hz(self) -> float:
@@ -43,4 +45,7 @@ class Target:
     @property
     def launch_s(self) -> float:
         """What one more node adds to a graph's time."""
-        return self.device.defaults.launch_s if self.device.is_gpu else 20e-6
+        if not self.device.is_gpu:
+            return 20e-6
+        defaults = self.device.defaults
+        return max(defaults.launch_s, defaults.enqueue_s * self.waits_for_host)

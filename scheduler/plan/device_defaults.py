@@ -27,12 +27,14 @@ class GpuDefaults:
     """For a driver that reports none, or nonsense."""
     launch_s: float = 5e-6
     """What one more node adds to a graph's time."""
+    enqueue_s: float = 0.0
+    """What a launch takes the host, where that is known to be longer."""
     item_sums: int = 16
     """The 32-bit registers that a work-item of the portable GEMM has for its sums."""
 
 
 _FAMILIES: dict[Family, dict[str, Any]] = {
-    ("nvidia",): {"lanes": 128, "launch_s": 1.5e-6, "item_sums": 128},
+    ("nvidia",): {"lanes": 128, "launch_s": 1.5e-6, "enqueue_s": 7e-6, "item_sums": 128},
     ("nvidia", "half-width"): {"lanes": 64},  # P100, Volta, Turing and A100
     ("nvidia", "stacked-memory"): {"unit_bandwidth": 29e9},  # Hopper and B200
     ("amd",): {"item_sums": 64},

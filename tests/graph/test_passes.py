@@ -2,11 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import graphconv
+from graphconv.graph.lowering import choices
 from graphconv.graph.lowering.lower import NO_PASSES, Passes, lower, optimised
 from graphconv.graph.operations.operation import Computation, Operation
 from graphconv.graph.passes.order import live_bytes, order_for_memory
@@ -81,6 +83,20 @@ def test_a_network_that_is_declared_channels_first_transposes_only_at_its_ends(t
     assert kinds(lowered.tasks)["transpose"] <= 2
     assert len(launches(net._flow(), target)) <= 3 * 6 + 2
     assert {each.problem.layout[::2] for each in lowered.operations[1:-1]} == {("NHWC", "NHWC")}
+
+
+def test_a_launch_costs_the_hosts_time_only_in_a_graph_of_many_short_kernels():
+    def launch_s(batch, layers):
+        net = Net("float16", (batch, 64, 28, 28))
+        h = net.x
+        for index in range(layers):
+            h = net.conv(h, f"c{index}")
+        with mock.patch.object(choices, "choose", side_effect=choose) as chosen:
+            lower(net.flow(h), HOPPER)
+        return chosen.call_args.args[1].launch_s
+
+    assert launch_s(1, 12) == H100.defaults.enqueue_s > HOPPER.launch_s
+    assert launch_s(1, 2) == launch_s(256, 12) == HOPPER.launch_s
 
 
 def test_a_single_convolution_is_its_solvers_graph():

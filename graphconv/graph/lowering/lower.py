@@ -1,7 +1,7 @@
 """The one way from operations to nodes, for a single convolution as for a network."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from graphconv.errors import WorkspaceError
@@ -10,6 +10,7 @@ from graphconv.graph.lowering.choices import Choices, with_selection
 from graphconv.graph.lowering.constants import Setup, hoist_constants
 from graphconv.graph.lowering.emitter import Emitter
 from graphconv.graph.lowering.sharing import graph_of, share_scratch
+from graphconv.graph.operations.operation import Computation
 from graphconv.graph.operations.product import Product
 from graphconv.graph.passes.blocks import join_blocks
 from graphconv.graph.passes.fusion import fold_scales, fuse
@@ -24,6 +25,10 @@ from graphconv.scheduler.plan.schedule import minimum_workspace
 from graphconv.scheduler.plan.tasks import Role, TaskGraph
 from graphconv.selection.request import check_dtype, checked_allow, checked_limit, workspace_room
 from graphconv.selection.solution import Allow, SolverChoice
+
+_MANY_OPERATIONS = 8
+_BUSY_SHARE = 0.3
+"""Of the host's time for a launch. A short kernel's start and end take about the rest."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ def lower(
     is_alone = [isinstance(op, Product) for op in flow.operations] == [True] and not flow.constants
     flow = flow if is_alone else optimised(flow, passes)
     flow = join_blocks(flow, target) if passes.fuse and not is_alone else flow
+    target = replace(target, waits_for_host=True) if _waits_for_host(flow, target) else target
     hoists = passes.constants and bool(flow.constants)
     choices, certain = Choices(target, is_alone, flow.fixed if hoists else ()), []
     # The second form is slower, but its values may be live for less long.
@@ -100,6 +106,14 @@ def optimised(flow: Dataflow, passes: Passes = ALL_PASSES) -> Dataflow:
     flow = simplify(flow) if passes.simplify else flow
     flow = fuse(fold_scales(flow)) if passes.fuse else flow
     return order_for_memory(flow) if passes.reorder else flow
+
+
+def _waits_for_host(flow: Dataflow, target: Target) -> bool:
+    """Then a split sum or a copy costs the host's launch, however little it adds on the device."""
+    computations = (op for op in flow.operations if isinstance(op, Computation))
+    sizes = [op.moved_bytes for op in computations if op.outputs[0] not in flow.fixed]
+    host_s = len(sizes) * target.device.defaults.enqueue_s
+    return len(sizes) >= _MANY_OPERATIONS and sum(sizes) / target.bandwidth < _BUSY_SHARE * host_s
 
 
 def _finished(emitter: Emitter, *, shares: bool, hoists: bool) -> tuple[Setup, TaskGraph]:
