@@ -1,4 +1,4 @@
-/* A 1x1 convolution and the depthwise one after it, in float32 on a CPU. See expansion.py.
+/* A widening convolution and the depthwise one after it, in float32 on a CPU. See expansion.py.
  *
  * A work-item takes a slice of the channels through a box of the result. The rows of the wide
  * tensor between the two convolutions exist only in a ring, which stays in the nearest caches.
@@ -7,6 +7,9 @@
  * PIXELS           that either convolution keeps in registers
  * TAPS, STRIDE     of the depthwise filter, along both axes
  * RING_COLUMNS     pixels in a row of the ring, padding included
+ * STEM_TAPS        0 if the first convolution is 1x1, of a channels-last x. Otherwise it is a
+ *                  network's stem: a window of that size and of STEM_STRIDE, over a few planes
+ * LINES, PITCH     the rows of x that such a window covers, and the floats in a copy of each
  *
  * The activations are rendered as `expanded_WIDTH` and `filtered_WIDTH`.
  */
@@ -33,7 +36,8 @@ typedef struct {
 
 typedef struct {
     Axis down, across;
-    int channels, features, slices;
+    int height, width, top, left;   /* a stem's planes, and the padding before them */
+    int channels, features, slices; /* a stem's channels are the terms of its window */
     int has_first_bias, has_second_bias;
     uint first_numbers[MOST_NUMBERS], second_numbers[MOST_NUMBERS];
 } Job;
@@ -57,8 +61,31 @@ INLINE local lanes_t *ring_row(local lanes_t *ring, int row) {
     return ring + (uint)row % RING_ROWS * (RING_COLUMNS * VECTORS);
 }
 
-/* The 1x1 convolution of PIXELS pixels. Each step fetches a line from `ahead` into the cache. */
-INLINE void expand(const Job *job, global const float *const *pixels, local lanes_t *const *targets,
+#if STEM_TAPS
+typedef local const float *pixel_t;
+#define TERM(channel) ((channel) + (uint)(channel) / STEM_TAPS * (PITCH - STEM_TAPS))
+
+/* Copies the cells that a row's windows cover. Those in the padding at its sides stay zero. */
+INLINE void copy_lines(const Job *job, global const float *x, int row, const Extent *across, local float *lines) {
+    const int origin = across->start * STEM_STRIDE - job->left, start = max(origin, 0);
+    const int count = min((across->end - 1) * STEM_STRIDE - job->left + STEM_TAPS, job->width) - start;
+    for (int line = 0; line < LINES; line++) {
+        const int own = row * STEM_STRIDE - job->top + line % STEM_TAPS;
+        const bool is_inside = own >= 0 && own < job->height;
+        global const float *cells = x + ((long)(line / STEM_TAPS) * job->height + is_inside * own) * job->width + start;
+        local float *copy = lines + line * PITCH + start - origin;
+        int i = 0;
+        for (; is_inside && i + WIDTH <= count; i += WIDTH) PASTE(vstore, WIDTH)(LOAD_LANES(f32, cells + i), 0, copy + i);
+        for (; i < count; i++) copy[i] = is_inside ? cells[i] : 0;
+    }
+}
+#else
+typedef global const float *pixel_t;
+#define TERM(channel) (channel)
+#endif
+
+/* The first convolution of PIXELS pixels. Each step fetches a line from `ahead` into the cache. */
+INLINE void expand(const Job *job, const pixel_t *pixels, local lanes_t *const *targets,
                    global const float *weights, const lanes_t *bias, global const float *ahead) {
     for (int first = 0; first < job->channels; first += SHORT_TERMS) {
         const long end = min(first + SHORT_TERMS, job->channels);
@@ -68,7 +95,7 @@ INLINE void expand(const Job *job, global const float *const *pixels, local lane
             lanes_t row[VECTORS];
             EACH_VECTOR(v) row[v] = LOAD_LANES(f32, weights + v * WIDTH);
             PREFETCH(ahead);
-            EACH_PIXEL(p) EACH_VECTOR(v) sums[p][v] = fma((lanes_t)pixels[p][channel], row[v], sums[p][v]);
+            EACH_PIXEL(p) EACH_VECTOR(v) sums[p][v] = fma((lanes_t)pixels[p][TERM(channel)], row[v], sums[p][v]);
         }
         if (first) EACH_PIXEL(p) EACH_VECTOR(v) sums[p][v] += targets[p][v];
         if (end < job->channels) EACH_PIXEL(p) EACH_VECTOR(v) targets[p][v] = sums[p][v];
@@ -108,7 +135,13 @@ GROUP_KERNEL expand_and_filter(global const float *restrict x, global const floa
     /* The last slice moves back to fit, and stores only what the one before has not. */
     const int feature = min(slice * SLICE, job.features - SLICE), overlap = slice * SLICE - feature;
     const int panel = job.channels * SLICE;
+#if STEM_TAPS
+    local float lines[LINES * PITCH];
+    for (int i = 0; i < LINES * PITCH; i++) lines[i] = 0;
+    x += index * job.height * job.width * (LINES / STEM_TAPS);
+#else
     x += index * job.down.size * job.across.size * job.channels;
+#endif
     y += (index * job.down.positions * job.across.positions + across.first) * job.features + feature;
     first += (long)slice * panel;
 
@@ -127,10 +160,19 @@ GROUP_KERNEL expand_and_filter(global const float *restrict x, global const floa
     int row = down.start, column = across.start; /* of the next pixel to expand */
     int fetched = slice + 1 < job.slices ? 0 : panel; /* of the next slice's weights */
     for (int position = 0; position < down.count; position++) {
-        const int top = down.origin + position * STRIDE, end = min(top + RING_ROWS, down.end);
+        const int top = down.origin + position * STRIDE;
         while (row < min(top + TAPS, down.end)) {
-            global const float *pixels[PIXELS];
+            pixel_t pixels[PIXELS];
             local lanes_t *targets[PIXELS];
+#if STEM_TAPS
+            if (column == across.start) copy_lines(&job, x, row, &across, lines);
+            EACH_PIXEL(p) {
+                pixels[p] = lines + (column + p - across.start) * STEM_STRIDE;
+                targets[p] = column + p < across.end ? ring_row(ring, row) + (column + p - across.origin) * VECTORS : spare;
+            }
+            if ((column += PIXELS) >= across.end) column = across.start, row++;
+#else
+            const int end = min(top + RING_ROWS, down.end);
             if (column + PIXELS <= across.end) {
                 EACH_PIXEL(p) {
                     pixels[p] = x + ((long)row * job.across.size + column + p) * job.channels;
@@ -144,6 +186,7 @@ GROUP_KERNEL expand_and_filter(global const float *restrict x, global const floa
                     if (row < end && ++column == across.end) column = across.start, row++;
                 }
             }
+#endif
             expand(&job, pixels, targets, first, bias, first + (fetched < panel ? panel + fetched : 0));
             fetched = min(fetched + job.channels * LINE, panel);
         }

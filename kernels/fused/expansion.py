@@ -1,4 +1,4 @@
-"""The nodes of a 1x1 convolution and the depthwise one after it, as one launch on a CPU."""
+"""The nodes of a widening convolution and the depthwise one after it, as one launch on a CPU."""
 
 import math
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from graphconv.scheduler.plan.tasks import Node, TaskGraph, Tensor, read, write
 
 _JOB = Struct("fused/expansion.cl", "Job")
 _TAPS = (3, 5, 7)
+_STEM_TAPS = (3,)
+_NO_STEM = Window(0, 0, taps=0)
 _MOST_CHANNELS = 256
 """A slice of their weights stays in the nearest cache."""
 _LARGEST_SIZE = 1 << 20
@@ -32,12 +34,15 @@ _EFFICIENCY = 0.7
 class Expansion:
     samples: int
     channels: int
+    """The terms of each of the first convolution's sums."""
     features: int
     windows: tuple[Window, Window]
     expanded: Expression
-    """The activation of the 1x1 convolution."""
+    """The activation of the first convolution."""
     filtered: Expression
     """That of the depthwise one."""
+    stem: tuple[Window, Window] | None = None
+    """The first convolution's windows, over a channels-first x. None if it is 1x1."""
 
     @property
     def flops(self) -> int:
@@ -48,24 +53,21 @@ class Expansion:
 
     def suits(self, target: Target) -> bool:
         """Each slice of the features reads x again, so that must be the narrower."""
-        down, across = self.windows
         return (
             not gpu_style(target)
             and self.expanded.dtype == self.filtered.dtype == FLOAT32
             and self.samples > 0
             and 0 < self.channels <= min(self.features, _MOST_CHANNELS)
             and self.features >= 2 * cpu_width(target, FLOAT32)
-            and (down.taps, down.stride) == (across.taps, across.stride)
-            and down.taps in _TAPS
-            and down.stride <= 2
-            and all(map(_is_plain, self.windows))
+            and _are_plain(self.windows, _TAPS)
+            and (not self.stem or _are_plain(self.stem, _STEM_TAPS))
             and has_few_numbers(self.expanded, self.filtered)
             and _Blocking(self, target).widest_box > 0
         )
 
 
 class ExpansionTensors(NamedTuple):
-    """All are whole. Images have their channels last, and weights their features."""
+    """All are whole. Weights end in their features, and images but a stem's x in channels."""
 
     x: Tensor
     first: Tensor
@@ -73,6 +75,12 @@ class ExpansionTensors(NamedTuple):
     second: Tensor
     second_bias: Tensor | None
     y: Tensor
+
+
+def _are_plain(windows: tuple[Window, Window], taps: tuple[int, ...]) -> bool:
+    down, across = windows
+    is_square = (down.taps, down.stride) == (across.taps, across.stride)
+    return is_square and down.taps in taps and down.stride <= 2 and all(map(_is_plain, windows))
 
 
 def _is_plain(window: Window) -> bool:
@@ -97,8 +105,16 @@ class _Blocking:
         self.slice = self.vectors * width
         self.slices = ceil_div(features, self.slice)
         pixel_bytes = self.slice * FLOAT32.itemsize
-        ring_bytes = min(_RING_BYTES, target.device.local_bytes - pixel_bytes)
-        self.ring_columns = ring_bytes // (pixel_bytes * (across.taps + 1))
+        stem = expansion.stem[1] if expansion.stem else None
+        self.lines = expansion.channels // stem.taps if stem else 0
+        step, slack = (stem.stride, self.pixels * stem.stride + stem.taps) if stem else (0, 0)
+        line_bytes = self.lines * FLOAT32.itemsize
+        room = target.device.local_bytes - 2 * pixel_bytes - slack * line_bytes
+        column_bytes = pixel_bytes * (across.taps + 1)
+        self.ring_columns = min(
+            _RING_BYTES // column_bytes, room // (column_bytes + step * line_bytes)
+        )
+        self.pitch = self.ring_columns * step + slack
         positions = (self.ring_columns - across.taps) // across.stride + 1
         self.widest_box = positions // self.pixels * self.pixels
 
@@ -128,10 +144,14 @@ def emit_expansion(
     tasks: TaskGraph, expansion: Expansion, tensors: ExpansionTensors, target: Target
 ) -> None:
     blocking, (down, across) = _Blocking(expansion, target), expansion.windows
-    box = blocking.box()
+    box, (rows, columns) = blocking.box(), expansion.stem or (_NO_STEM, _NO_STEM)
     job = _JOB(
         down=_axis_fields(down, box[0]),
         across=_axis_fields(across, box[1]),
+        height=rows.size,
+        width=columns.size,
+        top=rows.padding,
+        left=columns.padding,
         channels=expansion.channels,
         features=expansion.features,
         slices=blocking.slices,
@@ -148,6 +168,10 @@ def emit_expansion(
         TAPS=down.taps,
         STRIDE=down.stride,
         RING_COLUMNS=blocking.ring_columns,
+        STEM_TAPS=rows.taps,
+        STEM_STRIDE=rows.stride,
+        LINES=blocking.lines,
+        PITCH=blocking.pitch,
     )
     for name, activation in (("expanded", expansion.expanded), ("filtered", expansion.filtered)):
         code = render(activation, name, (blocking.width,)).prepended_to(code)

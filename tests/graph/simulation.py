@@ -10,7 +10,7 @@ import random
 import numpy as np
 from torch.nn import functional
 
-from graphconv.graph.lowering import emitter
+from graphconv.graph.lowering import emitter, templates
 from graphconv.graph.lowering.constants import with_constants
 from graphconv.graph.operations.blocks import ExpandAndFilter
 from graphconv.graph.operations.convolve import Convolve
@@ -20,6 +20,7 @@ from graphconv.graph.operations.reductions import Reduce, Rows
 from graphconv.graph.operations.resampling import Gather, Pad, Pool, Resize
 from graphconv.graph.operations.user_kernel import UserKernel
 from graphconv.kernels.common.expression import evaluate
+from graphconv.kernels.common.window import Window
 from graphconv.problem.problem import Problem
 from graphconv.problem.reference import reference
 from graphconv.scheduler.plan.schedule import make_schedule
@@ -47,16 +48,29 @@ def _convolve(op, arrays):
 
 
 def _expansion(op, arrays):
-    both, laid = op.expansion, map(np.transpose, arrays, op.orders)
-    given = dict(zip(op.roles, laid, strict=True))
-    wide = given["x"] @ given["first"].reshape(both.channels, -1) + given.get("first_bias", 0)
-    wide, taps = evaluate(both.expanded, [wide]), both.windows[0].taps
-    w = np.moveaxis(given["second"].reshape(taps, taps, 1, -1), 3, 0)
-    padding = [(axis.padding, taps) for axis in both.windows]
-    options = {"stride": both.windows[0].stride, "groups": both.features, "layout": "NHWC"}
-    y = reference(Problem("forward", wide.shape, w.shape, padding=padding, **options), wide, w)
-    y = y[:, : both.windows[0].positions, : both.windows[1].positions] + given.get("second_bias", 0)
-    return evaluate(both.filtered, [y.astype(np.float32)]).transpose(np.argsort(op.orders[0]))
+    both, given = (
+        op.expansion,
+        dict(zip(op.roles, map(np.transpose, arrays, op.orders), strict=True)),
+    )
+
+    def layer(x, w, bias, windows, activation, groups=1):
+        w, (down, across) = np.moveaxis(w, 3, 0), windows
+        padding = [(axis.padding, axis.taps) for axis in windows]
+        options = {"padding": padding, "stride": down.stride, "groups": groups, "layout": "NHWC"}
+        y = reference(Problem("forward", x.shape, w.shape, **options), x, w)
+        y = y[:, : down.positions, : across.positions] + given.get(bias, 0)
+        return evaluate(activation, [y.astype(np.float32)])
+
+    x, w, taps = given["x"], given["first"], both.windows[0].taps
+    if both.stem:
+        x, w = np.moveaxis(x, 1, 3), np.moveaxis(w, 0, 2)
+    else:
+        w = w.reshape(1, 1, both.channels, -1)
+    windows = both.stem or [Window(size, size) for size in x.shape[1:3]]
+    wide = layer(x, w, "first_bias", windows, both.expanded)
+    w = given["second"].reshape(taps, taps, 1, -1)
+    y = layer(wide, w, "second_bias", both.windows, both.filtered, both.features)
+    return y.transpose(np.argsort(op.orders[-1]))
 
 
 def _matmul(op, arrays):
@@ -133,6 +147,7 @@ def _add_nodes(op, tasks, inputs, outputs, site):
 
 def simulate_kernels(monkeypatch):
     _work.clear()
+    templates._slot.cache_clear()
     for kind in MEANINGS:
         monkeypatch.setattr(kind, "add_nodes", _add_nodes)
 

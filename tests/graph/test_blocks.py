@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import graphconv
-from graphconv.graph.lowering.lower import ALL_PASSES, NO_PASSES, Passes, lower
+from graphconv.graph.lowering.lower import Passes, lower
+from graphconv.kernels.common.strided import gpu_style
 from graphconv.kernels.common.target import Target
 from graphconv.problem.reference import reference
 from tests.graph import simulation
@@ -172,14 +173,47 @@ def test_other_pairs_of_convolutions_stay_apart(target, features, options):
     assert "expansion" not in kinds(lower(flow, Target(target)).tasks)
 
 
-def test_an_expansion_that_is_declared_channels_first_equals_its_convolutions(monkeypatch):
-    x, graph = integers((2, 5, 6, 7)), graphconv.Graph()
-    wide = graph.forward(graph.input("x", x.shape), graph.constant(integers((48, 5, 1, 1), 1)))
-    w, options = graph.constant(integers((48, 1, 3, 3), 2)), {"padding": 1, "stride": 2}
-    graph.output("y", graph.forward(graph.relu(wide), w, groups=48, **options))
-    got = serial.run(lower(graph._flow(), serial.target(), passes=ONLY_KERNELS).tasks, {"x": x})
+def channels_first(shape, taps, **options):
+    """An expansion, its input and its result."""
+    x, first, second = (
+        integers(shape),
+        integers((50, shape[1], taps, taps), 1),
+        integers((50, 1, 3, 3), 2),
+    )
+    graph, depthwise = graphconv.Graph(), {"padding": 1, "stride": 2, "groups": 50}
+    wide = graph.forward(
+        graph.input("x", shape), graph.constant(first), activation="relu", **options
+    )
+    graph.output("y", graph.forward(wide, graph.constant(second), **depthwise))
+    y = reference(
+        graphconv.Problem("forward", shape, first.shape, activation="relu", **options), x, first
+    )
+    y = reference(
+        graphconv.Problem("forward", y.shape, second.shape, **depthwise),
+        y.astype(np.float32),
+        second,
+    )
+    return graph._flow(), {"x": x}, {"y": y}
+
+
+def exact_channels_first(target, *sizes, **options):
+    flow, inputs, expected = channels_first(*sizes, **options)
+    tasks = lower(flow, target, passes=ONLY_KERNELS).tasks
+    assert ("expansion" in kinds(tasks)) != gpu_style(target)
+    return tasks, lambda: np.testing.assert_equal(serial.run(tasks, inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "options"),
+    [
+        ((2, 3, 37, 600), 3, {"stride": 2, "padding": ((0, 1), (1, 2))}),
+        ((1, 3, 5, 2), 3, {"stride": 2, "padding": 2}),
+        pytest.param((2, 4, 19, 33), 3, {"padding": 1}, marks=long),
+        pytest.param((2, 5, 6, 7), 1, {}, marks=long),
+    ],
+)
+def test_stems_and_expansions_that_are_declared_channels_first(shape, taps, options, monkeypatch):
+    exact_channels_first(serial.target(), shape, taps, **options)[1]()
+    flow, inputs, expected = channels_first(shape, taps, **options)
     simulation.simulate_kernels(monkeypatch)
-    for passes, count in ((ALL_PASSES, 0), (NO_PASSES, 2)):
-        lowered = lower(graph._flow(), Target(AVX2_CPU), passes=passes)
-        assert len(lowered.operations) == count
-        np.testing.assert_equal(simulation.run(lowered, {"x": x}), got)
+    np.testing.assert_equal(simulation.run(lower(flow, Target(AVX2_CPU)), inputs), expected)

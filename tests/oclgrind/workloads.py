@@ -27,7 +27,7 @@ from graphconv.selection.choose import choose
 from graphconv.selection.request import make_request, solver_named
 from graphconv.solvers.config import parse_solver_config
 from graphconv.tuning.probe import make_probe
-from tests.graph.test_blocks import exact_excitation, exact_expansion
+from tests.graph.test_blocks import exact_channels_first, exact_excitation, exact_expansion
 from tests.solvers.test_epilogue import assert_gated
 from tests.support import runtimes, serial
 from tests.support.convolutions import (
@@ -277,6 +277,7 @@ def blocks(target):
     yield exact_excitation(target, (2, 3, 5, 88), 3, residual=True)
     if target.backend == "cpu":
         yield exact_expansion(target, (1, 9, 5, 3), 29, stride=2)
+        yield exact_channels_first(target, (1, 3, 5, 19), 3, stride=2, padding=1)
 
 
 def measuring(target):

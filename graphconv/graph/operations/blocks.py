@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from graphconv.graph.operations.operation import Arrangement, Computation, Site
 from graphconv.graph.strides import Order, Strides, strides_in
 from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.common.window import Window
 from graphconv.kernels.fused.expansion import Expansion, ExpansionTensors, emit_expansion
 from graphconv.kernels.fused.gate import Gate, GateTensors, emit_gate
 from graphconv.scheduler.plan.tasks import TaskGraph
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class Block(Computation):
     roles: tuple[str, ...]
-    """What the kernel calls each input. The first is the image."""
+    """What the kernel calls each input."""
     orders: tuple[Order, ...]
-    """How it needs each input. The result lies like the first."""
+    """How it needs each input, and then the result."""
 
     @property
     def prefix(self) -> str:
@@ -32,7 +33,8 @@ class Block(Computation):
         return [None] * len(self.inputs)
 
     def arranged(self, layouts: Layouts) -> Arrangement:
-        return Arrangement(self, self.orders, (strides_in(self.result.shape, self.orders[0]),))
+        *inputs, result = self.orders
+        return Arrangement(self, tuple(inputs), (strides_in(self.result.shape, result),))
 
     def _tensors(self, roles: Iterable[str], views: Sequence[Strided]) -> list[Any]:
         """In the order of `roles`, with None for those that it lacks. The result is "y"."""
@@ -62,9 +64,13 @@ class ExpandAndFilter(Block):
 
     def summary(self) -> tuple[str, str]:
         both, (down, across) = self.expansion, self.expansion.windows
-        window = f"{down.taps}x{down.taps}" + f"/{down.stride}" * (down.stride > 1)
-        image = f"{both.samples}x{down.size}x{across.size}"
-        return "conv, depthwise", f"1x1 {both.channels}->{both.features}, {window} on {image}"
+        rows, columns = both.stem or (Window(down.size, down.size), across)
+        first, second = (
+            f"{w.taps}x{w.taps}" + f"/{w.stride}" * (w.stride > 1) for w in (rows, down)
+        )
+        channels = f"{both.channels // rows.taps**2}->{both.features}"
+        image = f"{both.samples}x{rows.size}x{columns.size}"
+        return "conv, depthwise", f"{first} {channels}, {second} on {image}"
 
     @property
     def flops(self) -> int:

@@ -19,7 +19,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.common.window import Window
 from graphconv.kernels.fused.expansion import Expansion
 from graphconv.kernels.fused.gate import Gate
-from graphconv.problem.options import Shape, channels_first, in_layout
+from graphconv.problem.options import Shape, channels_first
 
 _Inputs: TypeAlias = Mapping[str, tuple[GraphTensor | None, Order]]
 _Found: TypeAlias = tuple[Block, Sequence[Operation]]
@@ -95,7 +95,8 @@ def _excitation_after(writer: Convolve, flow: Dataflow, target: Target) -> _Foun
         "second_bias": (second.bias, (0,)),
         "other": (others[0] if others else None, channels_last),
     }
-    block = SqueezeAndExcite(last.name, outputs=last.outputs, gate=gate, **_fields(inputs))
+    fields = _fields(inputs, channels_last)
+    block = SqueezeAndExcite(last.name, outputs=last.outputs, gate=gate, **fields)
     return (block, [*steps, last]) if gate.is_supported else None
 
 
@@ -118,36 +119,46 @@ def _is_dense(product: Product, samples: int) -> bool:
 
 
 def _expansion_from(wide: Convolve, flow: Dataflow, target: Target) -> _Found | None:
-    """A 1x1 convolution that only a depthwise one reads."""
+    """A 1x1 convolution, or a stem on the planes of an input, that only a depthwise one reads."""
     x, (depthwise, *others) = wide.inputs[0], flow.readers[wide.result]
-    if others or not isinstance(depthwise, Convolve) or x.ndim != 4 or not _is_pointwise(wide):
+    if others or not isinstance(depthwise, Convolve) or x.ndim != 4:
+        return None
+    is_stem = not _is_pointwise(wide)
+    if is_stem and not (x in flow.inputs and wide.problem.layout == ("NCHW",) * 3):
         return None
     problem, first, second = depthwise.problem, _layer(wide), _layer(depthwise)
-    image, weights, result = _sizes(depthwise)
+    image, _, result = _sizes(depthwise)
     if not (
         first
         and second
         and depthwise.inputs[0] is wide.result
         and flow.fixed.issuperset((first.weights, second.weights))
+        and wide.problem.groups == 1
         and image[1] == problem.groups == result[1]
         and len({*wide.problem.layout[::2], *problem.layout[::2]}) == 1
     ):
         return None
-    before = (padding for padding, _ in problem.padding)
-    sizes = image[2:], result[2:], weights[2:], problem.stride, problem.dilation, before
-    down, across = map(Window, *sizes)
-    counts = image[0], _sizes(wide)[0][1], image[1]
-    expansion = Expansion(*counts, (down, across), first.activation, second.activation)
+    counts = image[0], math.prod(_sizes(wide)[1][1:]), image[1]
+    stem = _windows(wide) if is_stem else None
+    expansion = Expansion(*counts, _windows(depthwise), first.activation, second.activation, stem)
+    channels_last = _ending_in(wide.channel_axis, 4)
     inputs = {
-        "x": (x, in_layout(channels_first(natural(4), problem.layout[0]), "NHWC")),
+        "x": (x, natural(4) if is_stem else channels_last),
         "first": (first.weights, first.order),
         "second": (second.weights, second.order),
         "first_bias": (first.bias, (0,)),
         "second_bias": (second.bias, (0,)),
     }
-    name, outputs = depthwise.name, depthwise.outputs
-    block = ExpandAndFilter(name, outputs=outputs, expansion=expansion, **_fields(inputs))
+    name, fields = depthwise.name, _fields(inputs, channels_last)
+    block = ExpandAndFilter(name, outputs=depthwise.outputs, expansion=expansion, **fields)
     return (block, [wide, depthwise]) if expansion.suits(target) else None
+
+
+def _windows(convolution: Convolve) -> tuple[Window, Window]:
+    problem, (x, w, y) = convolution.problem, _sizes(convolution)
+    before = (padding for padding, _ in problem.padding)
+    down, across = map(Window, x[2:], y[2:], w[2:], problem.stride, problem.dilation, before)
+    return down, across
 
 
 def _layer(product: Product) -> _Layer | None:
@@ -181,6 +192,7 @@ def _ending_in(axis: int, rank: int) -> Order:
     return (*(other for other in natural(rank) if other != axis), axis)
 
 
-def _fields(inputs: _Inputs) -> dict[str, Any]:
+def _fields(inputs: _Inputs, result: Order) -> dict[str, Any]:
     given = [(value, role, order) for role, (value, order) in inputs.items() if value]
-    return dict(zip(("inputs", "roles", "orders"), zip(*given, strict=True), strict=True))
+    values, roles, orders = zip(*given, strict=True)
+    return {"inputs": values, "roles": roles, "orders": (*orders, result)}
