@@ -20,7 +20,10 @@ from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.memory.allocations import Lease
 from graphconv.scheduler.run.memory.results import Operand
 from graphconv.scheduler.run.run import STATUS, Run
-from graphconv.scheduler.threads.waiting import TURN_S, checkpoint, until_done
+from graphconv.scheduler.threads.waiting import checkpoint, until_done
+
+_STREAM_TURN_S = 1e-3
+"""A stream lets other tasks run this often. No kernel hides the cost of its turns."""
 
 _is_open = attrgetter("is_open")
 
@@ -66,7 +69,7 @@ class Replay:
             elif run.streams and run.failure is None:
                 if (now := perf_counter()) > run.streams[-1].next_turn:
                     await checkpoint()
-                    run.streams[-1].next_turn = now + TURN_S
+                    run.streams[-1].next_turn = now + _STREAM_TURN_S
             elif run.backlog > run.load or not await monitor.poll(
                 run, self._binding.estimate_s, may_keep_turn=True
             ):
