@@ -8,6 +8,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.scheduler.device.limits import RefusedKernelError, SpillError, refused_launch
 from graphconv.scheduler.plan.tasks import Node
 
+_MMA_KERNELS = ("mma_gemm", "depthwise_bands", "depthwise_diagonals")
 _FEWEST_SUMS = 16
 """Of a work-item, in the portable GEMM's smallest tiles."""
 
@@ -21,7 +22,7 @@ class Fallback(NamedTuple):
 def fallback_for(target: Target, error: RefusedKernelError) -> Fallback | None:
     """`target` without the fast path that the kernel is on, or with the limit that it passed."""
     node, device = error.node, target.device
-    backend = "wgmma" if node.program.ptx_target else "mma" if node.kernel == "mma_gemm" else None
+    backend = "wgmma" if node.program.ptx_target else "mma" if node.kernel in _MMA_KERNELS else None
     if backend and backend not in target.excluded:
         without = replace(target, excluded=target.excluded | {backend})
         return Fallback(without, f"without the {backend} back end")

@@ -64,7 +64,8 @@ def native_backends(target: Target) -> list[str]:
         return ["cpu"]
     capability = target.device.compute_capability or (0, 0)
     names = [name for name, (first, last) in _TENSOR_CORES.items() if first <= capability <= last]
-    return [*(name for name in names if name not in target.excluded), "portable"]
+    kept = (name for name in names if target.excluded.isdisjoint((name, name.partition("_")[0])))
+    return [*kept, "portable"]
 
 
 def backend_tiers(gemm: Gemm, target: Target) -> list[list[Backend[Any]]]:
