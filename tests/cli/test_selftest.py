@@ -64,6 +64,16 @@ class PlanningBench(Bench):
         raise PlannedError(tasks)
 
 
+@pytest.mark.parametrize("width", [1, 4, 8, 16])
+def test_the_forced_configurations_suit_any_cpu(width):
+    target = Target(replace(AVX512_CPU, vector_width=width, local_bytes=32 << 10))
+    forced = [c.args for c in convolution_checks(target).values() if not isinstance(c.args[1], str)]
+    assert forced
+    for line, solution in forced:
+        (problem,) = graphconv.Problem.from_command(f"graphconv {line}")
+        assert choose(problem, target, solver=solution).solver.name == solution.solver
+
+
 @long
 async def test_the_checks_reach_every_kernel_file():
     sources, folder = set(), Path(__file__).parents[2] / "kernels"

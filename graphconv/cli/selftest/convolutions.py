@@ -90,7 +90,7 @@ _CPU_CONFIGS = {
     "implicit_gemm/groups-forward": "backend=cpu,columns=4,depth=12,groups=9,rows=13",
     "implicit_gemm/groups-weights": "backend=cpu,columns=4,depth=12,groups=9,rows=16",
     "implicit_gemm/packed-filter": "backend=cpu,columns=64,depth=32,panels=1,rows=18",
-    "implicit_gemm/weights-in-place": "backend=cpu,columns=16,depth=32,in_place=1,rows=32",
+    "implicit_gemm/weights-in-place": "backend=cpu,columns=8,depth=32,in_place=1,rows=32",
 }
 _TENSOR_CORE_CONFIGS = {
     "implicit_gemm_nhwc/unfolded": "pad=8,unfold=16",
