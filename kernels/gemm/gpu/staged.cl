@@ -215,10 +215,11 @@ INLINE OuterPlaces place_loads(const Geometry *g, const Tiling *tiling, const Ti
     OuterPlaces outer;
     UNROLL for (int i = 0; i < OUTER_PLACES(IMAGE); i++)
         outer.image[i] = masked_row(place_row(g, tiling, &tile->phase, tile->first_row + LOAD_OUTER(IMAGE, i)));
-    /* Columns past the end repeat the first; their sums are never stored. */
+    /* Columns past the end start over, and their sums are never stored. If all repeated one column,
+     * copies that bypass the first cache would queue for its few lines. */
     UNROLL for (int i = 0; i < OUTER_PLACES(OTHER); i++) {
         const int column = tile->first_column + LOAD_OUTER(OTHER, i);
-        outer.other[i] = (column < g->features ? column : 0) * OTHER_COLUMN_STRIDE(g);
+        outer.other[i] = (column < g->features ? column : (int)((uint)column % g->features)) * OTHER_COLUMN_STRIDE(g);
     }
     return outer;
 }
