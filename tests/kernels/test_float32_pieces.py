@@ -76,6 +76,17 @@ def test_a_long_sum_stays_well_within_the_limit(target, data):
     assert np.abs(got - want).max() < 5e-7 * np.abs(want).max()
 
 
+def test_the_bits_repeat_whichever_work_group_takes_a_tile(target):
+    case, rng = line_case(200, size=400), np.random.default_rng(2)
+    case.arrays = {name: rng.normal(size=a.size).astype(FLOAT32) for name, a in case.arrays.items()}
+    targets = [
+        replace(target, device=replace(target.device, compute_units=n)) for n in (1, 3, 3, 7)
+    ]
+    first, *others = (computed(BACKEND, case, each, SMALL) for each in targets)
+    assert (first != expected(case)).any(), "the sums must round"
+    assert all(other.tobytes() == first.tobytes() for other in others)
+
+
 @pytest.mark.parametrize("operand", ["image", "filter"])
 @pytest.mark.parametrize(
     ("value", "other"),
