@@ -8,7 +8,7 @@ import math
 
 from graphconv.kernels.common.strided import Strided, dense_strides
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
+from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_copy_engine, has_tensor_cores
 from graphconv.kernels.gemm.spec import Axis, Form, Gemm, Phase
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
@@ -24,9 +24,10 @@ def has_contiguous_pixels(view: Strided, sizes: tuple[int, ...]) -> bool:
 
 def suits_pixel_major(conv: Convolution, pixels: int, target: Target) -> bool:
     """A bias would lie along the wrong index, and the groups' index is taken by the batch."""
+    multiple = TENSOR_CORE_CHANNELS // 2 if has_copy_engine(target) else TENSOR_CORE_CHANNELS
     return (
         has_tensor_cores(conv.dtype, target)
-        and pixels % TENSOR_CORE_CHANNELS == 0
+        and pixels % multiple == 0
         and conv.groups == 1
         and conv.epilogue.bias is None
     )

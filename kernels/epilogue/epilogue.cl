@@ -104,6 +104,12 @@ INLINE Epilogue epilogue_from(Epilogue epilogue, long channel, long offset) {
     do { \
         if ((epilogue)->flags.has_bias) { EACH value += (bias_value); } \
         if ((epilogue)->flags.has_addend) { EACH value += (addend_value); } \
+        APPLY_ACTIVATION(epilogue, n, EACH, value, at, step, count); \
+    } while (0)
+
+/* The rest, for a kernel whose sums start from the bias and the addend. */
+#define APPLY_ACTIVATION(epilogue, n, EACH, value, at, step, count) \
+    do { \
         if ((epilogue)->flags.relu) { EACH value = value < 0 ? 0 : value; } /* max() drops NaN */ \
         APPLY_CHAIN(epilogue, n, EACH, value, at, step, count) \
     } while (0)

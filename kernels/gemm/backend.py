@@ -24,6 +24,11 @@ class GemmConfig:
     atomic: bool = False
     """Add the parts atomically into one float32 result, instead of storing each."""
 
+    @property
+    def leaves_parts(self) -> bool:
+        """Whether another node must finish the sums."""
+        return self.splits > 1
+
 
 Config = TypeVar("Config", bound=GemmConfig)
 
@@ -60,7 +65,7 @@ class Backend(ABC, Generic[Config]):
     def total_s(self, gemm: Gemm, target: Target, config: Config) -> float:
         """The estimate, with the node that sums a split's parts."""
         time_s = self.estimate_s(gemm, target, config)
-        if config.splits == 1:
+        if not config.leaves_parts:
             return time_s
         cell_bytes = config.splits * accumulator(gemm.dtype).itemsize
         cell_bytes += gemm.result.tensor.dtype.itemsize

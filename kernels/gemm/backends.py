@@ -15,7 +15,7 @@ _MODULES = {
     "cpu": "cpu.backend",
     "portable": "gpu.portable",
     "mma": "nvidia.mma",
-    "wgmma": "nvidia.wgmma",
+    "wgmma": "nvidia.wgmma.backend",
     "wgmma_tf32": "nvidia.float32.tf32",
     "wgmma_f32": "nvidia.float32.exact",
     "wgmma_patch": "nvidia.patch.backend",

@@ -107,7 +107,7 @@ def least_time_s(gemm: Gemm, target: Target) -> float:
 def accepts(gemm: Gemm, target: Target, config: GemmConfig) -> bool:
     """Whether `config`, which may come from a user or a file, can run `gemm` on `target`."""
     backend = BACKENDS[config.backend]
-    if config.atomic and (config.splits == 1 or accumulator(gemm.dtype) != FLOAT32):
+    if config.atomic and (not config.leaves_parts or accumulator(gemm.dtype) != FLOAT32):
         return False
     usable = any(backend in tier for tier in backend_tiers(gemm, target))
     return usable and backend.accepts(gemm, target, config)
@@ -129,7 +129,7 @@ def tuning_configs(gemm: Gemm, target: Target, *, atomics: bool) -> Iterator[Gem
 def emit_gemm(tasks: TaskGraph, name: str, gemm: Gemm, target: Target, config: GemmConfig) -> None:
     """Add the `gemm` node `name`, with the nodes that a split reduction needs around it."""
     backend = BACKENDS[config.backend]
-    if config.splits == 1:
+    if not config.leaves_parts:
         backend.emit(tasks, name, gemm, target, config)
         return
 

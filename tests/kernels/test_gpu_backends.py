@@ -8,11 +8,20 @@ import pytest
 from graphconv.kernels.common.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.gpu import portable
-from graphconv.kernels.gemm.nvidia import mma, wgmma
+from graphconv.kernels.gemm.nvidia import mma
 from graphconv.kernels.gemm.nvidia.float32 import tf32
+from graphconv.kernels.gemm.nvidia.wgmma import backend as wgmma
+from graphconv.kernels.gemm.nvidia.wgmma import sizes
 from graphconv.kernels.gemm.spec import Axis, Form, Phase
 from tests.support import devices, serial
-from tests.support.gemm_cases import assert_exact, computed, expected, make_case, random_case
+from tests.support.gemm_cases import (
+    assert_exact,
+    computed,
+    expected,
+    graph_of,
+    make_case,
+    random_case,
+)
 
 BACKENDS = {module.BACKEND.name: module.BACKEND for module in (portable, mma, wgmma, tf32)}
 TYPES = {
@@ -39,10 +48,10 @@ def default(name, case, target):
 
 def one_axis(name, form, *, size, taps, origin=0, channels=8, features=8, batch=1, **options):
     phase = Phase((size - taps + 1 - 2 * origin,), (taps,), (origin,))
-    sizes = {"batch": batch, "groups": 1, "channels": channels, "features": features}
+    counts = {"batch": batch, "groups": 1, "channels": channels, "features": features}
     rng = np.random.default_rng(size)
     return make_case(
-        rng, form, TYPES[name][0], axes=[Axis(size)], phases=[phase], **sizes, **options
+        rng, form, TYPES[name][0], axes=[Axis(size)], phases=[phase], **counts, **options
     )
 
 
@@ -101,6 +110,15 @@ def test_vectors_along_positions(name, form):
     assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
 
 
+@pytest.mark.parametrize("columns", [32, 96])
+def test_tiles_that_end_within_a_block_of_columns(columns):
+    case = one_axis(
+        "wgmma", Form.GATHER, size=150, taps=1, channels=72, features=104, epilogue=True
+    )
+    config = wgmma.WgmmaConfig(rows=64, columns=columns, consumers=1, resident=2)
+    assert_exact(wgmma.BACKEND, case, target_for("wgmma"), config)
+
+
 @pytest.mark.parametrize("channels", [8, 32])
 def test_few_channels_take_half_lines(channels):
     case = one_axis("wgmma", Form.GATHER, size=150, taps=3, origin=-1, channels=channels, batch=2)
@@ -115,6 +133,33 @@ def test_bias_addend_and_relu(name, features, channels_last):
     case = one_axis(name, Form.GATHER, size=70, taps=3, features=features, batch=2, **options)
     target = target_for(name)
     assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))
+
+
+@pytest.mark.parametrize("form", Form)
+def test_work_items_copy_lines_that_are_aligned_to_half_a_packet(form):
+    case = one_axis("wgmma", form, size=70, taps=1, channels=100, features=76)
+    target = target_for("wgmma")
+    config = wgmma.WgmmaConfig(rows=64, columns=128, consumers=1, resident=2)
+    assert not sizes.facts(case.gemm).suits_engine
+    assert_exact(wgmma.BACKEND, case, target, config)
+
+
+@pytest.mark.parametrize("form", Form)
+def test_one_launch_adds_a_split_s_parts_whatever_the_workspace_held(form):
+    options = {"channels": 136, "features": 72, "epilogue": form is Form.GATHER}
+    case, target = one_axis("wgmma", form, size=200, taps=2, **options), target_for("wgmma")
+    config = wgmma.WgmmaConfig(rows=64, columns=64, consumers=1, resident=2, merges=True, splits=3)
+    assert_exact(wgmma.BACKEND, case, target, config)
+    tasks = graph_of(wgmma.BACKEND, case.gemm, target, config)
+    (node,), result = tasks.nodes.values(), case.gemm.result.tensor.name
+    tasks.add(replace(node, name="again"))  # on the counters that the first launch left
+    rng = np.random.default_rng(0)
+    arrays = {key: rng.normal(size=a.size).astype(a.dtype) for key, a in case.arrays.items()}
+    size = tasks.tensors["gemm_parts"].size
+    leftovers = np.zeros(size), rng.integers(256, size=size), np.arange(size) % 8 == 0
+    first, *others = (serial.run(tasks, arrays | {"gemm_parts": old})[result] for old in leftovers)
+    assert np.isfinite(first).all()
+    assert all(other.tobytes() == first.tobytes() for other in others)
 
 
 def test_resident_work_groups_take_several_tiles():
@@ -173,8 +218,8 @@ def test_tf32_rounds_either_operand_to_nearest(name, operand):
 @pytest.mark.parametrize(("name", "channels"), [("wgmma", 48), ("wgmma", 208), ("mma", 48)])
 def test_int8_on_tensor_cores_is_exact_over_its_whole_range(name, channels):
     rng, target = np.random.default_rng(channels), target_for(name)
-    sizes = {"channels": channels, "features": 72, "epilogue": True}
-    case = random_case(rng, Form.GATHER, INT8, **sizes)
+    counts = {"channels": channels, "features": 72, "epilogue": True}
+    case = random_case(rng, Form.GATHER, INT8, **counts)
     for key in ("image", "filter"):
         case.arrays[key] = rng.integers(-128, 128, case.arrays[key].size).astype(INT8)
     assert_exact(BACKENDS[name], case, target, replace(default(name, case, target), splits=1))

@@ -151,6 +151,9 @@ def tensor_cores(target):
         yield run(direction, 1, 8, 8, (5,), (2,), dtype)
     if target.backend == "wgmma":
         yield run("forward", 1, 4, 5, (5,), (2,), "float32")
+        merged = "backend=wgmma,splits=2,rows=64,columns=32,consumers=1,resident=2,merges=1"
+        yield run("forward", 1, 12, 8, (5,), (2,), dtype, bias=True, config=lambda _: merged)
+        yield run("forward", 1, 8, 5, (5,), (2,), dtype)
     if target.backend in ("mma", "wgmma"):
         yield run("forward", 1, 16, 5, (5,), (2,), "int8", bias=True)
 

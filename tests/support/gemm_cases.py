@@ -149,12 +149,16 @@ def graph_of(backend, gemm, target, config):
     return tasks
 
 
+def stored_parts(config):
+    return config.splits if config.leaves_parts and not config.atomic else 1
+
+
 def computed(backend, case, target, config):
     """The flat result in float64. The parts of a split are added here, on the host."""
     gemm, arrays = case.gemm, dict(case.arrays)
     result = gemm.result.tensor
-    parts = 1 if config.atomic else config.splits
-    if config.splits > 1:
+    parts = stored_parts(config)
+    if config.leaves_parts:
         result = replace(result, shape=(parts, result.size), dtype=accumulator(gemm.dtype))
         gemm = gemm.with_result(replace(gemm.result, tensor=result))
         gemm = replace(gemm, split_stride=0 if config.atomic else result.shape[1])
@@ -170,9 +174,9 @@ def assert_exact(backend, case, target, config):
     dtype = case.gemm.result.tensor.dtype
     want = expected(case)
     if dtype.kind == "i":
-        unwritten = -1 if config.atomic else -config.splits  # the poison, once a part
+        unwritten = -stored_parts(config)  # the poison, once a part
         want = np.where(np.isnan(want), unwritten, want)
-    elif config.splits == 1:
+    elif not config.leaves_parts:
         want = want.astype(dtype).astype(np.float64)
     got = computed(backend, case, target, config)
     np.testing.assert_array_equal(got, want, err_msg=f"{config} on {case.gemm}")

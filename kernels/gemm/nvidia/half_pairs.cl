@@ -87,6 +87,18 @@ INLINE uint round_pair(float low, float high) {
 
 #endif
 
+INLINE float2 widen_pair(uint pair) {
+#if !INPUT_IS_HALF
+    return (float2)(as_float(pair << 16), as_float(pair & 0xFFFF0000));
+#elif EMULATED
+    return vload_half2(0, (const half *)&pair);
+#else
+    float low, high;
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(pair));
+    return (float2)(low, high);
+#endif
+}
+
 /* Two neighbouring cells of the result's type, at an even offset. */
 INLINE sum_pair_t load_aligned_pair(global const result_t *cells) {
 #if EMULATED
@@ -94,14 +106,7 @@ INLINE sum_pair_t load_aligned_pair(global const result_t *cells) {
 #elif RESULT_IS_WIDE
     return *(global const sum_pair_t *)cells;
 #else
-    const uint pair = *(global const uint *)cells;
-#if INPUT_IS_HALF
-    float low, high;
-    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(pair));
-    return (float2)(low, high);
-#else
-    return (float2)(as_float(pair << 16), as_float(pair & 0xFFFF0000));
-#endif
+    return widen_pair(*(global const uint *)cells);
 #endif
 }
 

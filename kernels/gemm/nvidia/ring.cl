@@ -51,12 +51,13 @@ INLINE void copy_bytes(local uchar *to, global const uchar *from, int count, uin
                  :: "r"(LOCAL_ADDRESS(to)), "l"(from), "r"(count), "r"(arrival) : "memory");
 }
 
-/* Bounded, so that a fault fails the launch and does not hang the GPU. */
+/* Bounded, so that a fault fails the launch and does not hang the GPU. It stores to address
+ * zero, as `trap` is a way out of the loop that makes the assembler serialise the multiplies. */
 INLINE void await_barrier(uint address, uint parity) {
     asm volatile("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\n"
                  "again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;\n"
-                 "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x1000000; @p bra again; trap;\n"
-                 "done: }" :: "r"(address), "r"(parity) : "memory");
+                 "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 0x1000000; @p bra again; st.volatile.global.u32 [%2], tries;\n"
+                 "done: }" :: "r"(address), "r"(parity), "l"(0UL) : "memory");
 }
 
 #define GIVE_REGISTERS(left) asm volatile(DEFERRED("setmaxnreg.dec.sync.aligned.u32 " TEXT(left) ";"))

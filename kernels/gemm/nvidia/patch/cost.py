@@ -43,10 +43,11 @@ def _gather_clocks(gemm: Gemm, config: PatchConfig, sizes: Sizes) -> _Clocks:
     multiply = 1.12 * _multiply_clocks(config, sizes)
     load = _image_slots(sizes) * (0.72 if lanes(gemm).image else 0.34)
     passes = sizes.patch.block_count * config.groups * len(gemm.phases)
-    moves = load + passes * (107 + config.columns * (1.9 if grid_has_slots(gemm) else 6.7))
+    store = 1.9 if grid_has_slots(gemm) else 6.7 if gemm.grid.channel == 1 else 26
+    moves = load + passes * (107 + config.columns * store)
     wait = 1190 if config.stages > 1 else 1350
     alone = wait + 0.27 * multiply + 2.06 * moves
-    return _Clocks(260 + multiply + moves, alone, 2200 + 1.3 * sizes.filter_slots)
+    return _Clocks(260 + multiply + moves, alone, 4400 + 1.3 * sizes.filter_slots)
 
 
 def _correlate_clocks(gemm: Gemm, config: PatchConfig, sizes: Sizes) -> _Clocks:
@@ -58,7 +59,7 @@ def _correlate_clocks(gemm: Gemm, config: PatchConfig, sizes: Sizes) -> _Clocks:
     return _Clocks(
         420 * config.warp_groups + search.overlapped(multiply, load, 2),
         wait + (2.2 * multiply + 1.85 * load) / config.warp_groups,
-        9400 + 1.05 * sizes.terms / sizes.row_tiles * config.columns,
+        10400 + 1.05 * sizes.terms / sizes.row_tiles * config.columns,
     )
 
 

@@ -225,7 +225,7 @@ INLINE ulong descriptor_of(local const uint4 *memory, Operand operand) {
 
 #endif
 
-/* A warp-group's sums, as wgmma_primitives.cl describes them. */
+/* A warp-group's sums, as wgmma/primitives.cl describes them. */
 #define SUMS (WIDTH / 2)
 #define SUM_ROW(i) ((int)get_local_id(0) / 32 % 4 * 16 + (i) / 2 % 2 * 8 + (int)get_local_id(0) % 32 / 4)
 #define SUM_COLUMN(i) ((i) / 4 * 8 + (int)get_local_id(0) % 4 * 2 + (i) % 2)

@@ -1,21 +1,21 @@
-/* Which blocks make up each tile and step of wgmma.cl, and where they lie in their tensors.
+/* Which blocks make up each tile and step of gemm.cl, and where they lie in their tensors.
  *
  * Positions are cut into boxes of 64, with a power of two on each axis and on the batch. Terms are
  * cut into chunks: one line of the channels of one tap.
  *
  *               a block of rows   a block of columns   a step
- *   GATHER      a box             64 features          a chunk
+ *   GATHER      a box             64 features or 32    a chunk
  *   otherwise   64 features       a chunk              a box
  *
  * The image's and the grid's maps are [channel, axes from the innermost, batch, group]. The
  * filter's is [contiguous index, tap, other index, group].
  */
 
-#include "gemm/nvidia/wgmma_primitives.cl"
+#include "gemm/nvidia/wgmma/primitives.cl"
 
 #define ROW_BLOCKS (CONSUMERS * CONSUMER_BLOCKS)
-#define COLUMN_BLOCKS (COLUMNS / 64)
-#define STAGE_BYTES ((ROW_BLOCKS + COLUMN_BLOCKS) * BLOCK_BYTES)
+#define COLUMN_BLOCKS ((COLUMNS + 63) / 64)
+#define STAGE_BYTES (ROW_BLOCKS * BLOCK_BYTES + COLUMNS * 128)
 
 typedef struct {
     MapFields rows, columns;
@@ -23,18 +23,19 @@ typedef struct {
     int box_shift[4]; /* log2 of a box's extent on each axis, then on the batch */
     int image_step[3]; /* the map's coordinates per position */
     int tap_step[3], first_tap[9]; /* the filter map's coordinates per tap, and for each phase */
-    int box_count, split_steps, tile_count, unused;
+    int box_count, split_steps, tile_count;
+    int primed_steps; /* that the consumers copy while the maps are built */
 } Tiling;
 
 typedef struct {
     Phase phase;
-    int first_tap, group, split, first_row_block, first_column_block, first_step, steps;
+    int first_tap, group, split, first_row_block, first_column, first_step, steps;
 } Tile;
 
 /* Phases come one after another, so that each work-group gets its share of the long ones. */
 INLINE Tile locate_tile(const Geometry *g, const Tiling *tiling, int index) {
     Tile tile;
-    tile.first_column_block = take_digit(&index, tiling->column_tiles) * COLUMN_BLOCKS;
+    tile.first_column = take_digit(&index, tiling->column_tiles) * COLUMNS;
     tile.first_row_block = take_digit(&index, tiling->row_tiles) * ROW_BLOCKS;
     tile.group = take_digit(&index, tiling->groups);
     tile.split = PHASES > 1 ? 0 : index;
@@ -111,27 +112,47 @@ INLINE Blocks locate_blocks(const Geometry *g, const Tiling *tiling, const Tile 
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++) blocks.boxes[i] = locate_box(tiling, tile->first_row_block + i);
 #else
     UNROLL for (int i = 0; i < COLUMN_BLOCKS; i++)
-        blocks.chunks[i] = locate_chunk(g, tiling, tile, tile->first_column_block + i);
+        blocks.chunks[i] = locate_chunk(g, tiling, tile, (uint)tile->first_column / 64 + i);
 #endif
     return blocks;
 }
 
-/* Starts the copies of one step into the stage at `to`: the row blocks, then the column blocks. */
+typedef struct {
+    global const input_t *rows, *columns;
+    global uchar *descriptors; /* of their maps */
+} Operands;
+
+#define ROW_BOX {64, ROW_LINE_BYTES, 1, FLAT_BOXES ? 1 : RANK + 1, ROW_VECTOR}
+#if GATHER
+#define COLUMN_BOX {COLUMNS_TRANSPOSED ? 64 : COLUMNS, COLUMN_LINE_BYTES, 2, 2, COLUMN_VECTOR}
+#else
+#define COLUMN_BOX {64, COLUMN_LINE_BYTES, 1, FLAT_BOXES ? 1 : RANK + 1, COLUMN_VECTOR}
+#endif
+
+#define LOAD_BOX(side, number, form, to, corner, streams) \
+    if (by_engine) load_box(memory, to, operands.descriptors + number * MAP_BYTES, corner, arrival, streams); \
+    else copy_box(memory, to, &tiling->side, operands.side, corner, form)
+
+/* Starts the copies of one step into the stage at `to`: the row blocks, then the column blocks.
+ * The engine tells the barrier at `arrival`. Without it, this takes a warp-group. */
 INLINE void load_step(
-    const Geometry *g, const Tiling *tiling, const Tile *tile, const Blocks *blocks, const Map *maps,
-    int step, local uchar *memory, uint to, uint arrival) {
+    const Geometry *g, const Tiling *tiling, const Tile *tile, const Blocks *blocks, Operands operands,
+    int step, local uchar *memory, uint to, bool by_engine, uint arrival) {
+    const BoxForm row_box = ROW_BOX, column_box = COLUMN_BOX;
     const uint columns_to = to + ROW_BLOCKS * BLOCK_BYTES;
 #if GATHER
     const Chunk chunk = locate_chunk(g, tiling, tile, tile->first_step + step);
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++)
-        load_box(memory, to + i * BLOCK_BYTES, maps, image_corner(g, tiling, tile, blocks->boxes[i], chunk), arrival, false);
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
+        const Corner corner = image_corner(g, tiling, tile, blocks->boxes[i], chunk);
+        LOAD_BOX(rows, 0, row_box, to + i * BLOCK_BYTES, corner, false);
+    }
     int tap = tile->first_tap;
     UNROLL for (int axis = 0; axis < RANK; axis++) tap += chunk.tap[axis] * tiling->tap_step[axis];
     UNROLL for (int i = 0; i < (COLUMNS_TRANSPOSED ? COLUMN_BLOCKS : 1); i++) {
-        const int feature = (tile->first_column_block + i) * 64;
+        const int feature = tile->first_column + 64 * i;
         const Corner corner = {{COLUMNS_TRANSPOSED ? feature : chunk.channel, tap,
                                 COLUMNS_TRANSPOSED ? chunk.channel : feature, tile->group}};
-        load_box(memory, columns_to + i * BLOCK_BYTES, maps + 1, corner, arrival, false);
+        LOAD_BOX(columns, 1, column_box, columns_to + i * BLOCK_BYTES, corner, false);
     }
 #else
     /* With one tap no cell is read again later, so the cache is better spent on the split parts. */
@@ -139,11 +160,11 @@ INLINE void load_step(
     const Box box = locate_box(tiling, tile->first_step + step * g->splits);
     UNROLL for (int i = 0; i < ROW_BLOCKS; i++) {
         const Corner corner = grid_corner(tile, box, (tile->first_row_block + i) * 64);
-        load_box(memory, to + i * BLOCK_BYTES, maps, corner, arrival, streams);
+        LOAD_BOX(rows, 0, row_box, to + i * BLOCK_BYTES, corner, streams);
     }
     UNROLL for (int i = 0; i < COLUMN_BLOCKS; i++) {
         const Corner corner = image_corner(g, tiling, tile, box, blocks->chunks[i]);
-        load_box(memory, columns_to + i * BLOCK_BYTES, maps + 1, corner, arrival, streams);
+        LOAD_BOX(columns, 1, column_box, columns_to + i * BLOCK_BYTES, corner, streams);
     }
 #endif
 }
@@ -163,7 +184,7 @@ typedef struct {
 INLINE long result_start(const Geometry *g, const Tile *tile) {
     const long start = GATHER ? g->grid.offset + tile->group * g->grid.group + tile->phase.grid_offset
                               : g->filter.offset + tile->group * g->filter.group + tile->phase.filter_offset;
-    return start + tile->split * g->split_stride;
+    return MERGES ? start : start + tile->split * g->split_stride;
 }
 
 INLINE Span result_row(const Geometry *g, const Tiling *tiling, const Tile *tile, int block, int row) {
@@ -187,10 +208,10 @@ INLINE Span result_row(const Geometry *g, const Tiling *tiling, const Tile *tile
 
 INLINE Span result_columns(const Geometry *g, const Tiling *tiling, const Tile *tile, int block) {
 #if GATHER
-    const int feature = (tile->first_column_block + block) * 64;
+    const int feature = tile->first_column + 64 * block;
     const Span span = {feature * (RESULT_VECTOR > 1 ? 1 : COLUMN_STRIDE(g)), g->features - feature};
 #else
-    const Chunk chunk = locate_chunk(g, tiling, tile, tile->first_column_block + block);
+    const Chunk chunk = locate_chunk(g, tiling, tile, (uint)tile->first_column / 64 + block);
     Span span = {chunk.channel * COLUMN_STRIDE(g), g->channels.value - chunk.channel};
     UNROLL for (int axis = 0; axis < RANK; axis++) span.offset += chunk.tap[axis] * (offset_t)g->filter.axis[axis];
 #endif

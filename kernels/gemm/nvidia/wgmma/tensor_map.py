@@ -29,33 +29,51 @@ class Dimension(NamedTuple):
     step: int = 1
 
 
+class Flaws(NamedTuple):
+    """Of a map's lines, which slow the copy engine."""
+
+    ragged_share: float
+    straddles_lines: bool
+    straddles_sectors: bool
+
+
 @dataclass(frozen=True)
 class TensorMap:
     itemsize: int
     offset: int
     dimensions: tuple[Dimension, ...]
 
-    @property
-    def is_valid(self) -> bool:
+    @cached_property
+    def alignment(self) -> int:
+        """Of the lines, in bytes up to 16. Zero if this is no valid map."""
         line, *outer = self.dimensions
         strides = [self.itemsize * dimension.stride for dimension in outer if dimension.size > 1]
-        return (
+        is_valid = (
             (line.stride == 1 or line.size == 1)
-            and self.itemsize * self.offset % ALIGNMENT_BYTES == 0
             and all(d.size == 1 for d in self.dimensions[DIMENSIONS:])
-            and all(stride % ALIGNMENT_BYTES == 0 and stride < 2**40 for stride in strides)
+            and all(stride < 2**40 for stride in strides)
             and all(d.step <= MAX_STEP and d.box * d.step <= MAX_BOX for d in outer)
         )
+        return is_valid * math.gcd(ALIGNMENT_BYTES, self.itemsize * self.offset, *strides)
+
+    @property
+    def suits_engine(self) -> bool:
+        return self.alignment == ALIGNMENT_BYTES
+
+    @property
+    def copy_bytes(self) -> int:
+        """Of one copy in box_copy.cl, or zero if that cannot take it. It does not round to TF32."""
+        whole = math.gcd(self.alignment, self.itemsize * self.dimensions[0].size)
+        return whole if self.alignment and whole >= 8 and self.itemsize < 4 else 0
 
     @cached_property
-    def line_clocks(self) -> float:
-        """The copy engine's mean time for a line, as measured on an H200."""
+    def flaws(self) -> Flaws:
         line, *outer = self.dimensions
         ragged_share = (line.size % line.box != 0) / ceil_div(line.size, line.box)
         alignment = math.gcd(line.box, *(d.stride for d in outer if d.size > 1))
         straddles_lines = alignment < line.box
         straddles_sectors = self.itemsize * alignment < _SECTOR_BYTES
-        return 2.25 + 2.4 * ragged_share + 1.0 * straddles_lines + 3.0 * straddles_sectors
+        return Flaws(ragged_share, straddles_lines, straddles_sectors)
 
     def fields(self) -> dict[str, Any]:
         dimensions = (*self.dimensions, *[Dimension(1, 0)] * DIMENSIONS)[:DIMENSIONS]
@@ -66,6 +84,7 @@ class TensorMap:
             "size": [d.size for d in dimensions],
             "box": [d.box * d.step for d in dimensions],
             "step": [d.step for d in dimensions],
+            "shifts": sum(d.box.bit_length() - 1 << 8 * i for i, d in enumerate(dimensions[1:])),
         }
 
 
@@ -107,6 +126,11 @@ def _box_shape(counts: tuple[int, ...], steps: tuple[int, ...]) -> tuple[int, ..
     ]
     # The fewest boxes; then the most compact in memory.
     return min(shapes, key=lambda s: (math.prod(map(ceil_div, counts, s)), s[-1], *s[:-1]))
+
+
+def has_flat_boxes(gemm: Gemm) -> bool:
+    """Whether a box is one run of cells along the only axis."""
+    return box_shape(gemm) == (BLOCK, 1) and image_steps(gemm) == (1,)
 
 
 def box_counts(gemm: Gemm) -> tuple[int, ...]:

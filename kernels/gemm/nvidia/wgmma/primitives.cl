@@ -1,13 +1,13 @@
-/* The PTX that wgmma.cl needs beside tensor_map.cl, and slow twins for other devices (EMULATED).
+/* The PTX that gemm.cl needs beside tensor_map.cl, and slow twins for other devices (EMULATED).
  *
- * An operand is made of blocks of 64 lines, as load_box leaves them. A line runs along the depth,
+ * An operand is made of blocks of 64 lines, as the copy engine leaves them. A line runs along the depth,
  * or if a 16-bit operand is transposed along the rows or columns. In a warp-group's 64 x WIDTH
  * product, lane l of warp w has sums[4 j + 2 h + e] for row 16 w + 8 h + l / 4 and column
  * 8 j + 2 (l % 4) + e.
  */
 
+#include "gemm/nvidia/wgmma/box_copy.cl"
 #include "gemm/nvidia/ring.cl"
-#include "gemm/nvidia/tensor_map.cl"
 
 #define ROW_LINE_BYTES (32 * SLICES)
 #define COLUMN_LINE_BYTES (COLUMNS_TRANSPOSED ? 128 : ROW_LINE_BYTES)

@@ -1,0 +1,1 @@
+"""The implicit GEMM on Hopper, for operands whose lines are contiguous."""
