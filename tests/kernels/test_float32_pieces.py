@@ -43,6 +43,11 @@ def test_random_gemms_are_exact_in_every_shape_of_tile(target, seed):
     assert_exact(BACKEND, case, replace(target, offset_limit=0) if seed == 9 else target, config)
 
 
+@pytest.mark.parametrize("size", [100, 250, 380, 440])
+def test_balanced_work_groups_cut_tiles_anywhere(target, size):
+    assert_exact(BACKEND, line_case(70, size), target, replace(SMALL, balanced=True, splits=2))
+
+
 def test_a_pointwise_weight_gradient_can_swap_its_operands(target):
     sizes = {"batch": 3, "groups": 2, "channels": 13, "features": 70, "channels_last": (False,) * 3}
     window = {"axes": [Axis(24)], "phases": [Phase((24,), (1,), (0,))]}

@@ -24,6 +24,7 @@ _PACKED_COLUMNS = 32
 _MOST_STAGES = 8
 _FEW_SPLITS = 9
 _PACKING = Struct("gemm/nvidia/float32/pieces.cl", "Packing")
+_SCHEDULE = Struct("gemm/nvidia/float32/gemm.cl", "Schedule")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,8 @@ class Float32Config(staged.StagedConfig):
     resident: int = 1
     swap: bool = False
     """In a pointwise CORRELATE, pack the image and take the grid through registers."""
+    balanced: bool = False
+    """With two splits, cut each tile where that gives all work-groups equally many steps."""
 
     @property
     def threads(self) -> int:
@@ -72,6 +75,18 @@ def _walks(gemm: Gemm) -> Walks:
     return found
 
 
+def _run_steps(gemm: Gemm, target: Target, config: Float32Config) -> int:
+    """Of one work-group, if they are balanced."""
+    steps = ceil_div(gemm.reduction, DEPTH)
+    return max(
+        ceil_div(steps * staged.tile_count(gemm, config), target.device.compute_units), steps
+    )
+
+
+def _is_balanced(config: Float32Config) -> bool:
+    return config.balanced and config.splits == 2
+
+
 def _padded_columns(gemm: Gemm, config: Float32Config) -> int:
     return round_up(gemm.features, config.columns)
 
@@ -91,13 +106,16 @@ class Float32Backend(search.GpuBackend[Config]):
 
     def shapes(self, gemm: Gemm, target: Target, *, tuning: bool) -> Iterable[Config]:
         swaps = (False, True) if _can_swap(gemm) else (False,)
-        return [self.config_type(rows=r, columns=c, swap=s) for r, c in self.tiles for s in swaps]
+        plain = [self.config_type(rows=r, columns=c, swap=s) for r, c in self.tiles for s in swaps]
+        return [*plain, replace(plain[0], balanced=True)]
 
     def split_choices(self, gemm: Gemm, target: Target, config: Config) -> Iterable[int]:
         tiles, units = (
             staged.tile_count(_oriented(gemm, config), config),
             target.device.compute_units,
         )
+        if config.balanced:
+            return [2] if units < tiles < 4 * units else []
         most = gemm.reduction // (4 * DEPTH)
         fewest = self.fewest_splits(gemm)
         # Steps are long here, so a few more parts cost less than a round that is partly empty.
@@ -118,7 +136,13 @@ class Float32Backend(search.GpuBackend[Config]):
             and max(_pack_groups(gemm, config), staged.tile_count(gemm, config) * config.splits)
             < 2**30
             and self._stages(gemm, target, config) >= 2
+            and (not _is_balanced(config) or self._can_balance(gemm, target, config))
         )
+
+    def _can_balance(self, gemm: Gemm, target: Target, config: Config) -> bool:
+        """One part may be a tile's whole sum."""
+        steps = _run_steps(gemm, target, config) * target.device.compute_units
+        return self.fewest_splits(gemm) <= 1 and steps < 2**30
 
     def estimate_s(self, gemm: Gemm, target: Target, config: Config) -> float:
         gemm = _oriented(gemm, config)
@@ -155,13 +179,18 @@ class Float32Backend(search.GpuBackend[Config]):
             )
         )
         tiles = staged.tile_count(gemm, config) * config.splits
+        schedule = _SCHEDULE(
+            tile_count=tiles,
+            run_steps=_run_steps(gemm, target, config) if _is_balanced(config) else 0,
+            tile_steps=divisor(ceil_div(gemm.reduction, DEPTH)),
+        )
         tasks.add(
             Node(
                 name,
                 "gemm",
                 source,
                 "float32_gemm",
-                (*gemm_arguments(gemm, config), tiling, read(packed), packing, np.int32(tiles)),
+                (*gemm_arguments(gemm, config), tiling, read(packed), packing, schedule),
                 (min(tiles, target.device.compute_units) * threads,),
                 (threads,),
                 self._gemm_s(gemm, target, config),
@@ -205,6 +234,7 @@ class Float32Backend(search.GpuBackend[Config]):
             WARP_COLUMNS=config.columns,
             PIECES=self.pieces,
             STAGES=self._stages(gemm, target, config),
+            BALANCED=_is_balanced(config),
             PRODUCER_REGISTERS=72,
             CONSUMER_REGISTERS=216 if moves_registers else 0,
         )
@@ -229,6 +259,7 @@ class Float32Backend(search.GpuBackend[Config]):
         step = search.overlapped(multiply + 2.1 * config.rows, load * config.rows, 3)
         scatter = min(result.stride, 8) - 1
         store = 200 + cells * (0.17 + 0.56 * (result.vector == 1) + 0.36 * scatter)
-        clocks = rounds * (steps * step + store)
+        in_turn = _run_steps(gemm, target, config) if _is_balanced(config) else rounds * steps
+        clocks = in_turn * step + rounds * store
         memory_s = search.traffic_s(gemm, target, config.splits)
         return 3e-6 + search.overlapped(clocks / target.clock_hz, memory_s, 3)

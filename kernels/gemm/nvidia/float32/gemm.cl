@@ -6,6 +6,7 @@
  * Takes the parameters of staged.cl with DEPTH 32, of warp_sums.cl, warp_group.cl and pieces.cl, and:
  *
  * STAGES               steps in local memory
+ * BALANCED             1 if each work-group takes an equal run of all the tiles' steps
  * CONSUMER_REGISTERS   if not 0, the producers keep only PRODUCER_REGISTERS to reach this
  */
 
@@ -154,11 +155,43 @@ INLINE void copy_other(
 
 #define FULL(stage) (LOCAL_ADDRESS(barriers) + 8 * (stage))
 #define FREE(stage) FULL(STAGES + (stage))
-#define EACH_TILE for (int index = get_group_id(0); index < tile_count; index += get_num_groups(0))
+
+typedef struct {
+    int tile_count; /* with each of its parts */
+    int run_steps;  /* of a work-group, if BALANCED; at least those of a tile */
+    Divisor tile_steps;
+} Schedule;
+
+#if BALANCED
+
+/* A run ends within a tile at most once, so each tile has two parts. The second may be empty. */
+INLINE int first_part(const Schedule *schedule, int work_group) {
+    int tile = work_group * schedule->run_steps;
+    const int step = take_digit(&tile, schedule->tile_steps);
+    return min(2 * tile + (step > 0), schedule->tile_count);
+}
+
+INLINE Tile cut_to_run(Tile tile, const Schedule *schedule, int part) {
+    const int steps = schedule->tile_steps.value, start = (int)get_group_id(0) * schedule->run_steps - part / 2 * steps;
+    const int first = part % 2 == 0 ? 0 : start > 0 ? start : steps;
+    tile.first_depth = first * DEPTH;
+    tile.steps = min(start + schedule->run_steps, steps) - first;
+    return tile;
+}
+
+#define EACH_TILE for (int index = first_part(&schedule, get_group_id(0)); index < first_part(&schedule, get_group_id(0) + 1); index++)
+#define LOCATE_TILE() \
+    cut_to_run(locate_tile(&geometry, &tiling, index / 2 + index % 2 * (schedule.tile_count / 2), image, other, result), &schedule, index)
+
+#else
+
+#define EACH_TILE for (int index = get_group_id(0); index < schedule.tile_count; index += get_num_groups(0))
 #define LOCATE_TILE() locate_tile(&geometry, &tiling, index, image, other, result)
 
+#endif
+
 kernel WORK_GROUP_SIZE(THREADS) void float32_gemm(
-    GEMM_PARAMETERS, const Tiling tiling, global const uchar *restrict packed, const Packing packing, const int tile_count) {
+    GEMM_PARAMETERS, const Tiling tiling, global const uchar *restrict packed, const Packing packing, const Schedule schedule) {
     local uchar others[STAGES][OTHER_BYTES] __attribute__((aligned(1024)));
     local float images[STAGES][IMAGE_CELLS] __attribute__((aligned(16)));
     local ImagePlaces places;
