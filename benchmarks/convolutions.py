@@ -55,6 +55,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
     add("--batch-scale", type=int, default=1, help="multiplies each layer's batch size")
     add("--dtype", default="float32", choices=[*FLOAT_TYPES, "int8"])
     add("--against", choices=FLOAT_TYPES, help="the peer is our own plan in this type")
+    add("--activation", choices=["silu", "gelu"], help="forward, and the peer is our own with ReLU")
     add("--layout", default="NHWC", choices=["NCHW", "NHWC"])
     add("--allow", nargs="+", default=[], choices=["winograd", "tf32", "atomics"])
     add(
@@ -94,7 +95,7 @@ class Bench:
 
     def layers(self, file: str, case: Case) -> list[Layer]:
         arguments = self.arguments
-        return [
+        layers = [
             layer
             for layer in read_layers(
                 file, case, batch=arguments.batch, batch_scale=arguments.batch_scale
@@ -102,19 +103,28 @@ class Bench:
             if layer.problem.direction in arguments.directions
             and re.search(arguments.filter, layer.name)
         ]
+        if not arguments.activation:
+            return layers
+        fused = partial(dataclasses.replace, bias=True, activation=arguments.activation)
+        forward = (layer for layer in layers if layer.problem.direction == "forward")
+        return [dataclasses.replace(layer, problem=fused(layer.problem)) for layer in forward]
 
-    def own_peer(self, case: Case) -> str | None:
-        """The type in which our own plans stand in for PyTorch."""
+    def own_peer(self, case: Case) -> dict[str, str]:
+        """If our own plans stand in for PyTorch, how their problems differ."""
         usual = "float16" if self.is_gpu else "float32"
-        return self.arguments.against or (usual if case.dtype == "int8" else None)
+        changes = {
+            "dtype": self.arguments.against or (usual if case.dtype == "int8" else None),
+            "activation": self.arguments.activation and "relu",
+        }
+        return {name: value for name, value in changes.items() if value}
 
     def wanted_plans(self, layers: list[Layer], case: Case) -> list[Job]:
         """The layers' plans, and then any that are their peers."""
         options = {"solver": self.arguments.solver, "allow": case.allow}
         wanted = [(layer.problem, options) for layer in layers]
-        if dtype := self.own_peer(case):
+        if changes := self.own_peer(case):
             wanted += [
-                (dataclasses.replace(layer.problem, dtype=dtype), {"allow": case.allow})
+                (dataclasses.replace(layer.problem, **changes), {"allow": case.allow})
                 for layer in layers
             ]
         return wanted
@@ -134,12 +144,12 @@ class Bench:
     ) -> list[report.Row]:
         problems, tf32 = [layer.problem for layer in layers], "tf32" in case.allow
         operands = Operands(problems, self.queue, self.peer_device)
-        if peer_dtype := self.own_peer(case):
-            twins = {p: dataclasses.replace(p, dtype=peer_dtype) for p in problems}
+        if changes := self.own_peer(case):
+            twins = {p: dataclasses.replace(p, **changes) for p in problems}
             twin_operands = Operands(list(twins.values()), self.queue, self.peer_device)
 
         async def time_peer(problem: graphconv.Problem, turn: report.Row) -> float:
-            if not peer_dtype:
+            if not changes:
                 tensors, repeats = operands.for_peer(problem), turn.repeats
                 return peer.time_ms(
                     problem, tensors, tf32=tf32, rounds=self.rounds, repeats=repeats
@@ -256,7 +266,7 @@ async def main(words: list[str]) -> int:
         for (file, case, layers), case_plans in zip(jobs, plans, strict=True):
             batch = layers[0].problem.input_shape[0]
             peaks = roofline.measure(device, bench.peer_device, case.dtype, "tf32" in case.allow)
-            own = bench.own_peer(case)
+            own = " ".join(bench.own_peer(case).values()) or None
             title = f"{Path(file).stem}, batch {batch}, {case}" + f", against our {own}" * bool(own)
             print(f"\n{title}; peaks of {peaks}\n{report.HEADER}", flush=True)
             start = time.perf_counter()

@@ -60,7 +60,7 @@ def _convolve(problem: Problem, tensors: Tensors, added_axes: int) -> torch.Tens
     )
     if problem.direction == "forward":
         y = torch.ops.aten.convolution(x, w, tensors.get("bias"), *geometry)
-        return y.relu_() if problem.activation else y
+        return getattr(torch.nn.functional, problem.activation)(y) if problem.activation else y
     wanted = [problem.direction == "backward_data", problem.direction == "backward_weights", False]
     gradients = torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, wanted)
     return gradients[wanted.index(True)]
