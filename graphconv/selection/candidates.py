@@ -36,7 +36,7 @@ _PROPORTIONATE_WORKSPACE = 8
 """Times the operands and the result. Each doubling beyond must buy the whole time once more."""
 _PROBED_SLICES = 3
 _MOST_MODELLED_TILES = 256
-_TYPICAL_BATCHES = ((range(2, 16), 8), (range(16, 65), 32))
+_TYPICAL_BATCHES = ((range(2, 16), 8), (range(16, 48), 32), (range(48, 65), 64))
 
 
 @dataclass(frozen=True, eq=False)
