@@ -119,6 +119,15 @@ def test_tiles_that_end_within_a_block_of_columns(columns):
     assert_exact(wgmma.BACKEND, case, target_for("wgmma"), config)
 
 
+@pytest.mark.parametrize(("size", "features"), [(1, 8), (63, 64), (65, 40), (197, 72)])
+def test_boxes_that_are_trimmed_or_moved_back(size, features):
+    case = one_axis(
+        "wgmma", Form.GATHER, size=size, taps=1, channels=392, features=features, epilogue=True
+    )
+    config = wgmma.WgmmaConfig(rows=128, columns=64, consumers=2, resident=2)
+    assert_exact(wgmma.BACKEND, case, target_for("wgmma"), config)
+
+
 @pytest.mark.parametrize("channels", [8, 32])
 def test_few_channels_take_half_lines(channels):
     case = one_axis("wgmma", Form.GATHER, size=150, taps=3, origin=-1, channels=channels, batch=2)

@@ -29,6 +29,7 @@ from tests.support.convolutions import (
     run,
     run_with_chain,
 )
+from tests.support.hopper import hopper_target
 from tests.support.markers import long
 
 BACKENDS = [
@@ -90,6 +91,32 @@ def test_a_chain_reads_broadcast_operands_in_the_gemm(backend, dtype, layout):
         choice = choose(problem, target, solver="implicit_gemm")
         assert_gated(problem, choice, target, rng)
         assert_gated(problem, configured(problem, target, "implicit_gemm", "images=2"), target, rng)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "tile"),
+    [
+        ("bfloat16", 2, "rows=128,columns=96,consumers=2,resident=1"),
+        pytest.param("float16", 1, "rows=128,columns=128,consumers=1,resident=2", marks=long),
+        pytest.param("float16", 1, "rows=192,columns=256,consumers=3,resident=1", marks=long),
+        pytest.param(
+            "float16", 4, "rows=64,columns=32,consumers=1,resident=2,merges=1,splits=2", marks=long
+        ),
+    ],
+)
+def test_wgmma_reads_operands_like_its_result_in_packets(dtype, count, tile):
+    rng, target = np.random.default_rng(count), hopper_target("wgmma")
+    problem = make_problem("forward", 3, 16, 264, (5, 7), (3, 2), dtype, layout="NHWC", bias=True)
+    choice = configured(problem, target, "implicit_gemm", f"backend=wgmma,{tile}")
+    operands = {name: np.sign(a) for name, a in integer_operands(problem, rng).items()}
+    extras = [rng.integers(-2, 3, problem.output_shape).astype(problem.dtype) for _ in range(count)]
+    expression, want = Operand(0, problem.dtype), reference(problem, *operands.values())
+    for i, extra in enumerate(extras):
+        name = ("multiply", "subtract")[i % 2]
+        expression = apply(name, expression, Operand(i + 1, problem.dtype))
+        want = getattr(np, name)(want, extra.astype(np.float64))
+    got = run_with_chain(problem, choice, target, operands, expression, extras)
+    np.testing.assert_array_equal(got, want.astype(got.dtype))
 
 
 @long

@@ -34,6 +34,15 @@ def hopper_variants(problem, solver):
             yield variant, build(request, solver, SolverConfig(frozen_variant(variant)))
 
 
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_planes_of_14_by_14_need_no_transposes(direction):
+    large = make_problem(direction, 128, 512, 256, (14, 14), (1, 1), "float16", layout="NCHW")
+    assert {node.kind for node in choose(large, Target(H100)).tasks.nodes.values()} <= {
+        "gemm",
+        "reduce",
+    }
+
+
 def test_padded_and_unfolded_variants_are_exact():
     rng, seen = np.random.default_rng(0), set()
     for _ in range(24):

@@ -76,6 +76,18 @@ def _transposes_columns(gemm: Gemm) -> bool:
     return not gemm.gathers or tensor_map.filter_is_transposed(gemm)
 
 
+def _has_operands_in_step(gemm: Gemm) -> bool:
+    operands, frame, dtype = gemm.epilogue.operands, gemm.epilogue.frame, gemm.result.tensor.dtype
+    if not (operands and frame and dtype.itemsize == 2 and facts(gemm).result_vector == 8):
+        return False
+    return all(
+        each.tensor.dtype == dtype
+        and frame.is_alike(each)
+        and (each.offset - frame.offset) % 8 == 0
+        for each in operands
+    )
+
+
 def _team(gemm: Gemm, config: WgmmaConfig) -> Team | None:
     shape = config.rows, config.columns, config.consumers, config.resident
     return sizes.team_of(*shape, engine=facts(gemm).suits_engine)
@@ -176,6 +188,7 @@ def _program(gemm: Gemm, target: Target, config: WgmmaConfig, team: Team) -> Pro
         RESULT_VECTOR=found.result_vector,
         BUFFERED=memory.buffered,
         MERGES=config.merges_parts,
+        OPERANDS_IN_STEP=_has_operands_in_step(gemm),
         FUSED=bool(gemm.epilogue),
     )
     source = gemm.epilogue.compiled_into(source)
@@ -189,6 +202,9 @@ def _tiling(gemm: Gemm, target: Target, config: WgmmaConfig) -> np.void:
     *shifts, batch_shift = (extent.bit_length() - 1 for extent in tensor_map.box_shape(gemm))
     _, tap_steps, first_taps = tensor_map.tap_coordinates(gemm)
     rows, columns = tensor_map.operand_maps(gemm, config.columns)
+    extents = zip((*gemm.positions, gemm.batch), tensor_map.box_shape(gemm), strict=True)
+    *last_boxes, last_image = (max(count - box, 0) for count, box in extents)
+    column_boxes = config.columns // BLOCK if _transposes_columns(gemm) else 1
     stages = sizes.memory_of(gemm, target, config).stages
     return _TILING(
         rows=rows.fields(),
@@ -199,12 +215,14 @@ def _tiling(gemm: Gemm, target: Target, config: WgmmaConfig) -> np.void:
         chunks=divisor(sizes.tap_chunks(gemm)),
         boxes=[divisor(count) for count in per_axis(boxes, 1)],
         box_shift=[*per_axis(shifts, 0), batch_shift],
+        last_box=[*per_axis(last_boxes, 0), last_image],
         image_step=per_axis(tensor_map.image_steps(gemm), 1),
         tap_step=per_axis(tap_steps, 0),
         first_tap=first_taps + [0] * (MAX_PHASES - len(first_taps)),
         box_count=math.prod(counts),
         split_steps=sizes.split_steps(gemm, config),
         tile_count=tile_count(gemm, config),
+        step_bytes=config.rows // BLOCK * rows.box_bytes + column_boxes * columns.box_bytes,
         primed_steps=min(sizes.primed_steps(gemm, config), stages),
     )
 

@@ -20,6 +20,7 @@
  * RESULT_VECTOR        8 or 4 if the result is contiguous and so aligned along the columns, else 1
  * BUFFERED             1 to store the result through local memory
  * MERGES               1 to add a split's parts here, in `parts`
+ * OPERANDS_IN_STEP     1 if operands.cl can load the chain's tensors
  * FUSED                1 if there is an epilogue
  */
 
@@ -80,7 +81,7 @@ INLINE void produce(const Geometry *g, const Tiling *tiling, Operands operands, 
         const Blocks blocks = locate_blocks(g, tiling, &tile);
         _Pragma("unroll 1") for (; step < tile.steps; step++, ring = advance(ring)) {
             await_barrier(FREE(ring.stage), ring.lap);
-            if (ENGINE) arrive_expecting(FULL(ring.stage), 64 * ROW_LINE_BYTES * ROW_BLOCKS + COLUMNS * COLUMN_LINE_BYTES);
+            if (ENGINE) arrive_expecting(FULL(ring.stage), tiling->step_bytes);
             load_step(g, tiling, &tile, &blocks, operands, step, memory, ring.stage * STAGE_BYTES, ENGINE, FULL(ring.stage));
             if (!ENGINE) arrive_after_copies(FULL(ring.stage));
         }
@@ -172,6 +173,12 @@ kernel WORK_GROUP_SIZE(THREADS) void wgmma_gemm(GEMM_PARAMETERS, const Tiling ti
         sum_t sums[SUMS];
         UNROLL for (int i = 0; i < SUMS; i++) sums[i] = 0;
         if (FUSED && (!MERGES || tile.split == 0)) start_from_terms(&geometry, &tiling, &tile, &epilogue, sums, warp);
+#if OPERANDS_IN_STEP
+        UNROLL for (int block = 0; block < CONSUMER_BLOCKS; block++) {
+            const Cells at = locate_cells(&geometry, &tiling, &tile, warp, block);
+            prefetch_operands(&epilogue, result_start(&geometry, &tile), &at);
+        }
+#endif
 #if ENGINE && !EMULATED
         if (index == get_group_id(0)) {
             if (PRIMES) {

@@ -17,9 +17,9 @@ from graphconv.kernels.gemm.spec import Gemm
 _MOST_STAGES = 12
 _OTHER_LOCAL_BYTES = 2560
 """Of a work-group: the driver's 1 KB, as much again to align the stages, the maps and barriers."""
-_PRIMED_BYTES = 80 * 1024
+_PRIMED_BYTES = 88 * 1024
 """About what arrives in the time that building the maps takes."""
-_MOST_PRIMED_STEPS = 4
+_MOST_PRIMED_STEPS = 3
 _SPARE_REGISTERS = 30
 """That a consumer needs beside its sums."""
 _SLICE_BYTES = 32
@@ -61,6 +61,10 @@ class Facts(NamedTuple):
     steps: tuple[int, ...]
     """For each phase."""
     slices: int
+    padding_share: float
+    """Of the image's lines, roughly."""
+    flaws: tuple[tensor_map.Flaws, ...]
+    """Of the rows' lines, and the columns'."""
     suits_engine: bool
     copy_bytes: int
     """The lesser of the operands' in box_copy.cl."""
@@ -100,11 +104,21 @@ def facts(gemm: Gemm) -> Facts:
         columns=gemm.features if gemm.gathers else chunks[0] * BLOCK,
         steps=chunks if gemm.gathers else (boxes,),
         slices=tensor_map.step_depth(gemm) * gemm.dtype.itemsize // _SLICE_BYTES,
+        padding_share=_padding_share(gemm),
+        flaws=tuple(operand.flaws for operand in maps),
         suits_engine=all(operand.suits_engine for operand in maps),
         copy_bytes=min(operand.copy_bytes for operand in maps),
         result_vector=vector,
         wants_buffer=is_one_run and vector < 8 and gemm.result.tensor.dtype.itemsize == 2,
     )
+
+
+def _padding_share(gemm: Gemm) -> float:
+    inside = 1.0
+    for axis, taps, is_padded in zip(gemm.axes, gemm.taps, gemm.padded_axes, strict=True):
+        mean_reach = abs(axis.dilation) * taps / 4
+        inside *= max(1 - is_padded * mean_reach / axis.stride / axis.size, 0)
+    return 1 - inside
 
 
 def _result_vector(gemm: Gemm) -> int:

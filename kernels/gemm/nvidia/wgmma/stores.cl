@@ -1,6 +1,9 @@
 /* How a consumer of gemm.cl applies the activation to its sums, and stores them. */
 
 #include "gemm/nvidia/wgmma/sums.cl"
+#if OPERANDS_IN_STEP
+#include "gemm/nvidia/wgmma/operands.cl"
+#endif
 
 #if BUFFERED
 
@@ -90,7 +93,10 @@ INLINE void store_tile(
     const long start = result_start(g, tile);
     UNROLL for (int block = 0; block < CONSUMER_BLOCKS; block++, sums += BLOCK_SUMS) {
         const Cells at = locate_cells(g, tiling, tile, warp, block);
-#if FUSED
+#if OPERANDS_IN_STEP
+        store_with_operands(epilogue, result, start, &at, sums);
+        continue;
+#elif FUSED
         APPLY_ACTIVATION(epilogue, 1, EACH_SUM, sums[i],
                          start + (at.rows[i / 2 % 2].offset + at.columns[i / 32].offset + SUM_COLUMN(i) * SUM_STRIDE), 0,
                          at.rows[i / 2 % 2].count && SUM_COLUMN(i) < at.columns[i / 32].count);

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -74,6 +74,18 @@ class TensorMap:
         straddles_lines = alignment < line.box
         straddles_sectors = self.itemsize * alignment < _SECTOR_BYTES
         return Flaws(ragged_share, straddles_lines, straddles_sectors)
+
+    def trimmed(self, dimension: int, count: int) -> "TensorMap":
+        """With a box of at most `count` along `dimension`, the outermost that it spans."""
+        dimensions = list(self.dimensions)
+        dimensions[dimension] = dimensions[dimension]._replace(
+            box=min(dimensions[dimension].box, count)
+        )
+        return replace(self, dimensions=tuple(dimensions))
+
+    @property
+    def box_bytes(self) -> int:
+        return self.itemsize * math.prod(d.box for d in self.dimensions)
 
     def fields(self) -> dict[str, Any]:
         dimensions = (*self.dimensions, *[Dimension(1, 0)] * DIMENSIONS)[:DIMENSIONS]
@@ -193,7 +205,13 @@ def filter_map(gemm: Gemm, columns: int) -> TensorMap:
 
 @lru_cache(maxsize=64)
 def operand_maps(gemm: Gemm, columns: int) -> tuple[TensorMap, TensorMap]:
-    """The maps of a tile's rows and of its `columns` columns."""
-    if gemm.gathers:
-        return image_map(gemm), filter_map(gemm, columns)
-    return grid_map(gemm), image_map(gemm)
+    """The maps of a tile's rows and of its `columns` columns.
+
+    Where no tile has them all, the boxes are trimmed: absent lines are slow, and never stored.
+    """
+    if not gemm.gathers:
+        return grid_map(gemm), image_map(gemm)
+    image = image_map(gemm)
+    if has_flat_boxes(gemm):
+        image = image.trimmed(1, gemm.positions[0])
+    return image, filter_map(gemm, min(columns, gemm.features))

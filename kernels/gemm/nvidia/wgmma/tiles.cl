@@ -21,10 +21,12 @@ typedef struct {
     MapFields rows, columns;
     Divisor column_tiles, row_tiles, groups, chunks, boxes[3];
     int box_shift[4]; /* log2 of a box's extent on each axis, then on the batch */
+    int last_box[4];  /* the furthest start at which a box has no absent positions */
     int image_step[3]; /* the map's coordinates per position */
     int tap_step[3], first_tap[9]; /* the filter map's coordinates per tap, and for each phase */
     int box_count, split_steps, tile_count;
     int primed_steps; /* that the consumers copy while the maps are built */
+    int step_bytes, unused; /* that the engine copies */
 } Tiling;
 
 typedef struct {
@@ -66,14 +68,23 @@ INLINE Box locate_box(const Tiling *tiling, int index) {
     return box;
 }
 
+/* The engine is slow to fill absent lines, so a box of rows that passes the end moves back. */
+INLINE Box moved_back(const Tiling *tiling, Box box) {
+    UNROLL for (int axis = 0; axis < RANK; axis++) box.position[axis] = min(box.position[axis], tiling->last_box[axis]);
+    box.image = min(box.image, tiling->last_box[3]);
+    return box;
+}
+
 typedef struct {
     int channel, tap[RANK];
 } Chunk;
 
-/* Chunks past the end lie past the channels. */
+/* Chunks past the end lie past the channels. A GATHER takes a tap's chunks from the last, so that a
+ * ragged one, which would slow the engine, is among the primed steps. */
 INLINE Chunk locate_chunk(const Geometry *g, const Tiling *tiling, const Tile *tile, int index) {
     Chunk chunk;
-    chunk.channel = take_digit(&index, tiling->chunks) * LINE_CELLS;
+    const int number = take_digit(&index, tiling->chunks);
+    chunk.channel = (GATHER ? tiling->chunks.value - 1 - number : number) * LINE_CELLS;
     UNROLL for (int axis = RANK - 1; axis >= 0; axis--) chunk.tap[axis] = take_digit(&index, tile->phase.taps[axis]);
     if (!GATHER && index) chunk.channel = tiling->chunks.value * LINE_CELLS;
     return chunk;
@@ -109,7 +120,7 @@ typedef struct {
 INLINE Blocks locate_blocks(const Geometry *g, const Tiling *tiling, const Tile *tile) {
     Blocks blocks;
 #if GATHER
-    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) blocks.boxes[i] = locate_box(tiling, tile->first_row_block + i);
+    UNROLL for (int i = 0; i < ROW_BLOCKS; i++) blocks.boxes[i] = moved_back(tiling, locate_box(tiling, tile->first_row_block + i));
 #else
     UNROLL for (int i = 0; i < COLUMN_BLOCKS; i++)
         blocks.chunks[i] = locate_chunk(g, tiling, tile, (uint)tile->first_column / 64 + i);
@@ -189,15 +200,15 @@ INLINE long result_start(const Geometry *g, const Tile *tile) {
 
 INLINE Span result_row(const Geometry *g, const Tiling *tiling, const Tile *tile, int block, int row) {
 #if GATHER
-    const Box box = locate_box(tiling, tile->first_row_block + block);
+    const Box own = locate_box(tiling, tile->first_row_block + block), box = moved_back(tiling, own);
     Span span = {0, 1};
     UNROLL for (int axis = RANK - 1; axis >= 0; axis--) {
         const int position = box.position[axis] + (row & ((1 << tiling->box_shift[axis]) - 1));
         row >>= tiling->box_shift[axis];
-        span.count &= position < tile->phase.positions[axis];
+        span.count &= position >= own.position[axis] && position < tile->phase.positions[axis];
         span.offset += position * (offset_t)g->grid.axis[axis];
     }
-    span.count &= box.image + row < g->batch;
+    span.count &= box.image + row >= own.image && box.image + row < g->batch;
     span.offset += (box.image + row) * (offset_t)g->grid.outer;
 #else
     const int feature = (tile->first_row_block + block) * 64 + row;
