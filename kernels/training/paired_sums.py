@@ -13,7 +13,7 @@ from graphconv.kernels.common.expression import (
     apply,
     cast,
 )
-from graphconv.kernels.common.strided import Strided
+from graphconv.kernels.common.strided import Strided, gpu_style
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.map.traversal import Views, renumbered, without_axes
 from graphconv.kernels.reduce.teams import Teams, results_like, with_outer_axis
@@ -137,6 +137,15 @@ class _Job:
         for index, (_, view) in enumerate(self.results):
             arguments += write(view.tensor, view.part), np.int64(view.offset)
             listed += f"X({index}, {KERNEL_NAMES[view.tensor.dtype]}) "
+        is_narrow = gpu_style(target) and teams.views.tensors[1].tensor.dtype.itemsize == 2
+        defines: dict[str, int | str] = {
+            "SHARE": self.share,
+            "COMPENSATES": not is_narrow,
+            "EACH_RESULT(X)": listed,
+        }
+        if is_narrow and not self.share:
+            # With whole batches of two operands, a GPU's registers would hold fewer groups.
+            defines["BATCH"] = teams.batch // 2
         return teams.node(
             name,
             "paired_sums",
@@ -146,5 +155,5 @@ class _Job:
             total=self.terms["BODY"].dtype,
             parts=parts,
             part_stride=part_stride,
-            defines={"SHARE": self.share, "EACH_RESULT(X)": listed},
+            defines=defines,
         )
