@@ -210,7 +210,7 @@ class Plan(PlanDescription, Generic[HostResult, DeviceResult]):
         arrays: list[Any],
         sole_result: str | None,
         on_device: bool | None = None,
-        meanwhile: Callable[..., None] | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Coroutine[Any, Any, Any]:
         dispatch = self._first_dispatch if self._replan else self._dispatch_as_planned
         return dispatch(arrays, sole_result, on_device, meanwhile)

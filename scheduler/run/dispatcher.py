@@ -49,24 +49,29 @@ class Dispatcher:
 
     async def execute(self, run: Run) -> Any:
         """The new results, once `run` is done, or in a stream once it is enqueued."""
-        monitor = self._monitor
+        monitor, meanwhile = self._monitor, run.meanwhile
         try:
             run.size = sum([size for _, size in run.needs])
             if run.arrays:
                 follow_callers(run)
             if run.streams:
                 await self._enqueue_in_stream(run)
-            elif (meanwhile := run.meanwhile) or not self._start_here(run):
+            elif not self._start_here(run):
+                for transfer in run.transfers:
+                    transfer.leave_caller()
                 leave_callers_queue(run)
-                run.is_awaited, run.enqueued = True, Promise()
+                run.is_awaited = True
                 self._join_line(run)
                 if meanwhile:
-                    meanwhile(run.enqueued)
+                    meanwhile()
                 await until_done(run)
-            # Behind other runs, a thread keeps the calls in order.
-            elif run.backlog > run.load or not await monitor.poll(run, run.work.estimate_s):
-                monitor.watch(run)
-                await until_done(run)
+            else:
+                if meanwhile:
+                    meanwhile()
+                # Behind other runs, a thread keeps the calls in order.
+                if run.backlog > run.load or not await monitor.poll(run, run.work.estimate_s):
+                    monitor.watch(run)
+                    await until_done(run)
             if run.error is not None:
                 raise run.error
             results, run.results = run.results, {}
@@ -145,7 +150,7 @@ class Dispatcher:
             or monitor.is_held_long
             or not monitor.poll_s
             or run.is_slow_to_start
-            or run.work.is_slow_to_enqueue
+            or (run.work.is_slow_to_enqueue and not run.meanwhile)
             or (run.dependencies and not run.streams and not _end_at_once(run.dependencies))
         ):
             return False
@@ -155,10 +160,13 @@ class Dispatcher:
             if monitor.fault or queue.is_staging or not self._admission.admit(run, may_block=False):
                 return False
             try:
+                monitor.is_held_long = run.meanwhile is not None
                 self._prepare(run)
                 run.enqueue()
             except (cl.Error, MemoryError, DeviceError) as error:
                 self.give_up(run, error)
+            finally:
+                monitor.is_held_long = False
         return True
 
     def _join_line(self, run: Run) -> None:
@@ -254,8 +262,7 @@ class Dispatcher:
             failure = error
         run.guard = run.guard or threading.Lock()
         with monitor.lock, run.guard:
-            is_slow = run.work.is_slow_to_enqueue or run.meanwhile is not None
-            monitor.is_held_long = is_slow or not monitor.poll_s
+            monitor.is_held_long = run.work.is_slow_to_enqueue or not monitor.poll_s
             try:
                 if failure is None and not run.is_cancelled:
                     run.enqueue()

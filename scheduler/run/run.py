@@ -69,8 +69,8 @@ class Run(Promise[None]):
     guard: "threading.Lock | None" = None
     """Held around each use of the caller's arrays that a cancelled call must outlast."""
 
-    meanwhile: "Callable[[Promise[None]], None] | None" = None
-    """Work for a blocking caller, while a thread starts the run. It is given `enqueued`."""
+    meanwhile: Callable[[], None] | None = None
+    """Work for a blocking caller while the device runs. Such a caller makes even many launches."""
 
     dependencies: Sequence[cl.Event] = ()
     """The caller's commands that the order of `queue` does not put first."""

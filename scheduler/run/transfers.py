@@ -11,7 +11,6 @@ from pyopencl.array import Array
 from graphconv.scheduler.run.memory.allocations import Allocation, Kind, Need
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.memory.results import Operand, lend_to_host, memory_of
-from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.workers import nap
 
 if TYPE_CHECKING:
@@ -22,7 +21,6 @@ AnyArray: TypeAlias = HostArray | Array
 
 SMALL_COPY_BYTES = 64 << 10
 """A copy this small takes less time than waiting for another queue, or than lending memory."""
-_WRITER_PATIENCE_S = 0.2
 _BORROWED = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 
 
@@ -35,6 +33,9 @@ class Transfer:
     def __init__(self, operand: Operand, array: Any) -> None:
         self.operand = operand
         self.array = array
+
+    def leave_caller(self) -> None:
+        """Do what needs the caller's thread, as another will start the run."""
 
     def stage(self, run: "Run", allocations: Sequence[Allocation]) -> Any:
         """Take an allocation for each need. Returns the kernels' buffer."""
@@ -116,33 +117,32 @@ class PinnedInput(Transfer):
         run.direct_uploads = [*run.direct_uploads, event]
 
 
-class Portion:
-    """Some bytes of a `LateArray`, up to `end`. Writing them twice, even at once, does no harm."""
+class Portion(NamedTuple):
+    """The bytes of a `LateArray` from the previous portion's end to this one's."""
 
-    def __init__(self, end: int, write: Callable[[], object]) -> None:
-        self.end, self._write, self._written = end, write, Promise[None]()
-
-    def write(self) -> None:
-        self._write()
-        self._written.settle()
-
-    def ensure(self, patience_s: float) -> None:
-        if not self._written.wait(patience_s):
-            self._write()
+    end: int
+    write: Callable[[], object]
 
 
 class LateArray(NamedTuple):
-    """The pinned bytes of a discrete device's input, which `Run.meanwhile` is yet to write."""
+    """The pinned bytes of a discrete device's input, which are yet to be written."""
 
     memory: HostArray
-    pieces: Sequence[Portion]
+    portions: Sequence[Portion]
+    """They are written on the caller's thread."""
 
 
 class LateInput(Transfer):
-    """Each piece crosses while the host writes the next, and the kernels before its reader run."""
+    """Each portion crosses while the host writes the next, and while earlier kernels run."""
 
     def __init__(self, operand: Operand, array: LateArray) -> None:
         self.operand, self.array, self.needs = operand, array, [operand.need]
+        self._is_written = False
+
+    def leave_caller(self) -> None:
+        for portion in self.array.portions:
+            portion.write()
+        self._is_written = True
 
     def before(self, run: "Run") -> None:
         if run.work.overlaps_copies:
@@ -153,15 +153,15 @@ class LateInput(Transfer):
     def _send(self, run: "Run") -> None:
         index, name, start = run.engine.upload_queue, self.operand.name, 0
         queue, target = run.queue.companion(index), run.buffers[name]
-        for piece in self.array.pieces:
-            # A caller that has been interrupted may never write it.
-            piece.ensure(0 if run.is_cancelled else _WRITER_PATIENCE_S)
-            source = self.array.memory[start : piece.end]
+        for end, write in self.array.portions:
+            if not self._is_written:
+                write()
+            source = self.array.memory[start:end]
             event = cl.enqueue_copy(queue, target, source, dst_offset=start, is_blocking=False)
             run.note("upload", name, event, index)
             run.direct_uploads = [*run.direct_uploads, event]
             queue.flush()
-            run.uploads[name], start = event, piece.end
+            run.uploads[name], start = event, end
 
 
 class HostOutput(Transfer):

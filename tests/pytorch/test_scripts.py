@@ -304,13 +304,24 @@ def test_memory_is_flat_and_a_forward_pass_alone_frees_what_it_saved(runtime, mo
         gc.enable()
 
 
-def test_an_input_crosses_in_pieces_and_weights_as_the_kernels_need_them(monkeypatch):
-    monkeypatch.setattr(packing, "_BUNDLE_BYTES", 5000)
-    monkeypatch.setattr(staging, "PIECE_BYTES", 5000)
-    model, x = small(block()), X.to(memory_format=torch.channels_last)
+def test_an_input_crosses_in_portions_and_weights_as_the_kernels_need_them(monkeypatch):
+    monkeypatch.setattr(staging, "_PORTION_BYTES", 80_000)
+    monkeypatch.setattr(packing, "_BUNDLE_BYTES", 200_000)
+    threads, copy_ = set(), staging._copy
+    monkeypatch.setattr(
+        staging, "_copy", lambda *both: (threads.add(threading.current_thread()), copy_(*both))
+    )
+    model = nn.Sequential(nn.Linear(128, 256), nn.Linear(256, 128), nn.Linear(128, 256))
+    x = torch.randn(128, 1000).t()[::2]
+
+    def script(model):
+        step(model, x.neg_())
+        return step(model, x.neg_())
+
     with open_runtime(staged=True), graphconv.profile() as profile:
-        assert_same_training(model, lambda m: [step(m, x), step(m, -x)])
-    timings = profile._records[0].timings
+        assert_same_training(model, script)
+    assert threads == {threading.current_thread()}  # or OpenMP would start a second team
+    timings = profile._records[-2].timings
     assert max(Counter(t.name for t in timings if t.role == "upload").values()) == 3
     roles = [timing.role for timing in timings]
     assert "upload" in roles[roles.index("node") :]
@@ -318,15 +329,11 @@ def test_an_input_crosses_in_pieces_and_weights_as_the_kernels_need_them(monkeyp
 
 def test_a_step_that_is_interrupted_while_it_packs_spoils_nothing():
     def script(model):
-        found, copy_ = step(model), staging._copy
-
-        def interrupted(*tensors):
-            if threading.current_thread() is threading.main_thread():
-                raise KeyboardInterrupt
-            copy_(*tensors)
-
-        if hasattr(model, "_orig_mod"):
-            with mock.patch.object(staging, "_copy", interrupted), pytest.raises(KeyboardInterrupt):
+        found = step(model)
+        for calls_before in range(2 * hasattr(model, "_orig_mod")):
+            copies = [mock.DEFAULT] * calls_before + [KeyboardInterrupt]
+            patch = mock.patch.object(staging, "_copy", wraps=staging._copy, side_effect=copies)
+            with patch, pytest.raises(KeyboardInterrupt):
                 model(-X)
         return found, step(model, 2 * X)
 

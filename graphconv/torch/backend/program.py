@@ -1,6 +1,7 @@
 """A traced graph at one set of sizes, on one runtime: its plans, and how a call runs them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,6 @@ from graphconv.api.state import RuntimeState
 from graphconv.graph.lowering.lower import Passes
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.transfers import LateArray
-from graphconv.scheduler.threads.promise import Promise
 from graphconv.scheduler.threads.shared_cache import SharedCache
 from graphconv.scheduler.threads.waiting import run_blocking, wait
 from graphconv.torch.backend.cutting import Handover, Piece, cut
@@ -72,17 +72,9 @@ class Program:
         else:
             places = {bundle: self._destination(bundle) for bundle in piece.downloads}
             outs = {bundle.flat.name: out for bundle, (out, _) in places.items()}
-
-            def meanwhile(enqueued: Promise[None]) -> None:
-                """On this thread, as another would start a second team of OpenMP's threads."""
-                for late in inputs:
-                    for part in late.pieces:
-                        part.write()
-                enqueued.wait()  # or the launches would wait for the interpreter
-                _unpack({bundle: cells for bundle, (_, cells) in places.items()}, slots)
-
+            cells = {bundle: cells for bundle, (_, cells) in places.items()}
             operands = [*inputs, *received, *map(outs.get, plan._results)]
-            results = await plan._dispatch(operands, None, True, meanwhile)
+            results = await plan._dispatch(operands, None, True, partial(_unpack, cells, slots))
         arrays.update((handover, results[handover.name]) for handover in piece.handed)
 
     def _packed(self, bundle: Bundle, slots: list[Any], loans: list[HostArray]) -> Any:
@@ -92,11 +84,11 @@ class Program:
             return as_array(tensors[0].permute(bundle.members[0].kind.order).contiguous().view(-1))
         block, loan = self._staging.lend(bundle.flat.nbytes)
         loans.append(loan)
-        pieces = block.pieces(bundle, tensors)
+        portions = block.portions(bundle, tensors)
         if not self._is_shared:
-            return LateArray(block.memory, pieces)
-        for part in pieces:
-            part.write()
+            return LateArray(block.memory, portions)
+        for portion in portions:
+            portion.write()
         return loan.view(bundle.flat.dtype)
 
     def _destination(self, bundle: Bundle) -> tuple[HostArray, HostArray]:

@@ -16,7 +16,7 @@ from graphconv.scheduler.run.memory.host_copy import HostArray, LastingMemory
 from graphconv.scheduler.run.transfers import Portion
 from graphconv.torch.backend.packing import Bundle
 
-PIECE_BYTES = 16 << 20
+_PORTION_BYTES = 16 << 20
 _MOST_BYTES = 4 << 30
 _MOST_BLOCKS = 256
 
@@ -33,10 +33,10 @@ class Block:
     def is_idle(self) -> bool:
         return self.loan is None or self.loan() is None
 
-    def pieces(self, bundle: Bundle, sources: Sequence[Tensor]) -> list[Portion]:
+    def portions(self, bundle: Bundle, sources: Sequence[Tensor]) -> list[Portion]:
         """They copy `sources` here. Only a lone, large tensor has several."""
         targets, kind = self._views(bundle), bundle.members[0].kind
-        if len(sources) > 1 or (count := len(self.memory) // PIECE_BYTES) < 2:
+        if len(sources) > 1 or (count := len(self.memory) // _PORTION_BYTES) < 2:
             return [Portion(len(self.memory), partial(_copy, targets, sources))]
         axis = next(axis for axis in kind.order if kind.shape[axis] > 1)
         to, of = (each[0].detach().chunk(count, axis) for each in (targets, sources))
