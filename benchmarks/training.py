@@ -142,8 +142,9 @@ def measure(name: str, dtype: str, arguments: argparse.Namespace, ready: Any, tu
         for _ in range(arguments.rounds):
             for side, trainer in sides.items():
                 time.sleep(SPIN_DOWN_S)
-                # The first may find that idle memory went back during the others' turns.
-                steps = [trainer.step_ms() for _ in range(2 if where == "cpu" else 4)]
+                # The first may find that idle memory went back during the others' turns, and
+                # on many cores the first few wait for OpenMP's threads.
+                steps = [trainer.step_ms() for _ in range(2 if where == "cpu" else 8)]
                 best[side] = min(best[side], *steps)
         fastest = min(arguments.peer_formats, key=best.__getitem__)
         figures |= {"ms": best["ours"], "forward_ms": ours.forward_ms, "peer_ms": best[fastest]}
