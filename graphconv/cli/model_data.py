@@ -22,11 +22,15 @@ Array = NDArray[Any]
 
 
 def read_inputs(
-    model: "OnnxModel", files: Sequence[str], shapes: Sequence[str]
+    model: "OnnxModel", files: Sequence[str], shapes: Sequence[str], output: str | None
 ) -> tuple[dict[str, Array], dict[str, Shape]]:
     """The arrays of --input, and the shapes of the other inputs."""
     paths, sizes = _by_name("--input", files, model), _by_name("--shape", shapes, model)
     given = {name: _read(name, path, model.declared[name].dtype) for name, path in paths.items()}
+    if output and os.path.exists(output):
+        for name, path in paths.items():
+            if os.path.samefile(path, output):
+                raise ProblemError(f"--output {output} would replace the file of input {name!r}")
     random = {name: _shape(text) for name, text in sizes.items()}
     for name, declared in model.declared.items():
         if name in given:

@@ -49,7 +49,7 @@ async def run_model(words: Sequence[str]) -> Status:
         raise Error(str(error)) from None
     allow = [word.strip() for text in arguments.allow for word in text.split(",") if word.strip()]
     model = load(arguments.model, arguments.dtype, allow=allow)
-    given, shapes = read_inputs(model, arguments.input, arguments.shape)
+    given, shapes = read_inputs(model, arguments.input, arguments.shape, arguments.output)
     async with graphconv.Runtime(arguments.device) as runtime:
         report, profile = await _measure(model, given, shapes, arguments)
         report = {"model": arguments.model, "device": runtime.device.name.strip(), **report}

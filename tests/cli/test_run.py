@@ -62,6 +62,7 @@ def test_random_inputs(cli, files):
         ("m.onnx --input x=objects.npy", "objects.npy is not a whole"),
         ("m.onnx --input x=x.npy --input b=double.npy", "'b' is float64"),
         ("m.onnx --input x=x.npy --output y.txt", "must end in one of .npz"),
+        ("m.onnx --input x=both.npz --output ./both.npz", "replace the file of input 'x'"),
         ("m.onnx --input x=x.npy --dtype int8", "use 'float32'"),
         ("m.onnx --fast", "unrecognized arguments: --fast"),
     ],
