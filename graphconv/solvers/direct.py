@@ -9,6 +9,8 @@ from graphconv.kernels.direct.cpu.in_place import emit_in_place, reads_in_place
 from graphconv.kernels.direct.cpu.launch import emit_blocked
 from graphconv.kernels.direct.gpu.launch import default_spread, emit_tiled
 from graphconv.kernels.direct.gpu.tiling import Shape
+from graphconv.kernels.direct.hopper.launch import emit_strips
+from graphconv.kernels.direct.hopper.search import best_strips, suits_strips
 from graphconv.kernels.direct.spec import Direct, direct_of
 from graphconv.solvers.builder import Builder
 from graphconv.solvers.config import Variant
@@ -56,7 +58,10 @@ class _DirectKernels(Solver):
 
 
 class DepthwiseSolver(_DirectKernels):
-    """On a GPU, `rows` and `run` give the positions of a work-item's tile."""
+    """On a GPU, `rows` and `run` give the positions of a work-item's tile.
+
+    With `mma`, Hopper's tensor cores do the products instead.
+    """
 
     name = "depthwise"
     number = 1008
@@ -69,23 +74,32 @@ class DepthwiseSolver(_DirectKernels):
     def is_favourite(self, conv: Convolution) -> bool:
         return conv.groups > 1
 
+    def variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
+        variants = super().variants(conv, target)
+        if gpu_style(target) and conv.batch and suits_strips(_job(conv), target):
+            return [*variants, {"mma": 1}]
+        return variants
+
     def tuning_variants(self, conv: Convolution, target: Target) -> Sequence[Variant]:
         if not gpu_style(target):
             return super().tuning_variants(conv, target)
-        first = self.variants(conv, target)[0]
+        first, *others = self.variants(conv, target)
         variants = [first, *(first | {"run": run} for run in _RUNS)]
         variants += [first | {"rows": rows} for rows in _ROWS]
         if conv.direction == "backward_weights":
             variants += [{"spread": spread} for spread in _SPREADS if {"spread": spread} != first]
-        return variants
+        return variants + [variant for variant in others if variant not in variants]
 
     def emit(self, builder: Builder, conv: Convolution) -> None:
         job, target, name = _job(conv), builder.target, builder.prefix + self.name
-        if gpu_style(target) or not search.fits(job, target):
-            wish = Shape(0, builder.option("rows"), builder.option("run"))
-            emit_tiled(builder.tasks, name, job, target, builder.option("spread"), wish)
+        spread = builder.option("spread")
+        wish = Shape(0, builder.option("rows"), builder.option("run"))
+        if builder.option("mma"):
+            emit_strips(builder.tasks, name, best_strips(job, target), target)
+        elif gpu_style(target) or not search.fits(job, target):
+            emit_tiled(builder.tasks, name, job, target, spread, wish)
         elif not builder.option("cache") and reads_in_place(job, target):
-            emit_in_place(builder.tasks, name, job, target, bool(builder.option("spread")))
+            emit_in_place(builder.tasks, name, job, target, bool(spread))
         else:
             super().emit(builder, conv)
 
