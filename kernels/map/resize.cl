@@ -4,8 +4,10 @@
  *
  * AXES       resized axes
  * TAPS       neighbours on each, from the one in `firsts`. With 1, cells move and have no weights
- * BLENDS     TAPS to the power of the resized axes that the lanes do not lie along
+ * BLENDS     TAPS to the power of the resized axes other than the next two
  * ACROSS     the resized axis that the lanes lie along, or -1
+ * SLIDES     a resized axis that a work-item walks along, keeping the rows that it has resized, or -1
+ * NEIGHBOURS 1 if the source's cells are neighbours on ACROSS
  * WINDOWED   1 if, on that axis, a packet's taps are always among WIDTH cells in a row
  * REAL       the type of weights
  * ROWS_SHARE_BLENDS   1 if the first axis is not resized, or is that of the lanes
@@ -20,6 +22,7 @@
 
 typedef struct {
     long size[AXES], stride[AXES], rows;
+    long slide_rows, slide_end, slide_stride; /* of a walk; in the tables; in the destination */
 } Job;
 
 #if GROUP > 1 || WIDTH == 1
@@ -41,11 +44,11 @@ typedef struct {
 
 #define EACH_BLEND UNROLL for (int number = 0; number < BLENDS; number++)
 
-/* One choice of a tap on each axis but that of the lanes. */
+/* One choice of a tap on each axis but ACROSS and SLIDES. */
 INLINE Blend blend_of(TABLES, const Job *job, Offsets at, int number) {
     Blend blend = {0, 1};
     UNROLL for (int axis = 0; axis < AXES; axis++) {
-        if (axis == ACROSS) continue;
+        if (axis == ACROSS || axis == SLIDES) continue;
         const int tap = number % TAPS, first = firsts[AT(ROW(axis))];
         number /= TAPS;
         const int cell = TAPS == 1 ? first : clamp(first + tap, 0, (int)job->size[axis] - 1);
@@ -63,22 +66,35 @@ INLINE Blends blends_of(TABLES, const Job *job, Offsets at) {
 
 #if ACROSS >= 0
 
-INLINE cells_t cells_of(global const int *firsts, const Job *job, Offsets at, int tap) {
+/* The taps of a packet's lanes on their own axis. */
+typedef struct {
+    int start; /* of the window */
+    cells_t cells[TAPS];
+    VECTOR(REAL, WIDTH) weights[TAPS];
+} Columns;
+
+INLINE Columns columns_of(TABLES, const Job *job, Offsets at) {
     const cells_t first = READ_ROWS(int, firsts + AT(ROW(ACROSS)));
-    return TAPS == 1 ? first : clamp(first + tap, (cells_t)0, (cells_t)((int)job->size[ACROSS] - 1));
+    const int size = job->size[ACROSS];
+    Columns columns;
+    columns.start = WINDOWED ? min(max(first.s0, 0), size - WIDTH) : 0;
+    EACH_TAP {
+        const cells_t cells = TAPS == 1 ? first : clamp(first + tap, (cells_t)0, (cells_t)(size - 1));
+        columns.cells[tap] = cells - columns.start;
+        if (TAPS > 1) columns.weights[tap] = READ_ROWS(REAL, weights + AT(ROW(ACROSS) + tap * (index_t)job->rows));
+    }
+    return columns;
 }
 
 INLINE Bits1 picked(SOURCES const Job *job, index_t offset, cells_t whole) {
     const LANES(int) cells = {whole};
     Bits1 bits;
     EACH_LANE {
-        const index_t cell = offset + cells.lane[i] * (index_t)job->stride[ACROSS];
+        const index_t cell = offset + cells.lane[i] * (index_t)(NEIGHBOURS ? 1 : job->stride[ACROSS]);
         bits.lane[i] = FETCH_CELL(1, cell);
     }
     return bits;
 }
-
-#define WINDOW_START min(cells_of(firsts, job, at, 0).s0, (int)job->size[ACROSS] - WIDTH)
 
 #if WINDOWED
 /* PoCL's shuffle() goes lane by lane. */
@@ -95,23 +111,23 @@ INLINE values1 permuted(values1 window, cells_t cells) {
 }
 #endif
 
+#else
+typedef int Columns;
+#define columns_of(firsts, weights, job, at) 0
 #endif
 
 #if TAPS == 1
 
-INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at,
-                     Blends blends) {
+INLINE Bits1 sampled(SOURCES const Traversal *walk, const Job *job, Offsets at, Blends blends, Columns columns) {
     const index_t offset = at.of[1] + blends.of[0].offset;
     PREFETCH_AHEAD(view1 + offset);
 #if ACROSS < 0
     return fetch1(view1, offset, walk->lane_stride[1]);
 #elif WINDOWED
-    const int start = WINDOW_START;
-    const Bits1 bits = {
-        permuted(load_row1(view1 + offset + start), cells_of(firsts, job, at, 0) - start)};
+    const Bits1 bits = {permuted(load_row1(view1 + offset + columns.start), columns.cells[0])};
     return bits;
 #else
-    return picked(PASS_SOURCES job, offset, cells_of(firsts, job, at, 0));
+    return picked(PASS_SOURCES job, offset, columns.cells[0]);
 #endif
 }
 #define Sampled Bits1
@@ -124,27 +140,24 @@ INLINE Bits1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offs
     total = number ? fma((values1)blend.weight, term, total) : blend.weight * term; \
 }
 
-INLINE values1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at,
-                       Blends blends) {
+INLINE values1 sampled(SOURCES const Traversal *walk, const Job *job, Offsets at, Blends blends, Columns columns) {
     values1 total = 0;
     PREFETCH_AHEAD(view1 + at.of[1] + blends.of[BLENDS - 1].offset);
 #if ACROSS < 0
     BLENDED(total, widen1(fetch1(view1, blend.offset, walk->lane_stride[1])))
 #else
 #if WINDOWED
-    const int start = WINDOW_START;
     values1 window = 0;
-    BLENDED(window, load_row1(view1 + blend.offset + start))
+    BLENDED(window, load_row1(view1 + blend.offset + columns.start))
 #endif
     EACH_TAP {
-        const cells_t cells = cells_of(firsts, job, at, tap);
 #if WINDOWED
-        const values1 column = permuted(window, cells - start);
+        const values1 column = permuted(window, columns.cells[tap]);
 #else
         values1 column = 0;
-        BLENDED(column, widen1(picked(PASS_SOURCES job, blend.offset, cells)))
+        BLENDED(column, widen1(picked(PASS_SOURCES job, blend.offset, columns.cells[tap])))
 #endif
-        const values1 weight = READ_ROWS(REAL, weights + AT(ROW(ACROSS) + tap * (index_t)job->rows));
+        const values1 weight = columns.weights[tap];
         total = tap ? fma(weight, column, total) : weight * column;
     }
 #endif
@@ -156,11 +169,40 @@ INLINE values1 sampled(SOURCES TABLES, const Traversal *walk, const Job *job, Of
 #endif
 
 #define BLENDS_AT blends_of(firsts, weights, &job, at)
-#define SAMPLED(blends) sampled(PASS_SOURCES firsts, weights, walk, &job, at, blends)
+#define SAMPLED(blends) sampled(PASS_SOURCES walk, &job, at, blends, columns_of(firsts, weights, &job, at))
+
+#if SLIDES >= 0
+
+/* Where an axis grows, several rows of the destination blend the same ones of the source. */
+INLINE void slide(global cell0 *restrict view0, SOURCES TABLES, const Traversal *walk, const Job *job, Offsets at,
+                  Blends blends) {
+    values1 window[TAPS];
+    EACH_TAP window[tap] = 0;
+    const index_t source = at.of[1], end = min(ROW(SLIDES) + (index_t)job->slide_rows, (index_t)job->slide_end);
+    const Columns columns = columns_of(firsts, weights, job, at);
+    int next = firsts[AT(ROW(SLIDES))];
+    _Pragma("nounroll") for (index_t row = ROW(SLIDES); row < end; row++) {
+        const int first = firsts[AT(row)];
+        _Pragma("nounroll") for (next = max(next, first); next < first + TAPS; next++) {
+            at.of[1] = source + clamp(next, 0, (int)job->size[SLIDES] - 1) * (index_t)job->stride[SLIDES];
+            EACH_TAP if (tap) window[tap - 1] = window[tap];
+            window[TAPS - 1] = sampled(PASS_SOURCES walk, job, at, blends, columns);
+        }
+        values1 total = weights[AT(row)] * window[0];
+        EACH_TAP if (tap) total = fma((values1)weights[AT(row + tap * (index_t)job->rows)], window[tap], total);
+        PREFETCH(view0 + at.of[0] + job->slide_rows * job->slide_stride);
+        store0(view0, at.of[0], walk->lane_stride[0], total);
+        at.of[0] += job->slide_stride;
+    }
+}
+
+#endif
 
 KERNEL resize(VIEW_PARAMETERS, TABLES, const Job job) {
     const Traversal *walk = &traversal;
-#if ROWS_SHARE_BLENDS
+#if SLIDES >= 0
+    EACH_PACKET(, slide(view0, PASS_SOURCES firsts, weights, walk, &job, at, BLENDS_AT);)
+#elif ROWS_SHARE_BLENDS
     PREPARED_SWEEP(Sampled, const Blends blends = BLENDS_AT;, SAMPLED(blends), FINISHED)
 #else
     SWEEP(Sampled, SAMPLED(BLENDS_AT), FINISHED)

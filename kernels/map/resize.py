@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphconv.kernels.common.divisor import round_up
+from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import FLOAT32, INT32, accumulator, is_float
 from graphconv.kernels.common.expression import Operand, value_type
 from graphconv.kernels.common.strided import Strided, cpu_width, gpu_style
@@ -23,6 +23,9 @@ from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph, read
 __all__ = ["Sampling", "emit_resize"]
 
 _TABLE_ALIGNMENT = 16
+_SLIDE_ROWS = 20
+_GPU_SLIDE_BYTES = 40
+"""Of one column. A longer walk saves instructions, but scatters a warp's stores."""
 _MOST_CELLS = 2**31 - 8
 
 
@@ -85,6 +88,18 @@ def emit_resize(
     if sweep.counter_of_lanes >= 0 and not gpu_style(target):
         sweep = Sweep.over(shape, views, most_lanes=cpu_width(target, dtype))
     across, width = sweep.counter_of_lanes, sweep.traversal.width
+    slides, slide_rows, slide_stride = -1, 1, 0
+    if across >= 0 and not moves:
+        growing = (i for i, s in enumerate(resized.values()) if s.outputs > s.inputs)
+        slides = max((i for i in growing if i != across), default=-1)
+    if slides >= 0:
+        axis = list(resized)[slides]
+        most = _SLIDE_ROWS
+        if gpu_style(target):
+            most = min(max(sweep.waves, 1), _GPU_SLIDE_BYTES // dtype.itemsize)
+        slide_rows = ceil_div(shape[axis], ceil_div(shape[axis], most))
+        slide_stride = destination.strides[axis]
+        sweep = sweep.every(len(views.tensors) + slides, slide_rows)
     first_steps = sweep.traversal.axes[0].strides[len(views.tensors) :]
     windowed = (
         not gpu_style(target)
@@ -104,14 +119,24 @@ def emit_resize(
         "map/resize.cl",
         constant("firsts", firsts),
         None if moves else constant("weights", weights),
-        _job(len(resized))(size=sizes, stride=strides, rows=starts[-1]),
-        packets=4 if moves else 2,
+        _job(len(resized))(
+            size=sizes,
+            stride=strides,
+            rows=starts[-1],
+            slide_rows=slide_rows,
+            slide_end=rows[slides].stop,
+            slide_stride=slide_stride,
+        ),
+        packets=4 if moves else 1 if slides >= 0 else 2,
+        rows=slide_rows,
         read_bytes=footprint(source_shape, source),
         defines={
             "AXES": len(resized),
             "TAPS": taps,
-            "BLENDS": taps ** (len(resized) - (across >= 0)),
+            "BLENDS": taps ** (len(resized) - (across >= 0) - (slides >= 0)),
             "ACROSS": across,
+            "SLIDES": slides,
+            "NEIGHBOURS": across >= 0 and strides[across] == 1,
             "WINDOWED": windowed,
             "ROWS_SHARE_BLENDS": not any(s for i, s in enumerate(first_steps) if i != across),
             "REAL": value_type(real),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.expression import Expression
@@ -51,6 +51,25 @@ class Sweep:
         steps = traversal.lane.strides[len(traversal.views.tensors) :]
         return next((i for i, step in enumerate(steps) if step and traversal.width > 1), -1)
 
+    @property
+    def waves(self) -> int:
+        """How many times its packets could keep a GPU busy."""
+        traversal = self.traversal
+        units = traversal.views.target.device.compute_units
+        return traversal.packets(traversal.axes) // (_BUSY_ITEMS_PER_UNIT * units)
+
+    def every(self, counter: int, step: int) -> "Sweep":
+        """With every `step`-th index of this counter's axis, which is not that of the lanes."""
+        axes = [axis.every(step) if axis.strides[counter] else axis for axis in self.traversal.axes]
+        return replace(self, traversal=replace(self.traversal, axes=axes))
+
+    def stacked(self, packets: int) -> "Sweep":
+        """With a work-item's packets along the second axis, whose length `packets` divides."""
+        first, second, *others = self.traversal.axes
+        part = second.length // packets
+        axes = [first, second._replace(length=part), *others, second.every(part)]
+        return replace(self, traversal=replace(self.traversal, axes=axes, stacked=True))
+
     def node(
         self,
         name: str,
@@ -60,20 +79,25 @@ class Sweep:
         expressions: Mapping[str, Expression] | None = None,
         packets: int = 4,
         read_bytes: int = 0,
+        rows: int = 1,
         defines: Mapping[str, int | str] | None = None,
     ) -> Node:
         """The kernel has its file's name. A GPU's work-item has up to `packets` in flight.
 
-        `read_bytes` is what the kernel reads by offsets of its own.
+        `read_bytes` is what the kernel reads by offsets of its own, and `rows` how many packets it
+        stores for each of the sweep's.
         """
         traversal, views = self.traversal, self.traversal.views
         count, group = traversal.packets(traversal.axes), group_size(views.target)
-        if group > 1:
+        if traversal.stacked:
+            count //= packets
+            items = round_up(count, group)
+        elif group > 1:
             # A small tensor is spread over the device before any work-item takes a second packet.
             busy = min(count, _BUSY_ITEMS_PER_UNIT * views.target.device.compute_units)
             items = round_up(max(ceil_div(count, packets), busy), group)
         else:
-            packets = _CPU_RUN // traversal.width
+            packets = _CPU_RUN // (traversal.width * rows)
             items = ceil_div(count, packets)
         code, shared = traversal.launch(
             path, count, expressions, GROUP=group, PACKETS=packets, **(defines or {})

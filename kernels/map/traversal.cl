@@ -11,6 +11,9 @@
  * WIDTH          lanes in a packet
  * GROUP          work-items in a group. With 1, packets need no alignment
  * RAGGED         1 if the last packet of a row may have to overlap the one before
+ * SKEWED         1 if packets are aligned in memory although rows are not, and so reach past their ends
+ * STACKED        1 if a work-item's packets lie along the last axis, where some views stand still
+ * ROUNDS_BFLOAT  1 if PTX can
  * RESTRICT       nothing if the destination is also read
  *
  * An expression NAME brings NAME_READS(X), with X(number) for each view that it reads, and
@@ -100,6 +103,16 @@ INLINE Offsets pulled_back(Offsets at, const Traversal *walk) {
 /* For each view: fetchN gives BitsN, widenN turns them into values, and storeN rounds values. */
 #if GROUP > 1
 
+#if ROUNDS_BFLOAT && defined(__NV_CL_C_VERSION)
+INLINE ushort rounded_bfloat(float value) {
+    ushort cell;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(cell) : "f"(value));
+    return cell;
+}
+#undef encode_bf16
+#define encode_bf16(p, value) (*(p) = rounded_bfloat(value))
+#endif
+
 /* NVIDIA's compiler would widen each term of a signed offset. */
 #define AT(offset) (WIDE ? (long)(offset) : (long)(uint)(offset))
 
@@ -123,6 +136,10 @@ INLINE Offsets pulled_back(Offsets at, const Traversal *walk) {
         EACH_LANE ENCODE(T, &bits.lane[i], values.lane[i]); \
         if (lie == CONTIGUOUS) *(global words *)(p + AT(at)) = bits.whole; \
         else EACH_LANE if (lie != SAME || i == 0) p[AT(at + i * stride)] = bits.lane[i]; \
+    } \
+    INLINE void store_all_but##v(global cell##v *p, index_t at, int skipped, values##v whole) { \
+        const Lanes##v values = {whole}; \
+        EACH_LANE if (!(skipped >> i & 1)) STORE(T, p + AT(at) + i, values.lane[i]); \
     }
 #define FETCH_CELL(v, at) view##v[AT(at)]
 #define APPLY(result, call) EACH_LANE result.lane[i] = call(lane[i])
@@ -192,6 +209,8 @@ typedef struct {
  * `prepare` is statements that come before `fetch`. On a CPU they run once for each row along the
  * first axis, so they may use only the offsets of `at` that stay the same along it.
  *
+ * EACH_PACKET is the bare loop, for statements that store for themselves. On a GPU it has one turn.
+ *
  * PACKETS   packets that a work-item takes, at most
  */
 #define SWEEP(Type, fetch, finish) PREPARED_SWEEP(Type, , fetch, finish)
@@ -201,19 +220,32 @@ typedef struct {
     index_t places[PACKETS]; \
     const index_t first = get_global_id(0), apart = get_global_size(0), count = walk->count; \
     UNROLL for (int packet = 0; packet < PACKETS; packet++) { \
-        if (first + packet * apart >= count) continue; \
-        const Offsets at = advanced(origin(walk), walk, 0, RANK, first + packet * apart); \
+        if (first + (STACKED ? 0 : packet * apart) >= count) continue; \
+        const Offsets at = STACKED \
+            ? stepped(advanced(origin(walk), walk, 0, RANK - 1, first), walk, RANK - 1, packet) \
+            : advanced(origin(walk), walk, 0, RANK, first + packet * apart); \
         places[packet] = at.of[0]; \
         prepare \
         all[packet] = fetch; \
     } \
     UNROLL for (int packet = 0; packet < PACKETS; packet++) { \
-        if (first + packet * apart >= count) continue; \
+        if (first + (STACKED ? 0 : packet * apart) >= count) continue; \
         const Type fetched = all[packet]; \
         store0(view0, places[packet], walk->lane_stride[0], finish); \
     }
+#define EACH_PACKET(prepare, statements) \
+    if (get_global_id(0) < walk->count) { \
+        const Offsets at = advanced(origin(walk), walk, 0, RANK, get_global_id(0)); \
+        prepare \
+        statements \
+    }
 #else
 #define PREPARED_SWEEP(Type, prepare, fetch, finish) \
+    EACH_PACKET(prepare, \
+        PREFETCH_AHEAD(view0 + at.of[0]); \
+        const Type fetched = fetch; \
+        store0(view0, at.of[0], walk->lane_stride[0], finish);)
+#define EACH_PACKET(prepare, statements) \
     index_t index = (index_t)get_global_id(0) * PACKETS; \
     const index_t end = min(index + PACKETS, (index_t)walk->count), length = walk->axis[0].count; \
     for (index_t row = quotient(index, &walk->axis[0]); index < end; row++) { \
@@ -224,9 +256,7 @@ typedef struct {
         const index_t stop = min((row + 1) * length, end); \
         _Pragma("nounroll") for (; index < stop; index++) { \
             const Offsets at = pulled_back(next, walk); \
-            PREFETCH_AHEAD(view0 + at.of[0]); \
-            const Type fetched = fetch; \
-            store0(view0, at.of[0], walk->lane_stride[0], finish); \
+            statements \
             next = stepped(next, walk, 0, 1); \
         } \
     }

@@ -140,12 +140,32 @@ class Views:
                 if overlaps or lane.length % width == 0:
                     return width
             return 1
-        sizes = [d.itemsize for d, stride in zip(dtypes, lane.strides, strict=False) if stride]
-        width = VECTOR_BYTES // dtypes[leader].itemsize
-        width = min(width, 2 * VECTOR_BYTES // max(sizes, default=1), MOST_GPU_LANES)
+        width = self._most_gpu_lanes(lane, leader)
         while width > 1 and (lane.length % width or not self.packs(leader, lane, axes, width)):
             width //= 2
         return width
+
+    def skewed_width(self, lane: Axis, axes: Sequence[Axis], leader: int) -> int:
+        """The lanes of aligned packets that cover unaligned rows along `lane`, or 0 if none can.
+
+        Every view's rows must start equally far into a packet.
+        """
+        moving = [view for view in range(len(self.tensors)) if lane.strides[view]]
+        if leader not in moving or any(lane.strides[view] != 1 for view in moving):
+            return 0
+        width = self._most_gpu_lanes(lane, leader)
+        starts = [[view.offset for view in self.tensors], *(axis.strides for axis in axes)]
+        gaps = (start[view] - start[leader] for start in starts for view in moving)
+        # NVIDIA allocates in blocks, so a tensor's last packet can be read whole.
+        is_readable = self.target.device.compute_capability or aligned(
+            width, *(self.tensors[view].tensor.size for view in moving)
+        )
+        return width if is_readable and aligned(width, *gaps) else 0
+
+    def _most_gpu_lanes(self, lane: Axis, leader: int) -> int:
+        sizes = [view.tensor.dtype.itemsize for view in self.tensors]
+        widest = max((s for s, step in zip(sizes, lane.strides, strict=False) if step), default=1)
+        return min(VECTOR_BYTES // sizes[leader], 2 * VECTOR_BYTES // widest, MOST_GPU_LANES)
 
     def packs(self, view: int, lane: Axis, axes: Sequence[Axis], width: int) -> bool:
         """Whether one access can take `width` of a view's cells."""
@@ -170,9 +190,17 @@ class Traversal:
     width: int
     parts: int = 1
     """The length of an axis that shares the others' cells out, and so adds none."""
+    skewed: bool = False
+    stacked: bool = False
+
+    def count(self, axis: Axis) -> int:
+        """The steps along an axis."""
+        if axis is not self.lane:
+            return axis.length
+        return ceil_div(axis.length + (self.width - 1) * self.skewed, self.width)
 
     def packets(self, axes: Iterable[Axis]) -> int:
-        return math.prod(ceil_div(a.length, self.width if a is self.lane else 1) for a in axes)
+        return math.prod(map(self.count, axes))
 
     def launch(
         self,
@@ -210,6 +238,9 @@ class Traversal:
             "NUMBERS": len(numbers),
             "WIDTH": self.width,
             "RAGGED": not gpu_style(self.views.target) and self.width > 1,
+            "ROUNDS_BFLOAT": (self.views.target.device.compute_capability or (0, 0)) >= (8, 0),
+            "SKEWED": self.skewed,
+            "STACKED": self.stacked,
             "RESTRICT": "" if any(v.tensor == destination.tensor for v in sources) else "restrict",
             "WIDE": wide,
         }
@@ -228,6 +259,7 @@ class Traversal:
         for i, axis in enumerate([self.lane, *self.axes], -1):
             strides = (*axis.strides, axis is self.lane)
             is_known = axis is self.lane and self.width > 1
+            is_known |= self.stacked and axis is self.axes[-1]
             bits = (
                 v for v, stride in enumerate(strides) if stride or (v < tensors and not is_known)
             )
@@ -237,7 +269,8 @@ class Traversal:
     def _described(self, view: int) -> str:
         dtype = self.views.tensors[view].tensor.dtype
         name = f"u{8 * dtype.itemsize}" if self.views.raw and view < 2 else KERNEL_NAMES[dtype]
-        if self.width == 1 or self.views.packs(view, self.lane, self.axes, self.width):
+        is_skewed = self.skewed and self.lane.strides[view] == 1
+        if self.width == 1 or is_skewed or self.views.packs(view, self.lane, self.axes, self.width):
             lie = "CONTIGUOUS"
         else:
             lie = "SCATTERED" if self.lane.strides[view] else "SAME"
@@ -247,9 +280,9 @@ class Traversal:
     def _steps(self) -> list[Axis]:
         """The axes as the kernel has them: by packets, and with the counter of lanes."""
         return [
-            Axis(axis.length, (*axis.strides, axis is self.lane)).every(
-                self.width if axis is self.lane else 1
-            )
+            Axis(axis.length, (*axis.strides, axis is self.lane))
+            .every(self.width if axis is self.lane else 1)
+            ._replace(length=self.count(axis))
             for axis in self.axes
         ]
 

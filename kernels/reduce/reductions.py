@@ -142,7 +142,7 @@ class _Job:
             steps = zip(sizes, dense_strides(sizes), strict=True)
             counters.append(Counter(tuple(step * (size > 1) for size, step in steps)))
         views = Views([without_axes(self.destination, self.axes), *sources], target, counters)
-        teams = Teams.over(self.shape, self.axes, views, in_order=self.finds)
+        teams = Teams.over(self.shape, self.axes, views, in_order=self.finds, skews=not self.finds)
         return teams, {"BODY": body, "AFTER": after}
 
     def defines(self) -> dict[str, int | str]:

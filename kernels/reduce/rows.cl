@@ -9,8 +9,12 @@
  *         squares and counts. MERGE reads those, and stores planes of centres, offsets and factors
  * LOWEST  the least finite value
  * CACHE   steps whose values a work-item keeps between the passes, or 0 to read them again
+ * SAMPLED the centre of a row that is read again comes from one in so many cells
  */
 
+#if GROUP <= 256
+#define SPARES_REGISTERS
+#endif
 #include "reduce/teams.cl"
 
 #define SOFTMAX 0
@@ -29,7 +33,8 @@ typedef struct {
     long copies; /* of a merged result, side by side */
 } Job;
 
-#define LARGER(a, b) ((a) > (b) ? (a) : (b)) /* a NaN reaches the result through the sum */
+/* A NaN reaches the result through the sum. */
+#define LARGER(a, b) (GROUP > 1 ? fmax(a, b) : (a) > (b) ? (a) : (b))
 
 #if CACHE && GROUP > 1
 #define STEPS CACHE /* and BATCH too, so that the cache stays in registers */
@@ -66,7 +71,7 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
     DECLARE_SHARES
     totals_t cache[CACHE ? CACHE : 1];
     EACH_TURN {
-        const Member member = member_of(walk, &teams, turn);
+        Member member = member_of(walk, &teams, turn);
         const index_t steps = steps_of(&member, &teams);
 
         totals_t centre = 0;
@@ -74,14 +79,14 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
         centre = LOWEST; /* finite, so that a part of nothing but -inf sums to zero */
         EACH_BATCH(STEPS) EACH_OF_BATCH(STEPS) {
             TERM;
-            const totals_t values = READ;
+            const totals_t values = SKEWED ? counted_once(READ, term.repeats, -INFINITY) : READ;
             if (CACHE) cache[SLOT] = values;
             centre = LARGER(values, centre);
         }
         centre = team_maximum(centre, &member, shares);
 #elif FORM == NORMALIZE
-        /* The mean of a quarter of the cells is within two standard deviations of the whole's. */
-        const index_t sample = CACHE && GROUP > 1 ? CACHE : STAGE == MERGE ? steps : (steps + 3) / 4;
+        /* The mean of a sample is within sqrt(SAMPLED) standard deviations of the whole's. */
+        const index_t sample = CACHE && GROUP > 1 ? CACHE : STAGE == MERGE ? steps : (steps + SAMPLED - 1) / SAMPLED;
         Sum first = {(running_t)0, (running_t)0};
         EACH_BATCH(sample) {
             totals_t part = 0;
@@ -125,8 +130,14 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
                     square = PLANE(2) + values * (2 * PLANE(1) + PLANE(3) * values);
                     values = PLANE(1) + PLANE(3) * values;
                 }
-                part += counted_once(values, term.repeats, 0);
-                part_squares += counted_once(square, term.repeats, 0);
+                if (SKEWED && CACHE) { /* other rows' cells were cached as -inf */
+                    part += values, part_squares += square;
+                } else if (SKEWED || GROUP == 1) {
+                    part += counted_once(values, term.repeats, 0);
+                    part_squares += counted_once(square, term.repeats, 0);
+                } else if (!term.repeats) {
+                    part += values, part_squares += square;
+                }
             }
             accumulate(&sum, part);
             accumulate(&squares, part_squares);
@@ -164,6 +175,10 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
             STORE_PLANE(2, factor);
         }
 #else
+#if CACHE * WIDTH > 32 && defined(__NV_CL_C_VERSION)
+        /* Or else the compiler would keep every term's offsets from the first pass, and spill. */
+        asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(member.rank));
+#endif
         EACH_BATCH(STEPS) {
             /* On a GPU, a batch's loads must come before its first store. */
             totals_t again[GROUP > 1 ? BATCH : 1];
@@ -182,8 +197,11 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
                 Lanes0 result;
                 AFTER_READS(FETCH)
                 EVALUATE(AFTER, result)
-                if (member.is_live && term.repeats < WIDTH)
+                if (member.is_live && term.repeats < (SKEWED ? 1 : WIDTH))
                     store0(view0, at.of[0], walk->lane_stride[0], result.whole);
+#if SKEWED
+                else if (member.is_live) store_all_but0(view0, at.of[0], term.repeats, result.whole);
+#endif
             }
         }
 #endif

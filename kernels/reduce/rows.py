@@ -14,7 +14,7 @@ from graphconv.kernels.common.expression import (
     operands_of,
     substitute,
 )
-from graphconv.kernels.common.strided import Strided, gpu_style, group_size
+from graphconv.kernels.common.strided import VECTOR_BYTES, Strided, gpu_style, group_size
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.map.launch import emit_map
@@ -30,9 +30,15 @@ _CPU_CACHE_BYTES = 256 * 1024
 _GPU_CACHE_BYTES = 128
 _GPU_CACHES = (1, 2, 3, 4, 6, 8, 10, 13, 16)
 _GPU_LEAST_SHARERS = 8
+"""Half as many take a row of 16-bit cells, whose instructions count for more than its bytes."""
 _GPU_LANES_ACROSS = 4
 """With lanes along the results, each lane has statistics of its own, which take registers."""
 _NVIDIA_GROUP = 1024
+_NVIDIA_LONG_CACHES = (64, 80, 104)
+"""Cells for each work-item."""
+_LONG_ROW = 4096
+_SAMPLED = {2: 32}
+"""A 16-bit result leaves the float32 sums bits to spare for a centre that is further off."""
 _UNCACHED_GROUP = 512
 _LINE_BYTES = 128
 _CPU_AHEAD_CELLS = 256
@@ -108,7 +114,10 @@ class _Rows:
         return accumulator(self.dtype)
 
     def teams(self, axes: Sequence[int], tensors: Sequence[Strided]) -> Teams:
-        return Teams.over(self.shape, axes, Views(tensors, self.target))
+        # Stores at the ends of a row go cell by cell, which short rows of wide cells do not repay.
+        repays = self.dtype.itemsize == 2 or self.cells >= _LONG_ROW
+        skews = repays and FORMS[self.form].endswith("softmax")
+        return Teams.over(self.shape, axes, Views(tensors, self.target), skews=skews)
 
     def first_axes(self, teams: Teams, axes: Sequence[int]) -> Sequence[int] | None:
         """The axes that parts are summed over, or None if one kernel serves."""
@@ -133,8 +142,15 @@ class _Rows:
         if teams.along and self.target.device.compute_capability and self.total != FLOAT64:
             most = _NVIDIA_GROUP
         steps = min(_GPU_CACHE_BYTES // packet_bytes, _GPU_CACHES[-1])
-        sharers = max(ceil_div(teams.terms, steps), min(teams.terms, _GPU_LEAST_SHARERS))
+        least = _GPU_LEAST_SHARERS // 2 if teams.along and teams.width == 8 else _GPU_LEAST_SHARERS
+        sharers = max(ceil_div(teams.terms, steps), min(teams.terms, least))
         sharers = power_of_two(sharers)
+        if sharers >= most == _NVIDIA_GROUP:
+            # Half as many work-items have twice the registers, and need no more for themselves.
+            needed = ceil_div(teams.terms, most // 2) * teams.width
+            for size in _NVIDIA_LONG_CACHES:
+                if 0.75 * size < needed <= size and teams.packet_bytes == VECTOR_BYTES:
+                    return most // 2, size // teams.width
         if sharers > most:
             return most if teams.width == 1 else min(most, _UNCACHED_GROUP), 0
         needed = ceil_div(teams.terms, sharers)
@@ -175,6 +191,7 @@ class _Rows:
                 "FORM": self.form,
                 "STAGE": stage,
                 "CACHE": cache,
+                "SAMPLED": _SAMPLED.get(self.dtype.itemsize, 4),
                 "BATCH": cache if cache and sharers else teams.batch,
                 "LOWEST": "(-DBL_MAX)" if self.total == FLOAT64 else "(-FLT_MAX)",
             },

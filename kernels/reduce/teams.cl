@@ -71,7 +71,7 @@ INLINE index_t steps_of(const Member *member, const Teams *teams) {
 
 typedef struct {
     Offsets at;
-    int repeats; /* the leading lanes that another step also takes */
+    int repeats; /* the leading lanes that another step also takes; if SKEWED, a bit for each such lane */
 } Term;
 
 /* Past the end this is the last term again, so that its loads need no branch. */
@@ -80,8 +80,16 @@ INLINE Term term_of(const Traversal *walk, const Member *member, index_t step) {
     const bool is_past = GROUP > 1 && index >= member->end;
     const Offsets at = advanced(member->at, walk, KEPT_RANK, RANK, is_past ? member->end - 1 : index);
     Term term;
+#if SKEWED
+    term.at = stepped(at, walk, -1, -(at.of[1] & (WIDTH - 1)));
+    const index_t first = term.at.of[LANE], left = (index_t)walk->lane_count - first;
+    const int before = max(-first, (index_t)0), held = is_past ? 0 : clamp(left, (index_t)0, (index_t)WIDTH);
+    term.repeats = (((1 << WIDTH) - (1 << held)) | ((1 << before) - 1));
+    if (left <= 0) term.at = stepped(term.at, walk, -1, -WIDTH);
+#else
     term.at = ALONG ? pulled_back(at, walk) : at;
     term.repeats = is_past ? WIDTH : ALONG ? overhang(at, walk) : 0;
+#endif
     return term;
 }
 
@@ -92,6 +100,11 @@ INLINE indices_t lane_numbers(void) {
 }
 
 INLINE totals_t counted_once(totals_t values, int repeats, TOTAL neutral) {
+    if (SKEWED) {
+        Totals each = {values};
+        EACH_LANE if (repeats >> i & 1) each.lane[i] = neutral;
+        return each.whole;
+    }
     if (GROUP > 1) return repeats ? (totals_t)neutral : values;
     if (repeats) values = lane_numbers() < (indices_t)repeats ? (totals_t)neutral : values;
     return values;
@@ -148,11 +161,30 @@ INLINE folded_t exchanged(folded_t value, int distance, local folded_t *shares) 
 #define FOLD_LANES fold_lanes_1
 #endif
 
-/* Gives the whole team's fold of `folded` to every member, in a fixed order. */
-#define FOLD_TEAM(fold) EACH_DISTANCE(member) { \
+#define FOLD_WITH(fold, distance) { \
     const folded_t other = exchanged(folded, distance, shares); \
     folded = fold(folded, other); \
 }
+
+/* FOLD_TEAM gives the whole team's fold of `folded` to every member, in a fixed order. */
+#if ALONG && GROUP > 1 && defined(__NV_CL_C_VERSION) && !defined(SPARES_REGISTERS)
+/* The warps' folds meet once in local memory, and each warp then folds them all. That is faster than
+ * the loop, but takes more registers. */
+#define FOLD_LANES_OF_WARP(fold, count) \
+    UNROLL for (int distance = 1; distance < 32; distance *= 2) if (distance < (count)) FOLD_WITH(fold, distance)
+#define FOLD_TEAM(fold) \
+    FOLD_LANES_OF_WARP(fold, member->size) \
+    if (member->size > 32) { \
+        const int item = get_local_id(0), warps = member->size / 32; \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+        if (item % 32 == 0) shares[item / 32] = folded; \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+        folded = shares[(item / 32 & -warps) + (item & (warps - 1))]; \
+        FOLD_LANES_OF_WARP(fold, warps) \
+    }
+#else
+#define FOLD_TEAM(fold) EACH_DISTANCE(member) FOLD_WITH(fold, distance)
+#endif
 
 #define DEFINE_FOLD(name, fold) \
     INLINE totals_t name(totals_t values, const Member *member, local folded_t *shares) { \

@@ -36,6 +36,8 @@ _CACHED_TENSOR_BYTES = 2**20
 _LEAST_RUNS = 32
 _LINE_BYTES = 128
 _SECTOR_BYTES = 32
+_WORD_BYTES = 4
+_LEAST_SKEWED_PACKETS = 4
 
 
 def power_of_two(least: int) -> int:
@@ -52,6 +54,7 @@ class Teams:
     reduced: Sequence[Axis]
     lane: Axis
     width: int
+    skewed: bool = False
 
     @staticmethod
     def over(
@@ -61,8 +64,12 @@ class Teams:
         *,
         in_order: bool = False,
         most_lanes: int = 16,
+        skews: bool = False,
     ) -> "Teams":
-        """`in_order` keeps the terms in the shape's order, whatever their order in memory."""
+        """`in_order` keeps the terms in the shape's order, whatever their order in memory.
+
+        `skews` says that the kernel can take packets that reach past the ends of a row.
+        """
         kept = views.axes(shape, (i for i in range(len(shape)) if i not in axes), 1)
         reduced = views.axes(shape, sorted(axes), None if in_order else 1)
         choices = [reduced[0], kept[0]]
@@ -70,7 +77,12 @@ class Teams:
         if lane.length < LEAST_CPU_LANES and not gpu_style(views.target):
             lane = max(choices, key=lambda axis: axis.length)
         width = min(views.width(lane, [*kept, *reduced], 1), most_lanes)
-        return Teams(shape, views, kept, reduced, lane, width)
+        teams = Teams(shape, views, kept, reduced, lane, width)
+        if skews and gpu_style(views.target) and teams.along and teams.packet_bytes <= _WORD_BYTES:
+            wider = views.skewed_width(lane, [*kept, *reduced], 1)
+            if width < wider <= lane.length // _LEAST_SKEWED_PACKETS:
+                return replace(teams, width=wider, skewed=True)
+        return teams
 
     @property
     def along(self) -> bool:
@@ -82,7 +94,8 @@ class Teams:
 
     @property
     def terms(self) -> int:
-        return Traversal(self.views, self.reduced, self.lane, self.width).packets(self.reduced)
+        traversal = Traversal(self.views, self.reduced, self.lane, self.width, skewed=self.skewed)
+        return traversal.packets(self.reduced)
 
     @property
     def packet_bytes(self) -> int:
@@ -178,7 +191,8 @@ class Teams:
         kept = padded(kept, 2)
         views = replace(self.views, counters=[*self.views.counters, Counter(())])
         lane = reduced[0] if self.along else kept[0]
-        code, shared = Traversal(views, [*kept, *reduced], lane, self.width, parts).launch(
+        traversal = Traversal(views, [*kept, *reduced], lane, self.width, parts, self.skewed)
+        code, shared = traversal.launch(
             path,
             count,
             expressions,

@@ -1,5 +1,7 @@
 """The map, gather and pad kernels against NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -37,6 +39,13 @@ def test_a_scale_for_each_channel(style, shape):
     check_map(target_of(style), scaled(arrays), arrays, np.empty(shape, "f2"))
     arrays[0] = stored(arrays[0], LAST)
     check_map(target_of(style), scaled(arrays), arrays, stored(np.empty(shape, "f2"), LAST))
+
+
+def test_a_work_item_of_a_large_map_shares_its_scales(style):
+    target = target_of(style)
+    target = replace(target, device=replace(target.device, compute_units=1))
+    arrays = [integers((3, 500, 24), "f2"), integers((3, 1, 24), "f4", 1)]
+    check_map(target, scaled(arrays), arrays, np.empty((3, 500, 24), "f2"))
 
 
 def test_transposed_reversed_and_sliced_views(style):

@@ -67,6 +67,16 @@ def test_few_long_folds_are_split_within_the_limit(style, reduction, shape, axes
     assert sum(tensor.nbytes for tensor in tensors if tensor.role is Role.TEMPORARY) <= 600
 
 
+@pytest.mark.parametrize(
+    ("reduction", "axes", "dtype"),
+    first_by_default(1, ["sum", [2], "f2"], ["max", [0, 2], "f4"], ["prod", [2], "i1"]),
+)
+def test_unaligned_rows_do_not_see_their_neighbours(style, reduction, axes, dtype):
+    x = integers((3, 8, 53), dtype)
+    x[..., :2] = x[..., -2:] = 99 if dtype == "i1" else np.nan
+    check(target_of(style), x[..., 2:-2], axes, reduction)
+
+
 @long
 def test_short_runs_of_a_large_tensor_are_folded_last(style):
     assert len(check(target_of(style), integers((128, 48, 49)), [0, 2], "mean").nodes) == 2

@@ -128,6 +128,7 @@ def test_enlarging(style, order, mode):
         ("linear", (1, 8), True),
         ("linear", (9, 13), False, "f2"),
         ("linear", (9, 49), True, "f8"),
+        ("linear", (45, 32), False, "f2"),
         ("cubic", (7, 36), False),
         ("cubic", (2, 1), True),
     ],

@@ -6,7 +6,7 @@ import pytest
 from graphconv.kernels.common.expression import Operand, apply
 from graphconv.kernels.reduce.rows import FORMS, emit_rows
 from tests.support.markers import long
-from tests.support.views import STYLES, Bench, stored, target_of
+from tests.support.views import STYLES, Bench, first_by_default, stored, target_of
 
 pytestmark = pytest.mark.parametrize("style", STYLES)
 EPS = 1e-5
@@ -52,6 +52,23 @@ def test_masked_and_spoilt_rows(style):
     x = data((9, 49), mean=0)
     x[0], x[1, :40], x[2, 48], x[3, 5] = -np.inf, -np.inf, np.nan, np.inf
     check(target_of(style), x, (1,), "softmax")
+
+
+@pytest.mark.parametrize(
+    ("form", "shape", "dtype"),
+    first_by_default(
+        1,
+        ["softmax", (8, 197), "f2"],
+        ["log_softmax", (8, 37), "f2"],
+        ["softmax", (136, 50_257), "f2"],
+        ["log_softmax", (4, 50_257), "f4"],
+        ["softmax", (3, 197), "f2"],
+    ),
+)
+def test_unaligned_rows_do_not_see_their_neighbours(style, form, shape, dtype):
+    x = data(shape, dtype, 0)
+    x[1], x[-1, 0] = np.nan, 9
+    check(target_of(style), x, (1,), form)
 
 
 @long

@@ -215,6 +215,13 @@ def depthwise(target):
     yield run("backward_data", 1, 4, 4, (4, 7), (2, 9), stride=3)
 
 
+def depthwise_strips(target):
+    options = {"groups": 8, "padding": 2, "layout": "NHWC", "config": lambda _: "mma=1"}
+    for direction, stride in zip(DIRECTIONS, (1, 2, 2), strict=True):
+        sizes = direction, 1, 8, 8, (2, 5), (5, 5), "float16"
+        yield convolution(target, "depthwise", *sizes, stride=stride, **options)
+
+
 def few_channels(target):
     run = partial(convolution, target, "direct", padding=1, stride=2)
     for direction, layout in zip(DIRECTIONS, ("NCHW", "NHWC", "NCHW"), strict=True):
@@ -241,11 +248,14 @@ def graph_operations(target):
 def tensor_operations(target):
     graph = graphconv.Graph()
     x, rows = graph.input("x", (1, 3, 5, 12), "float16"), graph.input("rows", (3, 19))
+    odd = graph.input("odd", (8, 37), "float16")
     results = [
         graph.gelu(x[:, :, ::-1] * x[:, :, :1]),
         graph.sum(rows, 1),
         graph.argmax(x, 1),
         graph.softmax(rows, 1),
+        graph.softmax(odd, 1),
+        graph.mean(odd, 1),
         graph.group_norm(x, 3, None, None),
         graph.take(rows, graph.input("indices", (30,), "int64") * 3, 0),
         graph.pad(rows, [(4, 1), (2, 3)], "reflect"),
@@ -306,7 +316,7 @@ WORKLOADS = {
         (("cpu", "portable"), (training, blocks)),
         (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
         (("cpu",), (panels, gradients_in_place)),
-        (("mma",), (packing,)),
+        (("mma",), (packing, depthwise_strips)),
         (("wgmma_f32",), (float32_pieces,)),
         (("wgmma_patch",), (patches,)),
         (("mma", "wgmma", "wgmma_tf32"), (tensor_cores,)),
