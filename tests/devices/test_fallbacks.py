@@ -12,6 +12,7 @@ import graphconv
 from graphconv.api.planning import build_plan
 from graphconv.api.plans import PlanData
 from graphconv.kernels.common.target import Target
+from graphconv.kernels.gemm.backends import native_backends
 from graphconv.scheduler.device import programs, trial
 from graphconv.scheduler.device.choice import open_device
 from graphconv.scheduler.device.compiler import BuildError
@@ -25,8 +26,9 @@ from graphconv.scheduler.plan.tasks import Node, Program, Role, TaskGraph, read,
 from graphconv.selection.choose import choose
 from graphconv.selection.fallbacks import fallback_for, refuse_spills
 from tests.devices.reports import DESCRIBED
+from tests.devices.workload import layer_lines, layer_nodes
 from tests.support import serial
-from tests.support.devices import AVX512_CPU
+from tests.support.devices import AVX512_CPU, H100
 from tests.support.runtimes import FLOAT32, case, driver_error, integers
 
 SIZE = 512
@@ -135,6 +137,19 @@ def test_a_fast_path_that_does_not_build_is_left(info, dtype, kernel):
     assert plain.program != fast.program
     assert kernel in (plain.kernel, None)
     assert fallback_for(fallback.target, RefusedKernelError("the log", plain)) is None
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_hopper_plans_as_any_gpu_once_its_tensor_cores_are_refused(dtype):
+    def nodes(target):
+        for line in layer_lines("resnet50")[:6] + layer_lines("large_depthwise")[::3]:
+            yield from layer_nodes(target, [f"{line} -n 128"], dtype, "NHWC")
+
+    target = Target(H100)
+    while fast := [node for node in nodes(target) if "mma." in node.program.body]:
+        target = fallback_for(target, RefusedKernelError("the log", fast[0])).target
+    assert "wgmma" in target.excluded
+    assert native_backends(target) == ["mma", "portable"]["mma" in target.excluded :]
 
 
 def test_a_built_kernels_private_memory_is_read():
