@@ -11,6 +11,7 @@ from graphconv.kernels.common.dtypes import FLOAT16
 from graphconv.kernels.common.strided import gpu_style
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.gemm.backends import has_tensor_cores, native_backends
+from graphconv.kernels.gemm.gpu.search import HOPPER
 from graphconv.problem.accuracy import error_limit
 from graphconv.problem.reference import reference
 from graphconv.selection.request import solver_named
@@ -85,6 +86,8 @@ _SOLVERS = {
     "winograd/forward": f"conv {_SMALL} -c 3 -k 5 -b 1 -F 1",
     "winograd_wrw_f3x2/weights": f"conv -n 1 -c 9 -k 4 -H 5 -W 7 {_NHWC} -F 4",
 }
+_BANDS = f"convfp16 -n 2 -c 40 -k 40 -g 40 -H 17 -W 15 -y 5 -x 5 -p 2 -q 2 {_NHWC}"
+_HOPPER_DEPTHWISE = {"bands": f"{_BANDS} -F 1", "diagonals": f"{_BANDS} -F 4"}
 
 _CPU_CONFIGS = {
     "implicit_gemm/groups-forward": "backend=cpu,columns=4,depth=12,groups=9,rows=13",
@@ -127,6 +130,10 @@ def convolution_checks(target: Target) -> dict[str, Check]:
         if solver != "direct" or not gpu_style(target):
             exact = name in configs and graphconv.Solution(solver, 0, configs[name], 0, 0.0)
             checks[f"solver/{name}"] = partial(_check, line, exact or solver)
+    if has_tensor_cores(FLOAT16, target) and target.device.compute_capability == HOPPER:
+        on_tensor_cores = graphconv.Solution("depthwise", 0, "mma=1", 0, 0.0)
+        for name, line in _HOPPER_DEPTHWISE.items():
+            checks[f"solver/depthwise/{name}"] = partial(_check, line, on_tensor_cores)
     return checks
 
 
