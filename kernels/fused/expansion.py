@@ -123,7 +123,7 @@ class _Blocking:
         down, across = self._expansion.windows
         strips = ceil_div(across.positions, self.widest_box)
         columns = ceil_div(across.positions, strips * self.pixels) * self.pixels
-        bands = range(1, min(max(down.positions // _LEAST_ROWS, 1), 2 * self._cores) + 1)
+        bands = range(1, min(max(down.positions // _LEAST_ROWS, 1), 4 * self._cores) + 1)
         return min(((ceil_div(down.positions, n), columns) for n in bands), key=self.core_terms)
 
     def tiles(self, box: tuple[int, int]) -> int:
@@ -131,13 +131,14 @@ class _Blocking:
         boxes = math.prod(ceil_div(window.positions, count) for window, count in pairs)
         return self._expansion.samples * boxes * self.slices
 
-    def core_terms(self, box: tuple[int, int]) -> int:
-        """The multiply-adds of the busiest core."""
+    def core_terms(self, box: tuple[int, int]) -> float:
+        """The multiply-adds of the busiest core. One wakes late, which costs half a tile."""
         expansion = self._expansion
         pairs = zip(expansion.windows, box, strict=True)
         pixels = math.prod(min((n - 1) * w.stride + w.taps, w.size) for w, n in pairs)
         terms = pixels * expansion.channels + math.prod(box) * expansion.windows[0].taps ** 2
-        return ceil_div(self.tiles(box), self._cores) * (terms * self.slice + _TILE_TERMS)
+        turns = ceil_div(self.tiles(box), self._cores) + 0.5
+        return turns * (terms * self.slice + _TILE_TERMS)
 
 
 def emit_expansion(
