@@ -57,7 +57,7 @@ def test_other_vector_widths_and_small_local_memory(width, local_kib):
 @pytest.mark.parametrize("slices", [0, 1, 2, FOLD_SLICES + 1, FOLD_SLICES + 2])
 def test_no_slice_is_lost_where_the_sums_fold(slices):
     case = layer(Form.CORRELATE, True, size=1, batch=FOLD_SLICES + slices, channels=9)
-    config = CpuConfig(rows=24, columns=16, depth=1, in_place=True)
+    config = CpuConfig(rows=4, columns=4, depth=1, in_place=True)
     assert_exact(BACKEND, case, serial.target(), config)
 
 
@@ -67,7 +67,7 @@ def test_nan_in_the_image_reaches_only_its_own_weights(channels_last, channels):
     case = layer(Form.CORRELATE, channels_last, size=8, stride=2, channels=channels)
     case.arrays["image"][::131] = np.nan
     assert 0.05 < np.isnan(expected(case)).mean() < 0.6
-    config = CpuConfig(rows=24, columns=16, depth=32, in_place=True)
+    config = CpuConfig(rows=4, columns=4, depth=32, in_place=True)
     assert_exact(BACKEND, case, serial.target(), config)
 
 
