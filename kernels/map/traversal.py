@@ -148,7 +148,7 @@ class Views:
     def skewed_width(self, lane: Axis, axes: Sequence[Axis], leader: int) -> int:
         """The lanes of aligned packets that cover unaligned rows along `lane`, or 0 if none can.
 
-        Every view's rows must start equally far into a packet.
+        Every view's rows must start equally far into a packet, and its tensor end with a whole one.
         """
         moving = [view for view in range(len(self.tensors)) if lane.strides[view]]
         if leader not in moving or any(lane.strides[view] != 1 for view in moving):
@@ -156,11 +156,8 @@ class Views:
         width = self._most_gpu_lanes(lane, leader)
         starts = [[view.offset for view in self.tensors], *(axis.strides for axis in axes)]
         gaps = (start[view] - start[leader] for start in starts for view in moving)
-        # NVIDIA allocates in blocks, so a tensor's last packet can be read whole.
-        is_readable = self.target.device.compute_capability or aligned(
-            width, *(self.tensors[view].tensor.size for view in moving)
-        )
-        return width if is_readable and aligned(width, *gaps) else 0
+        sizes = (self.tensors[view].tensor.size for view in moving)
+        return width if aligned(width, *gaps, *sizes) else 0
 
     def _most_gpu_lanes(self, lane: Axis, leader: int) -> int:
         sizes = [view.tensor.dtype.itemsize for view in self.tensors]

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from graphconv.kernels.common.expression import Operand, apply
+from graphconv.kernels.common.target import Target
 from graphconv.kernels.reduce.rows import FORMS, emit_rows
+from tests.support.devices import H100
 from tests.support.markers import long
 from tests.support.views import STYLES, Bench, first_by_default, stored, target_of
 
@@ -69,6 +71,16 @@ def test_unaligned_rows_do_not_see_their_neighbours(style, form, shape, dtype):
     x = data(shape, dtype, 0)
     x[1], x[-1, 0] = np.nan, 9
     check(target_of(style), x, (1,), form)
+
+
+@pytest.mark.parametrize(("rows", "is_skewed"), [(2360, True), (2364, False)])
+def test_no_packet_reaches_past_a_tensors_end(style, rows, is_skewed):
+    x, bench = data((rows, 197), "f2"), Bench()
+    views = [bench.input(x)], bench.output(np.empty_like(x))
+    target = Target(H100, backend=style and "portable")
+    emit_rows(bench.tasks, "r", x.shape, [1], "softmax", Operand(0, x.dtype), *views, target)
+    (node,) = bench.tasks.nodes.values()
+    assert (("SKEWED", "1") in node.program.defines) == is_skewed
 
 
 @long
