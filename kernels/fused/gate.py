@@ -21,6 +21,8 @@ from graphconv.scheduler.plan.tasks import DType, Node, Program, TaskGraph, Tens
 
 _JOB = Struct("fused/gate.cl", "Job")
 _MOST_HIDDEN = 256
+_MOST_FLOAT32_HIDDEN = 64
+"""With more, a GPU has few teams for the parts, and their running sums pass 1e-6."""
 _CHANNEL_MULTIPLE = 8
 _MOST_SAMPLE_CELLS = 1 << 26
 _MOST_REREAD_WEIGHTS = 1 << 20
@@ -59,7 +61,7 @@ class Gate:
             and self.channels % _CHANNEL_MULTIPLE == 0
             and min(self.samples, self.positions, self.channels, self.units) > 0
             and self.positions * self.channels <= _MOST_SAMPLE_CELLS
-            and self.units <= _MOST_HIDDEN
+            and self.units <= (_MOST_FLOAT32_HIDDEN if self.dtype == FLOAT32 else _MOST_HIDDEN)
             and (self.units <= self.positions or reread <= _MOST_REREAD_WEIGHTS)
             and has_few_numbers(self.hidden, self.gate, self.gated)
         )

@@ -32,16 +32,24 @@ GROUP_KERNEL excite(EXCITE_PARAMETERS) {
     const Tile tile = own_tile(&job);
     const int count = job.spans * job.slices;
     parts += tile.sample * count * job.hidden;
-    lanes_t gates[MOST_COLUMNS];
-    for (int column = 0; column < tile.columns; column++)
+    lanes_t gates[MOST_COLUMNS], rests[MOST_COLUMNS];
+    for (int column = 0; column < tile.columns; column++) {
         gates[column] = job.has_second_bias ? LANES_AT(second_bias + tile.channel + column * WIDTH) : 0;
-    for (int unit = 0; unit < job.hidden; unit++) {
-        float sum = 0;
-        for (int part = 0; part < count; part++) sum += parts[part * job.hidden + unit];
-        const lanes_t hidden = hidden_unit(&job, sum, first_bias, unit);
-        global const input_t *row = weights + (long)unit * CHANNELS + tile.channel;
-        for (int column = 0; column < tile.columns; column++)
-            gates[column] = MULTIPLY_ADD(INPUT, hidden, LANES_AT(row + column * WIDTH), gates[column]);
+        rests[column] = 0;
+    }
+    for (int first = 0; first < job.hidden; first += SHORT_TERMS) {
+        for (int unit = first; unit < min(first + SHORT_TERMS, job.hidden); unit++) {
+            float sum = 0, rest = 0;
+            for (int part = 0; part < count; part++) {
+                rest += parts[part * job.hidden + unit];
+                BANK(float, sum, rest);
+            }
+            const lanes_t hidden = hidden_unit(&job, sum, first_bias, unit);
+            global const input_t *row = weights + (long)unit * CHANNELS + tile.channel;
+            for (int column = 0; column < tile.columns; column++)
+                rests[column] = MULTIPLY_ADD(INPUT, hidden, LANES_AT(row + column * WIDTH), rests[column]);
+        }
+        for (int column = 0; column < tile.columns; column++) BANK(lanes_t, gates[column], rests[column]);
     }
     for (int column = 0; column < tile.columns; column++)
         gates[column] = PASTE(gate_, WIDTH)(gates[column], job.gate_numbers);

@@ -80,9 +80,27 @@ def exact_excitation(target, *sizes, **options):
     ],
 )
 def test_an_excitation_is_exact_on_small_integers(backend, dtype, options):
-    sizes = [((1, 61, 67, 16), 3), ((3, 7, 7, 1168), 49), ((2, 1, 3, 80), 256), ((2, 9, 5, 8), 1)]
+    most = 64 if dtype == "float32" else 256
+    sizes = [((1, 61, 67, 16), 3), ((3, 7, 7, 1168), 49), ((2, 1, 3, 80), most), ((2, 9, 5, 8), 1)]
     for shape, units in sizes:
         exact_excitation(serial.target(backend=backend), shape, units, dtype, **options)[1]()
+
+
+@pytest.mark.parametrize("backend", [None, "portable"])
+@pytest.mark.parametrize("value", np.float32([0.1, 0.3, 1 / 3, 0.7, 1.1]))
+def test_an_excitation_of_like_terms_stays_within_the_limit(backend, value):
+    shape, channels, units, graph = (1, 7, 7, 1024), 1024, 64, graphconv.Graph()
+
+    def product(x, value, *sizes, **options):
+        return graph.forward(x, graph.constant(np.full(sizes, value, "f4")), **options, **LAST)
+
+    x = product(graph.input("x", shape), 1, channels, 1, 1, 1, groups=channels)
+    hidden = product(graph.mean(x, (1, 2), keepdims=True), value, units, 1, 1, channels)
+    graph.output("y", x * product(graph.relu(hidden), value, channels, 1, 1, units))
+    tasks = lower(graph._flow(), serial.target(backend=backend), passes=ONLY_KERNELS).tasks
+    assert kinds(tasks)[-1] == "excite"
+    y = serial.run(tasks, {"x": np.ones(shape, "f4")})["y"]
+    np.testing.assert_allclose(y, float(value) ** 2 * channels * units, 1e-6)
 
 
 @pytest.mark.parametrize("target", [Target(AVX2_CPU), Target(H100)], ids=["cpu", "hopper"])
@@ -96,8 +114,8 @@ def test_an_excitation_takes_two_launches(target, options):
     ("shape", "units", "change"),
     [
         ((2, 7, 7, 12), 4, None),
-        ((1, 7, 7, 16), 257, None),
-        ((64, 2, 2, 512), 128, None),
+        ((1, 7, 7, 16), 65, None),
+        ((64, 2, 2, 512), 64, None),
         ((2, 7, 7, 16), 4, lambda graph, mean, hidden, gate: graph.output("mean", mean)),
         ((2, 7, 7, 16), 4, lambda graph, mean, hidden, gate: graph.output("hidden", hidden)),
         ((2, 7, 7, 16), 4, lambda graph, mean, hidden, gate: graph.output("gate", gate)),
