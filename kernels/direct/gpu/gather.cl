@@ -168,6 +168,9 @@ INLINE void roll(const Job *job, const Share *share, Tile tile, const Span span,
 GROUP_KERNEL depthwise(global const input_t *source, global const input_t *restrict filter,
                        global result_t *restrict grid, EPILOGUE_PARAMETERS, const Job given) {
     local lanes_t staged[STAGED ? TAPS * PITCH / WIDTH : 1];
+#if GROUP == 1
+    if (get_local_id(0)) return; /* never, but it keeps PoCL 7 from peeling the loops: see docs/devices.md */
+#endif
     const Job *job = &given;
     const Share share = share_of(job);
     const Epilogue epilogue = EPILOGUE_ARGUMENTS;
