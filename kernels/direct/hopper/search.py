@@ -9,6 +9,7 @@ from graphconv.kernels.common.target import Target
 from graphconv.kernels.direct.hopper.strips import Strips
 from graphconv.kernels.direct.spec import Axis, Direct
 from graphconv.kernels.gemm.backends import TENSOR_CORE_CHANNELS, has_tensor_cores
+from graphconv.kernels.gemm.gpu.search import HOPPER
 
 
 class _Costs(NamedTuple):
@@ -66,7 +67,7 @@ def best_strips(job: Direct, target: Target) -> Strips:
 
 def suits_strips(job: Direct, target: Target) -> bool:
     device, (deep, y, x), views = target.device, job.axes, (job.source, job.grid)
-    if device.is_gpu and device.compute_capability != (9, 0):
+    if device.is_gpu and device.compute_capability != HOPPER:
         return False
     starts = [job.groups, y.source, y.grid, x.source, x.grid]
     starts += [start for view in views for start in (view.offset, view.outer)]
