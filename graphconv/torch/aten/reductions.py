@@ -67,11 +67,13 @@ rule("std.correction")(lambda g, *arguments: g.sqrt(_var_mean(g, *arguments)[0])
 
 @rule("linalg_vector_norm")
 def _norm(g: Builder, x: GraphTensor, order: float, dims: Any, *_: Any) -> GraphTensor:
-    if not order or not x.size or not x.ndim:
+    if not x.size or not x.ndim:
         raise Unsupported
     sizes, axes = call("abs", wide(term(x).to(g.result.dtype))), axes_of(dims, x.ndim)
     if math.isinf(order):
         return g.fold("max" if order > 0 else "min", sizes, axes)
+    if not order:
+        return g.fold("sum", call("not_equal", sizes, 0).to(sizes.dtype), axes)
     powers = sizes * sizes if order == 2 else sizes if order == 1 else call("power", sizes, order)
     total = g.fold("sum", powers, axes)
     return total if order == 1 else g.power(total, 1 / order)
