@@ -3,17 +3,20 @@
     python benchmarks/operations.py --dtype float16 --json operations.json
 
 They run on tensors past the caches, and are judged by their share of the measured copy
-bandwidth, counting each input and the result once. They also run, and are checked, at batch 1.
+bandwidth, counting each input and the result once. A shared CPU's bandwidth changes from second to
+second, so the copy is timed in turns with each operation, and the median turn is reported.
+They also run, and are checked, at batch 1.
 """
 
 import argparse
 import json
 import math
 import re
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +33,7 @@ from operation_cases import CASES, Case
 import graphconv
 
 ROUNDS = 3
+CPU_TURNS = 7
 _TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 """Of the worst cell, as a share of the largest."""
 
@@ -40,6 +44,8 @@ class Bench:
     def __init__(self, queue: cl.CommandQueue, device: torch.device, dtype: str, size: int) -> None:
         self.queue, self.device, self.dtype = queue, device, dtype
         self.repeats = 5 if device.type == "cuda" else 1
+        self.copy = roofline.Copy(device)
+        self.turns = 1 if device.type == "cuda" else CPU_TURNS
         self.spin_down_s = 0 if device.type == "cuda" else 0.05
         """OpenMP's threads hold the cores for a while after PyTorch has returned."""
         self.theirs = [peer.random(size, dtype, device) for _ in range(2)]
@@ -62,12 +68,23 @@ class Bench:
             if not error <= _TOLERANCES[self.dtype]:
                 raise SystemExit(f"{case.name}: a cell is off by {error:.2g} of the largest")
         del result
-        time.sleep(self.spin_down_s)
-        ours_ms = min(plan.time(*ours, repeats=self.repeats) for _ in range(ROUNDS))
+
+        def best_ms() -> float:
+            time.sleep(self.spin_down_s)
+            return min(plan.time(*ours, repeats=self.repeats) for _ in range(ROUNDS))
+
+        times = {"ms": best_ms()} if checks else self._beside_the_copy(best_ms, moved)
         peer_ms = peer.best_ms(
             lambda: case.theirs(torch, *theirs), self.device, ROUNDS, self.repeats
         )
-        return {"ms": ours_ms, "peer_ms": peer_ms, "bytes": moved, "launches": len(plan.graph)}
+        return {**times, "peer_ms": peer_ms, "bytes": moved, "launches": len(plan.graph)}
+
+    def _beside_the_copy(self, best_ms: Callable[[], float], moved: int) -> dict[str, Any]:
+        turns = [(self.copy.bandwidth(ROUNDS), best_ms()) for _ in range(self.turns)]
+        shares = [1e3 * moved / ms / bandwidth for bandwidth, ms in turns]
+        share = statistics.median_low(shares)
+        bandwidth, ms = turns[shares.index(share)]
+        return {"ms": ms, "bandwidth": bandwidth, "share": share, "shares": shares}
 
 
 def _compile(cases: Sequence[Case], jobs: int, *settings: object) -> None:
@@ -95,10 +112,7 @@ def main(words: Sequence[str] | None = None) -> None:
         is_gpu = bool(runtime.device.type & cl.device_type.GPU)
         device = torch.device("cuda" if is_gpu else "cpu")
         cases = [case for case in CASES if re.search(options.only, case.name)]
-        bandwidth = roofline.bandwidth(device)
-        print(
-            f"{runtime.device.name}: copies at {bandwidth / 1e9:,.1f} GB/s; {peer.describe(device)}"
-        )
+        print(f"{runtime.device.name}; {peer.describe(device)}")
         for dtype in options.dtype:
             megabytes = options.megabytes or (256 if is_gpu else 96)
             cells = int(megabytes * 2**20) // getattr(torch, dtype).itemsize
@@ -106,20 +120,22 @@ def main(words: Sequence[str] | None = None) -> None:
                 _compile(cases, options.jobs, dtype, cells)
             size = max(math.prod(shape) for case in cases for shape in case.sized(cells))
             bench = Bench(queue, device, dtype, size)
-            print(f"\n{dtype:26}{'ms':>9}{'of copy':>9}{'x peer':>8}{'us at 1':>9}{'x peer':>8}")
+            print(
+                f"\n{dtype:26}{'ms':>9}{'copy GB/s':>11}{'of copy':>9}{'x peer':>8}"
+                f"{'us at 1':>9}{'x peer':>8}"
+            )
             for case in cases:
                 row = bench.measure(case, cells, checks=False)
-                row["share"] = 1e3 * row["bytes"] / row["ms"] / bandwidth
                 row["small"] = small = bench.measure(case, 0, checks=True)
                 print(
-                    f"{case.name:26}{row['ms']:9.3f}{row['share']:9.0%}"
-                    f"{row['peer_ms'] / row['ms']:8.2f}"
+                    f"{case.name:26}{row['ms']:9.3f}{row['bandwidth'] / 1e9:11,.1f}"
+                    f"{row['share']:9.0%}{row['peer_ms'] / row['ms']:8.2f}"
                     f"{1e3 * small['ms']:9.1f}{small['peer_ms'] / small['ms']:8.2f}",
                     flush=True,
                 )
                 rows.append({"name": case.name, "dtype": dtype, **row})
                 if options.json:
-                    options.json.write_text(json.dumps({"bandwidth": bandwidth, "rows": rows}))
+                    options.json.write_text(json.dumps({"rows": rows}))
 
 
 if __name__ == "__main__":

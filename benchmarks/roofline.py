@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import peer
@@ -76,10 +76,19 @@ def _product_flops(device: torch.device, dtype: str, tf32: bool) -> float:
     return 2e3 * size**3 / peer.best_ms(lambda: multiply(left, right.T), device, 2, 2)
 
 
+class Copy:
+    """Keeps its tensors, so that it can be timed again beside whatever it judges."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.source = torch.ones(1 << (28 if device.type == "cuda" else 26), device=device)
+        self.result = torch.zeros_like(self.source)
+
+    def bandwidth(self, rounds: int = 3) -> float:
+        # Arithmetic, because a plain copy may take a path that no kernel can.
+        negate = partial(torch.neg, self.source, out=self.result)
+        return 2e3 * self.source.nbytes / peer.best_ms(negate, self.source.device, rounds, 4)
+
+
 @cache
 def bandwidth(device: torch.device) -> float:
-    size = 1 << (30 if device.type == "cuda" else 28)
-    source = torch.ones(size // 4, device=device)
-    copy = torch.empty_like(source)
-    # Arithmetic, because a plain copy may take a path that no kernel can.
-    return 2e3 * size / peer.best_ms(lambda: torch.neg(source, out=copy), device, 3, 4)
+    return Copy(device).bandwidth()
