@@ -27,7 +27,8 @@ def main() -> None:
     runtimes = [graphconv.Runtime(flags.device), graphconv.Runtime(flags.peer)]
     totals: list[Counter[str]] = [Counter(), Counter()]
     numbers = np.random.default_rng(0).standard_normal(4099)
-    for layer in read_layers(flags.layers, flags.case, batch=flags.batch):
+    layers = read_layers(flags.layers, flags.case, batch=flags.batch)
+    for layer in (layer for layer in layers if layer.count):
         problem, best = layer.problem, [math.inf, math.inf]
         plans = [graphconv.sync.plan(problem, runtime=runtime) for runtime in runtimes]
         operands = [np.resize(numbers.astype(t), shape) for shape, t in problem.operands.values()]

@@ -176,6 +176,11 @@ def dcgan(width: int = 64, levels: int = 4, noise: int = 100):
     return nn.Sequential(generator, judge)
 
 
+def tiny():
+    """For trying the script out. It has no kink, which a rounding could take either side of."""
+    return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.SiLU())
+
+
 NETWORKS = {
     "resnet50": (resnet50, (3, 224, 224)),
     "mobilenet_v2": (mobilenet_v2, (3, 224, 224)),
@@ -183,5 +188,6 @@ NETWORKS = {
     "convnext_tiny": (convnext_tiny, (3, 224, 224)),
     "unet": (UNet, (3, 128, 128)),
     "dcgan": (dcgan, (100, 1, 1)),
+    "tiny": (tiny, (8, 16, 16)),
 }
 """Each with the shape of one input."""

@@ -5,14 +5,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support import samples
+from tests.support.samples import MANUAL, ROOT
 
-ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES = [page for page in MANUAL if any(samples.samples(page))]
 
 

@@ -9,13 +9,17 @@ import asyncio
 import inspect
 import os
 import re
+import shlex
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
+MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^( *)```(python|py|sh)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 CALLS_GRAPHCONV = re.compile(r"(?:^|\| )(?:\w+=\S+ )*graphconv ")
+SCRIPT_IN_PROSE = r"`(python (?:benchmarks|examples)/[^`]+)`"
 
 
 def samples(page):
@@ -28,6 +32,16 @@ def samples(page):
         else:
             padded = "\n" * text.count("\n", 0, match.start(3)) + source
             yield compile(padded, str(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+
+
+def other_commands(page):
+    """The shell samples that `samples` leaves out, and the scripts that the prose says to run."""
+    text = page.read_text(encoding="utf-8")
+    for match in re.finditer(f"{FENCE.pattern}|{SCRIPT_IN_PROSE}", text, FENCE.flags):
+        lines = match[3].replace("\\\n", "").splitlines() if match[2] == "sh" else [match[4]]
+        for line in filter(None, lines):
+            if not CALLS_GRAPHCONV.search(line):
+                yield shlex.join(shlex.split(line, comments=True))
 
 
 def run_samples(page):
