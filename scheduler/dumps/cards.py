@@ -7,7 +7,14 @@ import numpy as np
 
 from graphconv.scheduler.dumps import labels
 from graphconv.scheduler.dumps.graph_picture import Overlay
-from graphconv.scheduler.dumps.markup import Markup, element, folded, lines, listed
+from graphconv.scheduler.dumps.markup import (
+    Markup,
+    element,
+    folded,
+    lines,
+    listed,
+    wrapping_at_commas,
+)
 from graphconv.scheduler.dumps.record import plain, type_name
 from graphconv.scheduler.plan.layers import Layer
 from graphconv.scheduler.plan.schedule import Schedule
@@ -67,7 +74,7 @@ class Cards:
             ),
             "reads from": self._neighbours(self._sources[number]),
             "read by": self._neighbours(self._readers[number]),
-            **layer.details,
+            **{name: wrapping_at_commas(text) for name, text in layer.details.items()},
         }
         body = element("div", _facts(facts), *map(self._launch, steps))
         return folded(layer.name, body, class_="card", data_nodes=listed(steps))

@@ -69,7 +69,7 @@ def access_mode(access: Access) -> str:
 def results(node: Node) -> list[str]:
     """One line for each tensor that `node` writes."""
     written = (access for access in node.accesses if access.writes)
-    return [f"{region(access)}: {tensor_type(access.tensor)}" for access in written]
+    return list(dict.fromkeys(f"{region(use)}: {tensor_type(use.tensor)}" for use in written))
 
 
 def summary(schedule: Schedule) -> str:

@@ -36,6 +36,11 @@ def lines(*texts: str) -> Markup:
     return Markup("\n".join(escape(printable(text)) for text in texts))
 
 
+def wrapping_at_commas(text: str) -> Markup:
+    """A browser would break a list without spaces in the middle of a word."""
+    return Markup(escape(printable(text)).replace(",", ",<wbr/>"))
+
+
 def svg(width: float, height: float, label: str, *children: str, class_: str) -> Markup:
     size = {"width": f"{width:.0f}", "height": f"{height:.0f}"}
     size["viewBox"] = f"0 0 {size['width']} {size['height']}"

@@ -9,7 +9,7 @@ import pytest
 
 from graphconv.errors import Error, ProblemError
 from graphconv.scheduler.dumps import dump_schedule, dump_timeline, schedule_text, timeline_text
-from graphconv.scheduler.plan.tasks import Node, TaskGraph, update
+from graphconv.scheduler.plan.tasks import Node, TaskGraph, read, update, write
 from graphconv.scheduler.plan.timeline import NodeTime, RunTimes, critical_path
 from tests.scheduler.graphs import (
     HOSTILE,
@@ -113,6 +113,13 @@ def test_a_plan_as_text():
         "columns0  temporary  uint8  1024    1024       0",
         "columns1  temporary  uint8  1024    1024    1024",
     ]
+
+
+def test_a_box_names_a_tensor_once_however_many_arguments_write_it(tmp_path):
+    tasks, x, y = with_ends()
+    add(tasks, "twice", read(x), write(y), write(y))
+    dump_schedule(plan(tasks), tmp_path / "plan.dot", title="plan")
+    assert (tmp_path / "plan.dot").read_text().count("y: uint8 256") == 1
 
 
 def test_a_profile_as_text_averages_the_runs_of_a_plan():
