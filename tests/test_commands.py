@@ -132,6 +132,6 @@ def test_no_command_is_left_out():
         command
         for command in COMMANDS
         if script_of(command) not in scripts_run
-        and not command.startswith(("oclgrind", "python run.py demo"))
+        and not command.startswith(("oclgrind", "python3 run.py demo"))
         and not SET_UP.match(command)
     ]
