@@ -80,18 +80,19 @@ def make_kernel(program: cl.Program, name: str) -> cl.Kernel:
                     vars(cl)["_PYOPENCL_NO_CACHE"] = setting
 
 
-def queue_pointer(queue: cl.CommandQueue) -> object:
-    return ctypes.c_void_p(queue.int_ptr)
+def pointer() -> Any:
+    """For a C function's argument, which is then whatever `.value` was last set to."""
+    return ctypes.c_void_p()
 
 
 def eventless_launch(
-    kernel: cl.Kernel, global_size: Sequence[int], local_size: Sequence[int] | None
+    queue: object, kernel: cl.Kernel, global_size: Sequence[int], local_size: Sequence[int] | None
 ) -> tuple[object, ...]:
-    """The arguments of an `eventless_launcher`, after the queue's pointer."""
+    """The arguments of an `eventless_launcher`, converted beforehand. `queue` is a `pointer`."""
     sizes = ctypes.c_size_t * len(global_size)
-    local = None if local_size is None else sizes(*local_size)
-    pointer = ctypes.c_void_p(kernel.int_ptr)
-    return pointer, len(global_size), None, sizes(*global_size), local, 0, None, None
+    local = None if local_size is None else ctypes.byref(sizes(*local_size))
+    handle, whole = ctypes.c_void_p.from_param(kernel.int_ptr), ctypes.byref(sizes(*global_size))
+    return queue, handle, len(global_size), None, whole, local, 0, None, None
 
 
 @cache

@@ -17,8 +17,8 @@ from graphconv.scheduler.run.memory.allocations import Allocation, Kind
 from graphconv.scheduler.run.run import Run
 from graphconv.scheduler.run.work import BACKLOG_S, Work, load_of
 
-_Argument: TypeAlias = tuple[Callable[[int, Any], None], int, str]
-"""A kernel's `set_arg`, an index, and the tensor that goes there."""
+_Argument: TypeAlias = tuple[Callable[[int, Any], None], int]
+"""A kernel's `set_arg`, and an index."""
 
 _MANY_LAUNCHES = 256
 _LAUNCH_S = 6e-6
@@ -31,7 +31,7 @@ class Launch(NamedTuple):
     kernel: cl.Kernel
     global_size: tuple[int, ...]
     local_size: tuple[int, ...] | None
-    eventless: tuple[object, ...] | None
+    eventless: tuple[object, ...] | None = None
     """How to launch it without an event, where that pays."""
 
 
@@ -54,53 +54,64 @@ class Binding(Work):
         self.load = load_of(self.estimate_s + doubt_s, len(nodes))
         self.is_slow_to_enqueue = len(nodes) > _MANY_LAUNCHES
         self._launcher: Any = native.eventless_launcher(may_block=self.is_slow_to_enqueue)
-        self.saves_events = executable.driver.launches_without_events and bool(self._launcher)
+        self._saves_events = executable.driver.launches_without_events and bool(self._launcher)
 
         self.launches: list[Launch] = []
-        self._operands: list[_Argument] = []
-        self._internals: list[_Argument] = []
+        self.operands: dict[str, list[_Argument]] = {}
+        """Where each tensor that a call brings goes."""
+        self._internals: dict[str, list[_Argument]] = {}
+        self._queue_pointer = native.pointer()
         for count, step in enumerate(schedule.steps, 1):
             node = step.node
             kernel = self._kernel(node)
-            sizes = node.global_size, node.local_size
-            is_eventless = self.saves_events and count < len(nodes)
-            eventless = native.eventless_launch(kernel, *sizes) if is_eventless else None
-            self.launches.append(Launch((role, node.name, step.queue), kernel, *sizes, eventless))
+            launch = Launch(
+                (role, node.name, step.queue), kernel, node.global_size, node.local_size
+            )
+            self.launches.append(self.without_event(launch) if count < len(nodes) else launch)
         self._awaited = {index for step in schedule.steps for index in step.waits}
         self._is_serial = schedule.queue_count == 1 and bool(nodes)
         self._bound_to: object = None
 
     def enqueue(self, run: Run) -> None:
-        workspace = run.allocations[0] if self.needs else None
-        state = (workspace and workspace.views.token, self.uploaded_at)
-        if state != self._bound_to:
-            self._bound_to = None
-            self._set(self._internals, self._internal_buffers(workspace))
-            self._bound_to = state
-        buffers = run.buffers
-        for set_arg, index, name in self._operands:
-            set_arg(index, buffers[name])
+        _set(self.operands, run.buffers)
         has_copies = run.transfers and (run.uploads or run.late_uploads or run.writers)
-        if self._is_serial and not (run.is_profiled or has_copies):
-            self.launch(self.launches, run.queue.handle, run.queue.pointer, run.commands)
+        self.enqueue_bound(run, needs_events=run.is_profiled or bool(has_copies))
+
+    def enqueue_bound(self, run: Run, needs_events: bool = False) -> None:
+        """With the operands set already."""
+        if self._internals:
+            workspace = run.allocations[0] if self.needs else None
+            state = (workspace and workspace.views.token, self.uploaded_at)
+            if state != self._bound_to:
+                self._bound_to = None
+                _set(self._internals, self._internal_buffers(workspace))
+                self._bound_to = state
+        if self._is_serial and not needs_events:
+            self.launch(self.launches, run.queue.handle, run.commands)
         else:
             self.launch_across_queues(run)
+
+    def without_event(self, launch: Launch) -> Launch:
+        """The same launch, with no event if that pays."""
+        if not self._saves_events:
+            return launch
+        eventless = native.eventless_launch(self._queue_pointer, *launch[1:4])
+        return Launch(*launch[:4], eventless)
 
     def bind(self, buffers: Mapping[str, Any]) -> None:
         """Give every tensor a buffer of the caller's choice."""
         self._bound_to = None
-        self._set([*self._operands, *self._internals], buffers)
+        _set(self.operands | self._internals, buffers)
 
     def launch(
         self,
         launches: Sequence[Launch],
         queue: cl.CommandQueue,
-        pointer: object,
         commands: list[Any],
         waits: list[cl.Event] | None = None,
     ) -> None:
         """In order on one queue. Those that get an event are added to `commands`."""
-        launcher = self._launcher
+        launcher, self._queue_pointer.value = self._launcher, queue.int_ptr
         for label, kernel, global_size, local_size, eventless in launches:
             try:
                 if eventless is None:
@@ -108,7 +119,7 @@ class Binding(Work):
                         queue, kernel, global_size, local_size, None, waits
                     )
                     commands.append((label, event))
-                elif status := launcher(pointer, *eventless):
+                elif status := launcher(*eventless):
                     raise native.launch_error(status)
             except cl.Error as error:
                 raise launch_failure(
@@ -119,7 +130,6 @@ class Binding(Work):
         """Branches start after what is on the run's queue, and join it again."""
         steps, main = self.executable.schedule.steps, run.queue.handle
         queues = [run.queue.companion(n) for n in range(self.executable.schedule.queue_count)]
-        pointers = list(map(native.queue_pointer, queues))
         tails = {step.queue: index for index, step in enumerate(steps)}
         if len(queues) > 1:
             start = cl.enqueue_marker(main)
@@ -142,8 +152,8 @@ class Binding(Work):
             written = [writers[name] for name in last_writes.get(index, ()) if name in writers]
             is_awaited = index in self._awaited or tails[step.queue] == index or written
             if is_awaited or waits or run.is_profiled:
-                launch = Launch(*launch[:-1], None)
-            self.launch([launch], queue, pointers[step.queue], run.commands, waits or None)
+                launch = Launch(*launch[:4])
+            self.launch([launch], queue, run.commands, waits or None)
             if is_awaited:
                 events[index] = run.commands[-1][1]
                 for others in written:
@@ -178,10 +188,6 @@ class Binding(Work):
                 workspace.is_reusable = False
         return buffers
 
-    def _set(self, arguments: Sequence[_Argument], buffers: Mapping[str, Any]) -> None:
-        for set_arg, index, name in arguments:
-            set_arg(index, buffers[name])
-
     def _kernel(self, node: Node) -> cl.Kernel:
         """A kernel for `node` alone, with every argument set but its buffers."""
         where = f"kernel {node.kernel!r} of node {node.name!r}"
@@ -195,8 +201,8 @@ class Binding(Work):
         for index, argument in enumerate(node.arguments):
             if isinstance(argument, Access) and argument.tensor.nbytes:
                 is_operand = argument.tensor.role in (Role.INPUT, Role.OUTPUT)
-                arguments = self._operands if is_operand else self._internals
-                arguments.append((kernel.set_arg, index, argument.tensor.name))
+                arguments = self.operands if is_operand else self._internals
+                arguments.setdefault(argument.tensor.name, []).append((kernel.set_arg, index))
                 continue
             is_null = argument is None or isinstance(argument, Access)
             try:
@@ -204,6 +210,12 @@ class Binding(Work):
             except cl.Error as error:
                 raise DeviceError(f"{where} refuses its argument {index}: {error}") from error
         return kernel
+
+
+def _set(arguments: Mapping[str, Sequence[_Argument]], buffers: Mapping[str, Any]) -> None:
+    for name, places in arguments.items():
+        for set_arg, index in places:
+            set_arg(index, buffers[name])
 
 
 def _names_by_step(steps: Mapping[tuple[str, int], int]) -> dict[int, list[str]]:

@@ -7,7 +7,6 @@ import numpy as np
 import pyopencl as cl
 
 from graphconv.errors import DeviceError
-from graphconv.scheduler.device.native import queue_pointer
 from graphconv.scheduler.plan.tasks import Node, Role, Tensor
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
@@ -146,7 +145,7 @@ class DebugWork(_IsolatedWork):
         for step, launch in zip(schedule.steps, binding.launches, strict=True):
             node = step.node
             operands = [tensors[use.tensor.name] for use in node.accesses if use.reads]
-            binding.launch([launch], queue, queue_pointer(queue), [])
+            binding.launch([launch], queue, [])
             try:
                 queue.finish()
             except cl.Error as error:

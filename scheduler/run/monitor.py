@@ -96,7 +96,7 @@ class Monitor:
                 return False
         if run.may_stay and not (status or self.is_needed):
             run.lease.is_over = run.is_done = True
-            run.arrays, run.buffers = [], {}
+            run.arrays = []
         elif not self.is_held_long:
             with self.lock:
                 self.sweep(run.queue, run)
@@ -126,28 +126,21 @@ class Monitor:
         runs = queue.runs
         while runs:
             run = runs[0]
-            if (
-                run.last is None
-                or run.is_slow_to_finish
-                or (run.fills_host_arrays and run is not own)
-            ):
-                return
-            error = None
-            if not run.is_done:
-                try:
-                    if run.last.get_info(STATUS):
-                        return
-                    for event in run.dependencies:
-                        if event.get_info(STATUS):
-                            return
-                    for _, event in run.commands:
-                        if event is not run.last and event.get_info(STATUS):
-                            return
-                except cl.Error:
+            try:
+                if run.last is None or (not run.is_done and run.last.get_info(STATUS)):
                     return
-                if run.transfers or run.is_profiled:
-                    error = self._try_delivery(run)
-            run.finish(error)
+            except cl.Error:
+                return
+            if run.is_plain:
+                run.end()
+            elif run.is_slow_to_finish or (run.fills_host_arrays and run is not own):
+                return
+            elif run.is_done:
+                run.finish()
+            elif not run.has_succeeded():
+                return
+            else:
+                run.finish(self._try_delivery(run))
             runs.popleft()
         if not queue.waiting:
             self.busy.pop(queue, None)

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import pyopencl as cl
 
-from graphconv.scheduler.device.native import queue_pointer
-
 if TYPE_CHECKING:
     from graphconv.scheduler.run.run import Run
 
@@ -17,7 +15,6 @@ _MOST_KNOWN = 256
 class Queue:
     def __init__(self, handle: cl.CommandQueue, is_usable: bool = True) -> None:
         self.handle = handle
-        self.pointer = queue_pointer(handle)
         self.is_usable = is_usable
         """Whether it is in-order and on the runtime's device, so that kernels can go on it."""
         self.runs: deque[Run] = deque()

@@ -2,30 +2,50 @@
 
 It does what the dispatcher would, with everything that a plan fixes worked out beforehand, and all
 that can wait left until the kernels are under way. Any other call it turns down, untouched.
+
+Each launch evicts Python from the processor's caches, so every step here costs several times what
+it does in a loop of its own. In a stream, their sum is the pace of the calls.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
 import pyopencl as cl
+from pyopencl.array import Array
 
 from graphconv.errors import DeviceError
 from graphconv.scheduler.device.native import is_held_here
-from graphconv.scheduler.run import streams
 from graphconv.scheduler.run.admission import RISK, SHORT_S
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.memory.allocations import Lease
-from graphconv.scheduler.run.memory.results import Operand
+from graphconv.scheduler.run.memory.results import Operand, lend_to_device
 from graphconv.scheduler.run.run import STATUS, Run
+from graphconv.scheduler.run.streams import entered
 from graphconv.scheduler.threads.waiting import checkpoint, until_done
 
 _STREAM_TURN_S = 1e-3
 """A stream lets other tasks run this often. No kernel hides the cost of its turns."""
 
-_is_open = attrgetter("is_open")
+
+class WarmRun(Run):
+    """Has slots for what the warm path uses. An attribute with a default is slow to reach."""
+
+    __slots__ = (
+        *("allocations", "arrays", "backlog", "backlog_s", "commands", "due", "engine"),
+        *("has_begun", "is_plain", "last", "lease", "load", "may_stay", "queue", "size"),
+        *("streams", "work", "written"),
+    )
+
+    def __init__(self, engine: Engine, work: Binding, load: float, size: int) -> None:
+        self.engine, self.work, self.queue = engine, work, engine.queues.private
+        self.load, self.size, self.lease = load, size, Lease()
+        self.is_done = self.has_begun = self.is_plain = self.may_stay = False
+        self.backlog = self.backlog_s = self.due = 0.0
+        self.error = self.last = None
+        self.allocations = self.streams = ()
+        self._callbacks, self.arrays, self.commands, self.written = [], [], [], set()
 
 
 class Replay:
@@ -34,20 +54,23 @@ class Replay:
     ) -> None:
         """With `fills_outs`, calls bring an array for every output. Otherwise they bring none."""
         self._engine, self._monitor, self._binding = engine, engine.monitor, binding
-        self._spare: Run | None = None
+        self._spare: WarmRun | None = None
         """Made for the next call while the last one's kernels ran."""
-        self._given = [(n, o) for n, o in enumerate(operands) if fills_outs or not o.is_output]
-        self._new = operands[len(self._given) :]
-        needs = [*binding.needs, *(operand.need for operand in self._new)]
+        given = [operand for operand in operands if fills_outs or not operand.is_output]
+        new = operands[len(given) :]
+        self._given = [(n, o, binding.operands.get(o.name, ())) for n, o in enumerate(given)]
+        self._new = [
+            (n, o, binding.operands.get(o.name, ())) for n, o in enumerate(new, len(binding.needs))
+        ]
+        needs = [*binding.needs, *(operand.need for operand in new)]
         self._needs = [(kind, engine.pool.size_class(size)) for kind, size in needs]
-        self._places = [(n, operand) for n, operand in enumerate(self._new, len(binding.needs))]
-        self._load = binding.load + sum(operand.load for operand in self._new)
+        self._load = binding.load + sum(operand.load for operand in new)
         self._size = sum(size for _, size in needs)
         self._is_large = binding.estimate_s > SHORT_S or 2 * RISK * self._size > engine.pool.limit
         self.is_possible = bool(
             operands
             and not (operands[0].is_output or binding.is_slow_to_enqueue or engine.driver.simulated)
-            and all(operand.nbytes for operand in self._new)
+            and all(operand.nbytes for operand in new)
         )
 
     async def call(
@@ -59,14 +82,18 @@ class Replay:
         """As `Dispatcher.execute`. The first of `arrays` is on the device."""
         monitor = self._monitor
         run, self._spare = self._spare, None
-        run = run or self._new_run()
+        if run is None:
+            run = WarmRun(self._engine, self._binding, self._load, self._size)
+        results = None
         try:
             if not (monitor.is_held_long or is_held_here(monitor.lock)):
                 with monitor.lock:
-                    self._start(run, arrays)
-            if not run.has_begun:
-                pass
-            elif run.streams and run.failure is None:
+                    if self._admit(run, arrays):
+                        results = self._start(run, arrays[0].queue)
+            if results is None:
+                if run.has_begun:
+                    await monitor.wait_for(run)
+            elif run.streams:
                 if (now := perf_counter()) > run.streams[-1].next_turn:
                     await checkpoint()
                     run.streams[-1].next_turn = now + _STREAM_TURN_S
@@ -81,60 +108,88 @@ class Replay:
             run.is_cancelled = True
             await self._engine.dispatcher.abandon(run, error)
             raise
-        if not run.has_begun:
+        if results is None:
             return await otherwise(arrays, sole_result)
-        results, run.results = run.results, {}
         return results if sole_result is None else results[sole_result]
 
-    def _new_run(self) -> Run:
-        run = Run(self._engine, self._binding)
-        run.load, run.size, run.lease = self._load, self._size, Lease()
-        run.new_arrays = self._places
-        return run
-
-    def _start(self, run: Run, arrays: list[Any]) -> None:
-        """Under the lock. The run `has_begun` unless it is turned down."""
-        engine, monitor, binding, home = self._engine, self._monitor, self._binding, arrays[0].queue
+    def _admit(self, run: WarmRun, arrays: list[Any]) -> bool:
+        """Under the lock: set the given operands, and lease the memory. False to turn it down."""
+        engine, monitor, home = self._engine, self._monitor, arrays[0].queue
         if home is None or monitor.is_needed or monitor.fault:
-            return
+            return False
         queue = run.queue = engine.queues[home.int_ptr]
-        if not queue.is_usable or (binding.constants and not engine.constants.holds(binding)):
-            return
-        run.arrays, run.home = arrays, home
-        for index, operand in self._given:
-            array = arrays[index]
-            buffer = run.buffers[operand.name] = operand.buffer_of(array)
-            if buffer is None or array.queue is not home:
-                return
-            if operand.is_output:
-                run.written.add(id(array.events))
-            for event in array.events:
-                earlier = monitor.ends.get(id(event))
-                if event.get_info(STATUS) if earlier is None else earlier.queue is not queue:
-                    return
-        if blocks := streams.entered.get():
-            run.streams = tuple(filter(_is_open, blocks))
+        if not (queue.is_usable and engine.constants.holds(self._binding)):
+            return False
+        try:
+            for index, operand, arguments in self._given:
+                array = arrays[index]
+                buffer = operand.buffer_of(array)
+                if buffer is None or array.queue is not home:
+                    return False
+                events = array.events
+                if operand.is_output:
+                    run.written.add(id(events))
+                for event in events:
+                    if (earlier := monitor.ends.get(id(event))) is None:
+                        if event.get_info(STATUS):
+                            return False
+                    elif earlier.queue is not queue:
+                        return False
+                    elif id(events) in earlier.written:
+                        run.written.add(id(events))
+                for set_arg, position in arguments:
+                    set_arg(position, buffer)
+        except cl.Error:
+            return False  # the dispatcher explains it
+        for stream in entered.get():
+            if stream.is_open:
+                run.streams += (stream,)
         # A lone call leaves this until its kernels run. In a stream, the last result may be free.
-        sweeps_first = len(queue.runs) > 1 or self._is_large or run.streams
-        if sweeps_first:
+        if run.streams or self._is_large or len(queue.runs) > 1:
             monitor.sweep(queue)
-        if (len(queue.runs) > 1 or self._is_large) and (
-            engine.admission.is_full(run) or not engine.admission.may_risk(run)
-        ):
-            return
-        allocations = engine.pool.reuse(self._needs, queue)
-        if allocations is None:
-            return
+            if (self._is_large or len(queue.runs) > 1) and (
+                engine.admission.is_full(run) or not engine.admission.may_risk(run)
+            ):
+                return False
+        if (allocations := engine.pool.reuse(self._needs, queue)) is None:
+            return False
+        run.arrays = arrays
         monitor.enter(run, allocations)
         for stream in run.streams:
             stream.runs[run] = None
+        return True
+
+    def _start(self, run: WarmRun, home: cl.CommandQueue) -> dict[str, Array] | None:
+        """Under the lock: enqueue it, and make its results. None if that fails."""
+        engine, queue, allocations = self._engine, run.queue, run.allocations
+        run.has_begun = True
         try:
-            run.enqueue()
+            for index, _, arguments in self._new:
+                for set_arg, position in arguments:
+                    set_arg(position, allocations[index].buffer)
+            self._binding.enqueue_bound(run)
+            queue.handle.flush()
         except (cl.Error, DeviceError) as error:
             engine.dispatcher.give_up(run, error)
-        if not sweeps_first and queue.runs and queue.runs[0] is not run:
-            monitor.sweep(queue)
+            return None
+
+        # The device is under way, so the rest costs a lone caller no time.
+        last, results = run.commands[-1][1], {}
+        for array in run.arrays:
+            array.events[:] = (last,)  # each of the others has ended, or is on this queue
+        for index, operand, _ in self._new:
+            events = [last] if run.streams else []
+            run.written.add(id(events))
+            results[operand.name] = lend_to_device(
+                operand, allocations[index], home, events, engine.array_type
+            )
+        run.last = last
+        self._monitor.ends[id(last)] = run
+        if not run.streams and queue.runs[0] is not run:
+            self._monitor.sweep(queue)
         if queue.runs:
             queue.account_for(run)
-        run.may_stay = bool(run.results) and len(run.commands) == 1 and not run.streams
-        self._spare = self._new_run()
+        if len(run.commands) == 1:
+            run.is_plain, run.may_stay = True, bool(results) and not run.streams
+        self._spare = WarmRun(engine, self._binding, self._load, self._size)
+        return results

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from operator import itemgetter, methodcaller
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyopencl as cl
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 STATUS = cl.event_info.COMMAND_EXECUTION_STATUS
 """pyopencl's properties wrap `get_info` in Python, which triples its cost."""
+_status, _event = methodcaller("get_info", STATUS), itemgetter(1)
 
 
 class Timing(NamedTuple):
@@ -95,6 +97,8 @@ class Run(Promise[None]):
     last: cl.Event | None = None
     """Follows all its commands. Set only once enqueueing has ended."""
     has_begun = False
+    is_plain = False
+    """Whether `last` is its only event, and it has nothing to deliver."""
     may_stay = False
     """Whether its poller need only mark it done, and can leave the rest to a later sweep."""
     is_cancelled = False
@@ -225,6 +229,13 @@ class Run(Promise[None]):
         event = cl.enqueue_fill_buffer(self.queue.handle, buffer, pattern, offset, size)
         self.note("step", "fill", event)
 
+    def has_succeeded(self) -> bool:
+        """Whether its commands, and those that it waited for, have all ended well."""
+        try:
+            return not any(map(_status, [*self.dependencies, *map(_event, self.commands)]))
+        except cl.Error:
+            return False
+
     def deliver(self) -> None:
         """Complete the results, unless the call was cancelled. Repeating it does no harm."""
         if self.work.has_review and not self.is_cancelled:
@@ -245,22 +256,29 @@ class Run(Promise[None]):
 
     def finish(self, error: BaseException | None = None) -> None:
         """Return the memory, and wake whoever waits. Repeating it does no harm."""
-        self.lease.is_over = True
-        self.engine.monitor.ends.pop(id(self.last), None)
         if not self.is_done:
             self.error = self.failure or error
-        for stream in self.streams:
-            if error is not None and self.failure is None:
-                stream.errors.append(error)
-            stream.runs.pop(self, None)
-        self.is_done = True
         if error is None:
-            # This thread may hold the run for a while yet, and the next call needs that memory.
-            self.arrays, self.buffers, self.transfers, self.meanwhile = [], {}, (), None
-        if self._callbacks:
-            self.settle()
+            self.buffers, self.transfers, self.meanwhile = {}, (), None
+        elif self.failure is None:
+            for stream in self.streams:
+                stream.errors.append(error)
+        self.end(keeps_arrays=error is not None)
         if self.enqueued is not None:
             self.enqueued.settle()
+
+    def end(self, keeps_arrays: bool = False) -> None:
+        """All that `finish` has to do for a plain run that succeeded."""
+        self.lease.is_over = True
+        self.engine.monitor.ends.pop(id(self.last), None)
+        for stream in self.streams:
+            stream.runs.pop(self, None)
+        if not keeps_arrays:
+            # This thread may hold the run for a while yet, and the next call needs that memory.
+            self.arrays = []
+        self.is_done = True
+        if self._callbacks:
+            self.settle()
 
     def wait_for_arrays(self) -> None:
         """After cancelling: block until nothing that has begun uses the caller's host arrays."""

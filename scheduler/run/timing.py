@@ -8,7 +8,6 @@ from typing import Any
 
 import pyopencl as cl
 
-from graphconv.scheduler.device.native import eventless_launch, queue_pointer
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.executable import Executable
 from graphconv.scheduler.run.memory.allocations import Kind
@@ -75,10 +74,7 @@ class TimedWork(Work):
         assert self._delay is not None
         delay, queue = Binding(self._delay), _new_queue(run, 0)
         delay.launches[0].kernel.set_arg(2, steps.to_bytes(4, sys.byteorder))
-        once = binding.launches
-        if binding.saves_events:
-            last = once[-1]
-            once = [*once[:-1], last._replace(eventless=eventless_launch(*last[1:4]))]
+        once = list(map(binding.without_event, binding.launches))
         try:
             (start,) = _launch(delay, delay.launches, queue)
             end = _launch(binding, [*once * (count - 1), *binding.launches], queue)[-1]
@@ -98,7 +94,7 @@ def _new_queue(run: Run, properties: Any) -> cl.CommandQueue:
 def _launch(binding: Binding, launches: Sequence[Any], queue: cl.CommandQueue) -> list[cl.Event]:
     commands: list[Any] = []
     try:
-        binding.launch(launches, queue, queue_pointer(queue), commands)
+        binding.launch(launches, queue, commands)
     except BaseException:
         queue.finish()  # the run's memory is about to be used again
         raise

@@ -255,7 +255,7 @@ class DeviceView(Transfer):
             run.copy(target, source, self.operand.nbytes, **{offset_name: int(self.array.offset)})
         else:
             mover.bind({"source": source, "target": target})
-            mover.launch(mover.launches, run.queue.handle, run.queue.pointer, run.commands)
+            mover.launch(mover.launches, run.queue.handle, run.commands)
 
 
 def _as_bytes(array: HostArray) -> HostArray:

@@ -54,20 +54,20 @@ class Allocation:
     """Memory that counts from the moment it is leased, and is obtained when first used."""
 
     lease: Lease
-    buffer: Any = None
     host: Bytes
     address: int
     views: "SubBuffers"
-    host_loan: "weakref.ref[LastingMemory] | None" = None
-    """Dies when the caller has dropped the host result that it got, and every view of that."""
-    has_device_loan = False
-    """Whether a caller got a handle of `buffer`, which its reference count then shows."""
-    is_reusable = False
-    """False until it is obtained, and once it must go back to the driver."""
 
     def __init__(self, kind: Kind, size: int) -> None:
         self.kind = kind
         self.size = size
+        self.buffer: Any = None
+        self.host_loan: weakref.ref[LastingMemory] | None = None
+        """Dies when the caller has dropped the host result that it got, and every view of that."""
+        self.has_device_loan = False
+        """Whether a caller got a handle of `buffer`, which its reference count then shows."""
+        self.is_reusable = False
+        """False until it is obtained, and once it must go back to the driver."""
 
     def is_idle(self) -> bool:
         if not (self.lease.is_over and self.is_reusable):

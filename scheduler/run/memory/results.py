@@ -17,6 +17,7 @@ from graphconv.scheduler.run.work import load_of_bytes
 
 _BUFFER: Any = cl.Buffer
 _SIZE = cl.mem_info.SIZE
+_another_handle = cl.Buffer.from_int_ptr
 
 
 class Operand:
@@ -88,6 +89,8 @@ class WatchedArray(Array):
 
     @base_data.setter
     def base_data(self, buffer: Any) -> None:
+        if self._allocation is not None:
+            take_over(self)
         vars(self)["base_data"] = buffer
 
     get = _unseen(Array.get)
@@ -116,17 +119,13 @@ def lend_to_device(
     kind: type[Array],
 ) -> Array:
     if operand.attributes is None:
-        operand.attributes = vars(Array(queue.context, operand.shape, operand.dtype, data=()))
-    handle = cl.Buffer.from_int_ptr(allocation.buffer.int_ptr)
-    allocation.has_device_loan = True
+        like = Array(queue.context, operand.shape, operand.dtype, data=())
+        operand.attributes = {**vars(like), "_allocation": None}
     array = object.__new__(kind)
-    array.__dict__ = {
-        **operand.attributes,
-        "base_data": handle,
-        "queue": queue,
-        "events": events,
-        "_allocation": allocation,
-    }
+    array.__dict__ = attributes = operand.attributes.copy()
+    attributes["base_data"] = _another_handle(allocation.buffer.int_ptr)
+    attributes["queue"], attributes["events"] = queue, events
+    attributes["_allocation"], allocation.has_device_loan = allocation, True
     return array
 
 
