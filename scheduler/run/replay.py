@@ -20,12 +20,13 @@ from graphconv.scheduler.run.admission import RISK, SHORT_S
 from graphconv.scheduler.run.binding import Binding
 from graphconv.scheduler.run.engine import Engine
 from graphconv.scheduler.run.memory.allocations import Lease
-from graphconv.scheduler.run.memory.results import Operand, lend_to_device
+from graphconv.scheduler.run.memory.results import Operand, hand_on, lend_to_device
 from graphconv.scheduler.run.run import STATUS, Run
 from graphconv.scheduler.run.streams import entered
 from graphconv.scheduler.threads.waiting import checkpoint, until_done
 
-_STREAM_TURN_S = 1e-3
+_UNSWEPT_LOAD = 1 / 8
+_STREAM_TURN_S = 2e-3
 """A stream lets other tasks run this often. No kernel hides the cost of its turns."""
 
 
@@ -38,9 +39,9 @@ class WarmRun(Run):
         *("streams", "work", "written"),
     )
 
-    def __init__(self, engine: Engine, work: Binding, load: float, size: int) -> None:
+    def __init__(self, engine: Engine, work: Binding, size: int) -> None:
         self.engine, self.work, self.queue = engine, work, engine.queues.private
-        self.load, self.size, self.lease = load, size, Lease()
+        self.load, self.size, self.lease = work.load, size, Lease()
         self.is_done = self.has_begun = self.is_plain = self.may_stay = False
         self.backlog = self.backlog_s = self.due = 0.0
         self.error = self.last = None
@@ -64,7 +65,6 @@ class Replay:
         ]
         needs = [*binding.needs, *(operand.need for operand in new)]
         self._needs = [(kind, engine.pool.size_class(size)) for kind, size in needs]
-        self._load = binding.load + sum(operand.load for operand in new)
         self._size = sum(size for _, size in needs)
         self._is_large = binding.estimate_s > SHORT_S or 2 * RISK * self._size > engine.pool.limit
         self.is_possible = bool(
@@ -83,7 +83,7 @@ class Replay:
         monitor = self._monitor
         run, self._spare = self._spare, None
         if run is None:
-            run = WarmRun(self._engine, self._binding, self._load, self._size)
+            run = WarmRun(self._engine, self._binding, self._size)
         results = None
         try:
             if not (monitor.is_held_long or is_held_here(monitor.lock)):
@@ -144,15 +144,21 @@ class Replay:
         for stream in entered.get():
             if stream.is_open:
                 run.streams += (stream,)
-        # A lone call leaves this until its kernels run. In a stream, the last result may be free.
-        if run.streams or self._is_large or len(queue.runs) > 1:
-            monitor.sweep(queue)
-            if (self._is_large or len(queue.runs) > 1) and (
-                engine.admission.is_full(run) or not engine.admission.may_risk(run)
-            ):
-                return False
         if (allocations := engine.pool.reuse(self._needs, queue)) is None:
-            return False
+            monitor.sweep(queue)
+            if (allocations := engine.pool.reuse(self._needs, queue)) is None:
+                return False
+        for index, operand, _ in self._new:
+            if allocations[index].lease.is_over:  # or the backlog holds that memory already
+                run.load += operand.load
+        # A lone call sweeps once its kernels run, and a stream several runs at a time.
+        is_crowded = len(runs := queue.runs) > 1 and (
+            not run.streams or run.load + runs[-1].backlog - runs[0].backlog > _UNSWEPT_LOAD
+        )
+        if is_crowded or self._is_large:
+            monitor.sweep(queue)
+            if engine.admission.is_full(run) or not engine.admission.may_risk(run):
+                return False
         run.arrays = arrays
         monitor.enter(run, allocations)
         for stream in run.streams:
@@ -185,11 +191,13 @@ class Replay:
             )
         run.last = last
         self._monitor.ends[id(last)] = run
-        if not run.streams and queue.runs[0] is not run:
+        if run.streams:
+            run.arrays = hand_on(run.lease, run.arrays)
+        elif queue.runs[0] is not run:
             self._monitor.sweep(queue)
         if queue.runs:
             queue.account_for(run)
         if len(run.commands) == 1:
             run.is_plain, run.may_stay = True, bool(results) and not run.streams
-        self._spare = WarmRun(engine, self._binding, self._load, self._size)
+        self._spare = WarmRun(engine, self._binding, self._size)
         return results

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import nullcontext
+from unittest import mock
 
 import anyio
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
+from graphconv.scheduler.run.memory.allocations import Allocator
 from tests.support.runtimes import (
     PATIENCE_S,
     Gate,
@@ -89,6 +91,38 @@ def test_chained_calls_run_in_bounded_memory_and_give_the_same_bits(runtime, loo
 
     run_loop(loop_name, main)
     assert max(most) < 100 * start.nbytes
+
+
+async def test_a_held_chain_takes_turns_in_its_results_and_lends_them_to_no_other_call():
+    c, other = case(), case(seed=5)
+    weights = np.roll(np.eye(4, dtype="f4"), 1, 0)[..., None, None] * np.pad([[1]], 1).astype("f4")
+    async with open_runtime() as runtime:
+        x, w = await on_device(runtime, c.x, weights)
+        elsewhere = await on_device(runtime, other.x, other.w)
+
+        async def chain(y):
+            for _ in range(21):
+                y = await graphconv.forward(y, w, padding=1)
+            return y
+
+        await chain(x)
+        spy = mock.patch.object(
+            Allocator, "allocate", autospec=True, side_effect=Allocator.allocate
+        )
+        with Gate(runtime.context) as gate:
+            async with graphconv.stream():
+                cl.enqueue_marker(x.queue, [gate.event])
+                with spy as allocate:
+                    y = await asyncio.wait_for(chain(x), PATIENCE_S)
+                others = [await graphconv.forward(*elsewhere, padding=1) for _ in range(4)]
+                elsewhere[0].queue.finish()
+                was_held = is_pending(y)
+                gate.release()
+        assert was_held
+        # A count of references that shows pending commands cannot show that a result is dropped.
+        assert allocate.call_count == 0 or runtime._state.engine.driver.counts_buffer_uses
+        assert_array_equal(y.get(), np.roll(c.x, 21, 1))
+        assert_array_equal([z.get() for z in others], [other.y] * 4)
 
 
 async def test_a_task_that_runs_far_ahead_is_held_back(runtime):

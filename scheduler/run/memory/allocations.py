@@ -48,6 +48,8 @@ class Lease:
     began = 0.0
     is_over = True
     """Also before its run is on a queue."""
+    hands_on = False
+    """Whether later kernels on `queue` may write its results as soon as the caller drops them."""
 
 
 class Allocation:

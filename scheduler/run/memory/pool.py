@@ -46,7 +46,8 @@ class Pool:
     ) -> list[Allocation] | None:
         """For each need, an allocation of just that size that is free for a run on `queue`.
 
-        Where there is none, one is made and added to `new`. Without `new`, the result is None.
+        Where there is none, one is made and added to `new`. Without `new`, the result is None,
+        and the run must have no copies: it may get memory that is still in use on `queue`.
         """
         found = []
         cursors: dict[Need, Iterator[Allocation]] = {}
@@ -54,10 +55,14 @@ class Pool:
             for allocation in cursors.setdefault(need, iter(self._by_need.get(need, ()))):
                 if not allocation.is_reusable:
                     continue
-                if not allocation.lease.is_over:
-                    if need[0] is _WORKSPACE and allocation.lease.queue is queue:
+                if not (lease := allocation.lease).is_over:
+                    if lease.queue is not queue:
+                        continue
+                    if need[0] is _WORKSPACE:
                         break
-                elif allocation.has_device_loan:  # as `is_idle`, without the cost of a call
+                    if not lease.hands_on or new is not None:
+                        continue
+                if allocation.has_device_loan:  # as `is_idle`, without the cost of a call
                     if allocation.buffer.get_info(REFERENCE_COUNT) == 1:
                         break
                 elif allocation.host_loan is None or allocation.host_loan() is None:

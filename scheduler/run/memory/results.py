@@ -11,7 +11,7 @@ import pyopencl as cl
 from pyopencl.array import Array
 
 from graphconv.scheduler.plan.tasks import DType
-from graphconv.scheduler.run.memory.allocations import Allocation, Kind
+from graphconv.scheduler.run.memory.allocations import Allocation, Kind, Lease
 from graphconv.scheduler.run.memory.host_copy import HostArray, LastingMemory
 from graphconv.scheduler.run.work import load_of_bytes
 
@@ -127,6 +127,24 @@ def lend_to_device(
     attributes["queue"], attributes["events"] = queue, events
     attributes["_allocation"], allocation.has_device_loan = allocation, True
     return array
+
+
+def hand_on(lease: Lease, arrays: list[Array]) -> list[Array]:
+    """For a run that is enqueued whole, with no copies. Returns the arrays that it must hold.
+
+    The lease takes the place of a reference to those that are results, so that one which the
+    caller drops is free for the next run on this queue, and for any other once the lease is over.
+    """
+    held = []
+    for array in arrays:
+        allocation = array.__dict__.get("_allocation")
+        earlier = allocation.lease if allocation and allocation.is_reusable else None
+        if earlier and (earlier.is_over or earlier.queue is lease.queue):
+            allocation.lease = lease
+        else:
+            held.append(array)
+    lease.hands_on = True
+    return held
 
 
 def lend_to_host(operand: Operand, allocation: Allocation) -> HostArray:
