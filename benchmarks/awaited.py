@@ -5,8 +5,8 @@ awaited   each call is awaited before the next, and PyTorch synchronises after e
 stream    the same calls inside one `graphconv.stream()`.
 kernels   the sum of `plan.time`, which leaves out the host.
 
-Each figure is the median of the rounds, in which the sides take turns. The exit status is 1 if a
-result is wrong.
+The sides take turns. The median round and the best one are both given, since other users of a
+host's cores slow the calls and not the kernels. The exit status is 1 if a result is wrong.
 """
 
 import argparse
@@ -127,13 +127,15 @@ async def main(words: list[str]) -> int:
             (peer_ms(theirs, device), await awaited_ms(ours), await stream_ms(ours))
             for _ in range(2 + arguments.rounds)
         ]
-    synchronised, awaited, stream = map(statistics.median, zip(*rounds[2:], strict=True))
     kernels = sum(kernel_ms[problem] for problem in problems)
     print(f"{len(problems)} calls, batch {problems[0].input_shape[0]}, {case}")
     print(f"  kernels: {kernels:.2f} ms")
-    speed = synchronised / awaited
-    print(f"  awaited: {awaited:.2f} ms, PyTorch {synchronised:.2f} ms, speed {speed:.2f}")
-    print(f"  stream:  {stream:.2f} ms, {stream / kernels:.2f} times the kernels")
+    for name, pick in {"median": statistics.median, "best": min}.items():
+        synchronised, awaited, stream = map(pick, zip(*rounds[2:], strict=True))
+        speed = synchronised / awaited
+        print(f"  {name} round")
+        print(f"    awaited: {awaited:.2f} ms, PyTorch {synchronised:.2f} ms, speed {speed:.2f}")
+        print(f"    stream:  {stream:.2f} ms, {stream / kernels:.2f} times the kernels")
     return int(wrong > 0)
 
 

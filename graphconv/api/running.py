@@ -31,7 +31,7 @@ async def complete(
     if record_as is None:
         return await state.engine.dispatcher.execute(run)
     if not uses_host and (blocks := streams.entered.get()):
-        run.streams = [block for block in blocks if block.is_open]
+        run.streams = tuple(block for block in blocks if block.is_open)
     profiles = recorders.get() and open_recorders()
     timings = run.profile() if profiles else []
     results = await state.engine.dispatcher.execute(run)

@@ -77,7 +77,7 @@ class Run(Promise[None]):
     dependencies: Sequence[cl.Event] = ()
     """The caller's commands that the order of `queue` does not put first."""
     other_queues: Sequence[Queue] = ()
-    streams: "Sequence[Stream]" = ()
+    streams: "tuple[Stream, ...]" = ()
     timings: list[Timing] | None = None
     is_profiled = False
 

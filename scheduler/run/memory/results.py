@@ -137,9 +137,11 @@ def hand_on(lease: Lease, arrays: list[Array]) -> list[Array]:
     """
     held = []
     for array in arrays:
-        allocation = array.__dict__.get("_allocation")
-        earlier = allocation.lease if allocation and allocation.is_reusable else None
-        if earlier and (earlier.is_over or earlier.queue is lease.queue):
+        if (
+            (allocation := array.__dict__.get("_allocation"))
+            and allocation.is_reusable
+            and (allocation.lease.is_over or allocation.lease.queue is lease.queue)
+        ):
             allocation.lease = lease
         else:
             held.append(array)
