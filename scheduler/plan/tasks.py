@@ -112,6 +112,11 @@ class Node:
     """The cost model's time for the kernel alone, without the launch."""
     layer: Callable[[], Layer] | None = field(default=None, compare=False, repr=False)
     """Shared by the nodes of one layer. Most plans are never asked, so it is worked out late."""
+    effect: str | None = None
+    """All that its result depends on beside its tensors, if its program and values say more.
+
+    Plans share what they make from constants where this is equal.
+    """
 
     @cached_property
     def accesses(self) -> tuple[Access, ...]:

@@ -47,9 +47,14 @@ def test_graphs_past_the_limits_are_refused(planning, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype"), [(AVX2_CPU, "float32"), pytest.param(H100, "float16", marks=long)]
+    ("device", "dtype", "copies"),
+    [
+        (AVX2_CPU, "float32", 2),
+        pytest.param(H100, "float16", 2, marks=long),
+        (H100, "float32", 3),
+    ],
 )
-def test_ten_batch_sizes_of_resnet50_share_their_weights(planning, device, dtype):
+def test_ten_batch_sizes_of_resnet50_share_their_weights(planning, device, dtype, copies):
     network, graphs, sizes = planning.ResNet50(dtype), [], {}
     for batch in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64):
         graphs.append(graph := graphconv.Graph())
@@ -58,4 +63,4 @@ def test_ten_batch_sizes_of_resnet50_share_their_weights(planning, device, dtype
         for name, tensor in tasks.tensors.items():
             if tensor.role is Role.CONSTANT:
                 sizes[setup.recipes.get(name) or tensor.data] = tensor.nbytes
-    assert 0.99 < sum(sizes.values()) / sum(array.nbytes for array in network.arrays) <= 2
+    assert 0.99 < sum(sizes.values()) / sum(array.nbytes for array in network.arrays) <= copies

@@ -13,6 +13,7 @@ from pyopencl.array import to_device
 import graphconv
 from graphconv.graph.snapshots import snapshot_of
 from graphconv.problem.reference import reference
+from tests.support.markers import long
 from tests.support.runtimes import integers
 
 WEIGHTS = integers((16, 16, 3, 3), 1)
@@ -259,6 +260,34 @@ async def test_plans_share_one_counted_copy_of_their_weights(shared_workspace, i
         assert weights.nbytes == on_host <= on_device < weights.nbytes + megabyte
         del models
         assert max(held_bytes(runtime)) < megabyte
+
+
+@long
+async def test_a_packed_filter_is_shared_only_where_it_is_the_same():
+    """Every plan stays alive, so each could be handed what an earlier one has packed."""
+    weights, plans = integers((4, 4, 4, 4)), []
+
+    async def packed(shape, **options):
+        graph, x = graphconv.Graph(), integers(shape, 1)
+        operands = graph.input("x", shape), graph.constant(weights)
+        graph.output("y", graph.forward(*operands, solver="implicit_gemm", **options))
+        plans.append(plan := await graphconv.plan(graph))
+        problem = graphconv.Problem("forward", shape, weights.shape, **options)
+        np.testing.assert_array_equal((await plan(x))["y"], reference(problem, x, weights))
+        return {t.data for name, t in plan._data.tasks.tensors.items() if name.endswith("packed")}
+
+    async with graphconv.Runtime(backend="wgmma_f32"):
+        assert len(first := await packed((1, 4, 8, 8))) == 1
+        assert await packed((3, 4, 9, 12), stride=2, dilation=2, padding=1) == first
+        for shape, options in [
+            ((1, 8, 8, 4), {"layout": "NHWC"}),
+            ((1, 8, 8, 4), {"layout": ("NHWC", "NCHW", "NHWC")}),
+            ((1, 8, 8, 8), {"groups": 2}),
+            ((1, 4, 8, 8), {"transposed": True}),
+            ((1, 4, 8, 8), {"transposed": True, "stride": 2}),
+            ((1, 4, 8, 8), {"transposed": True, "stride": 2, "padding": 1}),
+        ]:
+            assert await packed(shape, **options)
 
 
 async def constants_of(model, shape):

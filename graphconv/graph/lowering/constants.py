@@ -82,7 +82,8 @@ def _recipes(nodes: Collection[Node], sources: Mapping[str, int]) -> dict[str, b
     """For each tensor that `nodes` write, a digest of its writers and of all that they read."""
     recipes: dict[str, bytes] = {}
     for node in nodes:
-        digest = hashlib.sha256(_program_digest(node.program) + launch_bytes(node))
+        effect = node.effect and f"{node.kernel} {node.effect}".encode()
+        digest = hashlib.sha256(effect or _program_digest(node.program) + launch_bytes(node))
         for tensor in (use.tensor for use in node.accesses):
             origin: object = recipes.get(tensor.name) or sources.get(tensor.name, tensor.data)
             digest.update(repr((origin, tensor.shape, tensor.dtype.char)).encode())

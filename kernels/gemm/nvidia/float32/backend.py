@@ -11,7 +11,7 @@ from graphconv.kernels.common.divisor import ceil_div, divisor, round_up
 from graphconv.kernels.common.source import program
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
-from graphconv.kernels.gemm.access import Walks, walks
+from graphconv.kernels.gemm.access import Walks, taps_inner, walks
 from graphconv.kernels.gemm.geometry import gemm_arguments, gemm_defines, geometry
 from graphconv.kernels.gemm.gpu import search, staged
 from graphconv.kernels.gemm.nvidia import warp_group
@@ -176,6 +176,7 @@ class Float32Backend(search.GpuBackend[Config]):
                 (_pack_groups(gemm, config) * 4 * _PACKED_COLUMNS,),
                 (4 * _PACKED_COLUMNS,),
                 self._pack_s(gemm, target, config),
+                effect=self._packed_filter(gemm, config) if gemm.gathers else None,
             )
         )
         tiles = staged.tile_count(gemm, config) * config.splits
@@ -196,6 +197,13 @@ class Float32Backend(search.GpuBackend[Config]):
                 self._gemm_s(gemm, target, config),
             )
         )
+
+    def _packed_filter(self, gemm: Gemm, config: Config) -> str:
+        """What `pack_pieces` takes from a GATHER, which leaves out the image and the batch."""
+        counts = gemm.groups, gemm.features, gemm.channels, _padded_columns(gemm, config)
+        phases = [(phase.taps, phase.filter_offset) for phase in gemm.phases]
+        view = gemm.filter
+        return repr((self.pieces, counts, phases, taps_inner(gemm), view.strides, view.offset))
 
     def _packed_bytes(self, gemm: Gemm, config: Config) -> int:
         return _pack_groups(gemm, config) * _PACKED_COLUMNS * DEPTH * self.cell_bytes
