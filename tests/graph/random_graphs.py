@@ -122,6 +122,8 @@ class RandomGraph:
         return self.given(np.asarray(array).astype(dtype), **options)
 
     def partner(self, shape, dtype):
+        if self.chance(0.05):
+            return self.note(self.graph.full(shape, 2, dtype), np.full(shape, 2), is_usable=False)
         alike = [t for t in self.usable if (t.shape, t.dtype) == (shape, dtype)]
         return self.pick(alike) if alike and self.chance(0.8) else self.leaf(shape, dtype)
 
@@ -264,17 +266,14 @@ class RandomGraph:
         channels = first(self.values[x]).shape[1]
         groups, kind = (
             self.pick([g for g in (1, 2, channels) if channels % g == 0]),
-            self.pick([0, 1, 2]),
+            self.pick(["softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm"]),
         )
-        if kind == 0:
-            self.apply(
-                "softmax",
-                lambda a, _: by_torch(lambda t: t.softmax(axis), a),
-                x,
-                axis,
-                is_exact=False,
-            )
-            return
+
+        def by_softmax(a, _):
+            return by_torch(lambda t: getattr(t, kind)(axis), a)
+
+        def by_rms(a):
+            return a / np.sqrt((a * a).mean(axis, keepdims=True) + 1e-5)
 
         def normalised(a):
             return (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + 1e-5)
@@ -286,9 +285,13 @@ class RandomGraph:
             cells = normalised(first(a).reshape(len(a), groups, -1)).reshape(first(a).shape)
             return back(np.moveaxis(np.moveaxis(cells, 1, -1) * scale + bias, -1, 1))
 
-        size = x.shape[axis] if kind == 1 else channels
+        size = x.shape[axis] if kind == "layer_norm" else channels
         scale, bias = (self.leaf((size,), x.dtype) for _ in range(2))
-        if kind == 1:
+        if kind.endswith("softmax"):
+            self.apply(kind, by_softmax, x, axis, is_exact=False)
+        elif kind == "rms_norm":
+            self.apply(kind, by_rms, x, axis=(axis,), is_exact=False)
+        elif kind == "layer_norm":
             self.apply("layer_norm", by_layer, x, scale, bias, axis=(axis,), is_exact=False)
         else:
             self.apply(
@@ -311,9 +314,12 @@ class RandomGraph:
 
     def reduce(self, x):
         axes = tuple(axis for axis in range(x.ndim) if self.chance(0.4))
-        name, keepdims = self.pick(["sum", "sum", "max", "min", "mean", "argmax"]), self.chance(0.7)
-        if name == "argmax":
+        name = self.pick(["sum", "sum", "prod", "max", "min", "mean", "argmax", "argmin"])
+        keepdims = self.chance(0.7)
+        if name.startswith("arg"):
             axes = axes[0] if axes else None
+        elif name == "prod":  # of few cells, which float32 holds exactly
+            axes = tuple(axis for axis in range(x.ndim) if x.shape[axis] <= 3)[-1:]
         if name != "mean" or is_float(x.dtype):
             meaning = getattr(np, name)
             options = {"keepdims": keepdims, "is_exact": name != "mean"}
@@ -387,8 +393,10 @@ class RandomGraph:
     def take(self, x):
         if 0 < x.ndim < 5:
             axis, shape = int(self.rng.integers(x.ndim)), self.pick([(), (3,), (2, 2)])
+            name = self.pick(["take", "take_along_axis"])
+            shape = shape if name == "take" else (*x.shape[:axis], 3, *x.shape[axis + 1 :])
             indices = self.given(np.array(self.rng.integers(-x.shape[axis], x.shape[axis], shape)))
-            self.apply("take", np.take, x, indices, axis)
+            self.apply(name, getattr(np, name), x, indices, axis)
 
     def pad(self, x):
         if not x.ndim:

@@ -80,10 +80,15 @@ def _matmul(op, arrays):
 
 def _over_axes(op, arrays):
     x = wide(np.broadcast_to(evaluate(op.before, arrays), op.shape))
-    over = {"axis": op.axes[0] if op.kind == "argmax" else op.axes, "keepdims": True}
+    over = {"axis": op.axes[0] if op.kind.startswith("arg") else op.axes, "keepdims": True}
     if op.kind == "softmax":
         own = (powers := np.exp(x - x.max(**over))) / powers.sum(**over)
+    elif op.kind == "log_softmax":
+        own = (shifted := x - x.max(**over)) - np.log(np.exp(shifted).sum(**over))
+    elif op.kind == "rms":
+        own = x / np.sqrt((x * x).mean(**over) + op.eps)
     elif op.kind == "normalize":
+        x = x.astype(np.longdouble)  # NumPy adds strided cells one by one, which drifts
         own = (x - x.mean(**over)) / np.sqrt(x.var(**over) + op.eps)
     else:
         own = getattr(x, op.kind)(**over)
