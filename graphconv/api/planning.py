@@ -30,6 +30,7 @@ from graphconv.scheduler.device.limits import RefusedKernelError
 from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray
+from graphconv.scheduler.threads.fairness import planning
 from graphconv.scheduler.threads.waiting import checkpoint, wait
 from graphconv.selection.fallbacks import has_fallback, refuse_spills
 from graphconv.selection.solution import Solution
@@ -161,6 +162,7 @@ async def cached_plan(state: RuntimeState, key: Hashable, lower: Lowering) -> Pl
     return made
 
 
+@planning()
 def build_plan(state: RuntimeState, lower: Lowering, kind: type[Plan] = Plan) -> Plan:
     """Blocks, so run it on `state.planner`."""
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from graphconv.scheduler.threads.fairness import give_way
+
 _SAMPLED_BYTES = 256
 _COMPARED_WORDS = 1 << 17
 """At a time, so that the flags stay in the cache."""
@@ -45,6 +47,7 @@ def snapshot_of(array: NDArray[Any]) -> Snapshot:
 
     So a sample finds the likely match, and only other contents need a digest.
     """
+    give_way()
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     step = content.size // _SAMPLED_BYTES | 1  # odd, to meet every byte of a cell
     sample = content.size, content[::step].tobytes()

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
+from graphconv.scheduler.threads.fairness import give_way_if_busy, planners
 from graphconv.scheduler.threads.promise import Promise
 
 T = TypeVar("T")
@@ -56,6 +57,8 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
 @types.coroutine
 def checkpoint() -> Generator[Any, Any, None]:
     """Let other tasks run, and raise if this one is cancelled."""
+    if planners:
+        give_way_if_busy()
     if _blocking.get():
         return
     try:

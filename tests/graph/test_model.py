@@ -4,6 +4,7 @@ import asyncio
 import gc
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pyopencl as cl
@@ -13,8 +14,11 @@ from pyopencl.array import to_device
 import graphconv
 from graphconv.graph.snapshots import snapshot_of
 from graphconv.problem.reference import reference
+from graphconv.scheduler.threads import fairness
+from graphconv.scheduler.threads.promise import Promise
+from graphconv.scheduler.threads.waiting import checkpoint, until_done
 from tests.support.markers import long
-from tests.support.runtimes import integers
+from tests.support.runtimes import PATIENCE_S, integers, until
 
 WEIGHTS = integers((16, 16, 3, 3), 1)
 
@@ -153,6 +157,41 @@ async def test_a_warm_call_does_not_wait_for_a_new_shape(runtime):
     assert not any(task.done() for task in new)
     release.set()
     await asyncio.gather(*new)
+
+
+async def test_a_planner_and_a_busy_caller_give_way_to_each_other(runtime, monkeypatch):
+    clock, naps, started, release = SimpleNamespace(now=0.0), [], Promise(), threading.Event()
+
+    def tick():
+        clock.now += 1e-4
+        return clock.now
+
+    async def naps_among_calls(idle_s):
+        naps.clear()
+        for _ in range(50):
+            clock.now += idle_s
+            await checkpoint()
+        return naps.count(threading.current_thread())
+
+    def held(graph, x):
+        started.settle()
+        release.wait(PATIENCE_S)
+        for _ in range(40):
+            x = graph.reshape(x, x.shape[::-1])
+        graph.output("y", x)
+
+    monkeypatch.setattr(fairness, "_slice", fairness._Slice())
+    monkeypatch.setattr(fairness, "perf_counter", tick)
+    monkeypatch.setattr(fairness, "sleep", lambda _: naps.append(threading.current_thread()))
+    planning = asyncio.create_task(graphconv.Model(held, runtime=runtime).plan((2, 3)))
+    await until_done(started)
+    busy, idle = await naps_among_calls(0), await naps_among_calls(1)
+    release.set()
+    await planning
+    await until(lambda: not fairness.planners)
+    assert naps
+    assert threading.current_thread() not in naps
+    assert busy > idle == await naps_among_calls(0) == 0
 
 
 async def test_inputs_follow_the_signature_of_build(runtime):

@@ -26,6 +26,7 @@ from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided, dense
 from graphconv.kernels.move.copy import emit_copy
 from graphconv.scheduler.plan.tasks import Access, Role, TaskGraph
+from graphconv.scheduler.threads.fairness import give_way
 
 MAX_NODES = 250_000
 _WIDEST_CELL = np.dtype(np.int64)
@@ -110,6 +111,7 @@ class Emitter:
         for operation in reversed(self._arrangements):
             self._offer(operation.places(self))
         for operation, limit in zip(self._arrangements, limits, strict=True):
+            give_way()
             self._owner, self._limit = operation, limit
             operation.emit(self)
             if not all(value in self.views for value in operation.outputs):

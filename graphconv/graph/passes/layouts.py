@@ -8,6 +8,7 @@ from graphconv.graph.lowering.choices import Choices
 from graphconv.graph.operations.operation import Arrangement
 from graphconv.graph.strides import Strides, natural, order_of, strides_in
 from graphconv.graph.tensor import GraphTensor
+from graphconv.scheduler.threads.fairness import give_way
 
 
 class Layouts:
@@ -45,6 +46,7 @@ def arrange(
 ) -> list[Arrangement]:
     layouts, arrangements = Layouts(flow, choices, may_move, trusts_records), []
     for operation in flow.operations:
+        give_way()
         arrangements.append(arrangement := operation.arranged(layouts))
         layouts.strides.update(zip(operation.outputs, arrangement.outputs, strict=True))
     return arrangements

@@ -11,6 +11,7 @@ from graphconv.graph.dataflow import Dataflow
 from graphconv.graph.operations.operation import Operation
 from graphconv.graph.passes.magnitudes import Magnitudes
 from graphconv.graph.tensor import GraphTensor
+from graphconv.scheduler.threads.fairness import give_way
 
 
 class Rewriter:
@@ -30,6 +31,7 @@ class Rewriter:
 
     def translated(self, operation: Operation) -> Operation:
         """An operation of the old dataflow, on the new one's values."""
+        give_way()
         inputs = tuple(self.equals.get(value, value) for value in operation.inputs)
         return operation if inputs == operation.inputs else operation.changed(inputs=inputs)
 
