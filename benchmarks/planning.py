@@ -1,7 +1,8 @@
 """Times the planning of graphs, and counts the memory that plans hold. For Linux.
 
 shapes   ten batch sizes of ResNet-50 in one Model: each new plan's time once its programs are
-         built, the longest that a warm call takes meanwhile, and the memory of them all.
+         built, how warm calls fare meanwhile, and the memory of them all once each has run.
+         The growth of a GPU's memory comes from nvidia-smi, so nothing else may use that GPU.
 growth   chains, fans and training graphs at two sizes: time and peak memory, with no device.
 """
 
@@ -12,9 +13,12 @@ import functools
 import gc
 import json
 import math
+import shutil
 import statistics
+import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +27,14 @@ from precompile import precompile_graphs
 
 import graphconv
 from graphconv.graph.lowering.lower import lower
+from graphconv.scheduler.plan.device_info import DeviceInfo
 from graphconv.scheduler.plan.schedule import make_schedule
 
+CALL_EVERY_S = 0.01
+
 Figures = dict[str, Any]
+Kind = tuple[tuple[int, ...], str]
+Call = Callable[[], Awaitable[object]]
 
 
 class ResNet50:
@@ -79,43 +88,104 @@ def forget_shapes() -> None:
             held.cache_clear()
 
 
-async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> Figures:
-    build, small = ResNet50(dtype), np.ones((1, 8, 8, 8), dtype)
-    kinds = [((batch, 3, 224, 224), dtype) for batch in batches]
-    await precompile_graphs((graphconv.Model(build)._graph((("x", *k),)) for k in kinds), runtime)
-    for kind in kinds:  # builds the programs
-        await graphconv.Model(build).plan(kind)
-    warm = graphconv.Model(lambda graph, x: graph.output("y", graph.relu(x)))
+def gpu_bytes(device: DeviceInfo) -> int | None:
+    """What all processes hold on NVIDIA's GPUs. OpenCL cannot tell, so for others it is None."""
+    if device.compute_capability is None or not shutil.which("nvidia-smi"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query).split())) << 20
+
+
+@contextmanager
+def full_collections() -> Iterator[list[float]]:
+    """The time of each, in ms. Every thread stands still meanwhile."""
+    times: list[float] = []
+
+    def note(phase: str, info: dict[str, int]) -> None:
+        if info["generation"] == 2:
+            times.append(1e3 * time.perf_counter() - (times.pop() if phase == "stop" else 0))
+
+    gc.callbacks.append(note)
+    try:
+        yield times
+    finally:
+        gc.callbacks.remove(note)
+
+
+async def planning_times(model: graphconv.Model, warm: Call, kinds: list[Kind]) -> Figures:
+    """A warm call is due every few ms, and its lateness includes the wait for the interpreter."""
 
     async def call_ms() -> float:
         start = time.perf_counter()
-        await warm(small)
+        await warm()
         return 1e3 * (time.perf_counter() - start)
 
-    alone = [await call_ms() for _ in range(200)][1:]
-    forget_shapes()
-    before, counted = restart_count(), vars(runtime.stats())
-    model, plan_s, beside = graphconv.Model(build), [], []
-    for number, kind in enumerate(kinds):
-        start, planning = time.perf_counter(), asyncio.create_task(model.plan(kind))
-        while number % 2 and not (await asyncio.wait([planning], timeout=0.01))[0]:
-            beside.append(await call_ms())
-        await planning
-        plan_s.append(time.perf_counter() - start)
-    grown, stats = process_bytes() - before, vars(runtime.stats())
+    async def timed_plan(kind: Kind) -> float:
+        start = time.perf_counter()
+        await model.plan(kind)
+        return time.perf_counter() - start
+
+    alone, beside, late = [await call_ms() for _ in range(200)], [], []
+    first_s, later_s = await timed_plan(kinds[0]), []
+    with full_collections() as pauses:
+        for kind in kinds[1:]:
+            planning = asyncio.create_task(timed_plan(kind))
+            while not planning.done():
+                due = time.perf_counter() + CALL_EVERY_S
+                await asyncio.sleep(CALL_EVERY_S)
+                beside.append(await call_ms())
+                late.append(1e3 * (time.perf_counter() - due))
+            later_s.append(await planning)
     return {
-        "first_plan_s": plan_s[0],
-        "later_plan_s": statistics.median(plan_s[1:]),
-        "longest_later_plan_s": max(plan_s[1:]),
+        "first_plan_s": first_s,
+        "later_plan_s": statistics.median(later_s),
+        "longest_later_plan_s": max(later_s),
         "warm_call_ms": statistics.median(alone),
         "warm_call_while_planning_ms": statistics.median(beside),
         "longest_warm_call_while_planning_ms": max(beside),
-        "weights_mb": sum(array.nbytes for array in build.arrays) / 1e6,
-        "process_growth_mb": grown / 1e6,
-        **{
-            f"{k[:-6]}_mb": (v - counted[k]) / 1e6 for k, v in stats.items() if k.endswith("_bytes")
-        },
+        "lateness_ms": statistics.median(late),
+        "longest_lateness_ms": max(late),
+        "full_collections": len(pauses),
+        "longest_full_collection_ms": max(pauses, default=0),
     }
+
+
+async def shapes(runtime: graphconv.Runtime, dtype: str, batches: list[int]) -> Figures:
+    build, engine = ResNet50(dtype), (await runtime._ready()).engine
+    kinds = [((batch, 3, 224, 224), dtype) for batch in batches]
+    images = np.ones((max(batches), 3, 224, 224), dtype)
+    small = graphconv.Model(lambda graph, x: graph.output("y", graph.relu(x)))
+    warm = functools.partial(small, np.ones((1, 8, 8, 8), dtype))
+
+    async def run_all(model: graphconv.Model) -> None:
+        for batch in batches:
+            await model(images[:batch])
+
+    await precompile_graphs((graphconv.Model(build)._graph((("x", *k),)) for k in kinds), runtime)
+    await run_all(graphconv.Model(build))  # builds the programs
+    await warm()
+    forget_shapes()
+    gc.collect()
+    with engine.monitor.lock:
+        engine.pool.trim(before=math.inf)
+    engine.allocator.flush()
+
+    gpu_before, before, counted = gpu_bytes(engine.info), restart_count(), vars(runtime.stats())
+    model = graphconv.Model(build)
+    figures = await planning_times(model, warm, kinds)
+    await run_all(model)
+    grown = {"host_growth": process_bytes() - before}
+    stats = {k[:-6]: v - counted[k] for k, v in vars(runtime.stats()).items() if "_bytes" in k}
+    if gpu_before is not None:
+        grown["gpu_growth"] = (gpu_bytes(engine.info) or 0) - gpu_before
+    sees_device = gpu_before is not None or engine.info.has_unified_memory
+    explained = sum(stats.values()) if sees_device else stats["staging"] + stats["snapshot"]
+    weights = {
+        "weights": sum(array.nbytes for array in build.arrays),
+        "weights_on_device": sum(constant.size for constant in engine.constants.counted()),
+    }
+    figures |= {f"{name}_mb": size / 1e6 for name, size in (weights | grown | stats).items()}
+    return figures | {"share_counted": explained / sum(grown.values())}
 
 
 def _start() -> tuple[graphconv.Graph, graphconv.GraphTensor, Callable[[], graphconv.GraphTensor]]:
