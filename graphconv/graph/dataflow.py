@@ -1,6 +1,6 @@
 """A graph of operations as plain data. Each value is written once, by one operation."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -48,6 +48,13 @@ class Dataflow:
         for value in dict.fromkeys(self.outputs.values()):
             readers[value].append(None)
         return readers
+
+    @cached_property
+    def private(self) -> set[GraphTensor]:
+        """The values that have exactly one of `readers`. This makes no list for each."""
+        counts = Counter(value for operation in self.operations for value in {*operation.inputs})
+        counts.update({*self.outputs.values()})
+        return {value for value, count in counts.items() if count == 1}
 
     @cached_property
     def fixed(self) -> set[GraphTensor]:

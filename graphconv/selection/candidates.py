@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 
 from graphconv.errors import SolverError
@@ -147,13 +147,20 @@ def default_choice(request: Request, solvers: Sequence[Solver]) -> Choice | None
     batch = request.conv.batch
     typical = next((n for sizes, n in _TYPICAL_BATCHES if batch in sizes), batch)
     is_cheap = _is_modest(request) and most_tiles(request.conv) <= _MOST_MODELLED_TILES
-    if request.target.device.is_gpu and typical != batch and is_cheap:
-        model = _fastest(_with_batch(request, typical), solvers)
-        if model and not model.config.images:
-            choice = build(request, model.solver, model.exact_config)
-            if choice.fits(request.room) and choice.uses_its_config:
-                return choice
+    borrows = request.target.device.is_gpu and typical != batch and is_cheap
+    if borrows and (model := _typical_choice(_with_batch(request, typical), tuple(solvers))):
+        choice = build(request, *model)
+        if choice.fits(request.room) and choice.uses_its_config:
+            return choice
     return _fastest(request, solvers)
+
+
+@lru_cache(maxsize=1024)
+def _typical_choice(
+    request: Request, solvers: tuple[Solver, ...]
+) -> tuple[Solver, SolverConfig] | None:
+    best = _fastest(request, solvers)
+    return (best.solver, best.exact_config) if best and not best.config.images else None
 
 
 def _fastest(request: Request, solvers: Sequence[Solver]) -> Choice | None:

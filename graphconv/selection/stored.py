@@ -180,6 +180,7 @@ def _key(request: Request, kernels: str) -> Key:
     )
 
 
+@lru_cache(maxsize=256)
 def _bare(problem: Problem) -> Problem:
     """A bias or an activation costs every solver about the same."""
     is_bare = not (problem.bias or problem.activation)

@@ -14,7 +14,7 @@ Each view has the indices [outer, group, channel, *axes], and no negative stride
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -75,6 +75,14 @@ class Gemm:
     """Elements between the results of a split reduction's parts."""
     constant_filter: bool = False
     """Whether nodes that read only the filter run once, and so take no time and no workspace."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """A search looks its GEMM up several times for each candidate."""
+        return hash(tuple(getattr(self, each.name) for each in fields(self)))
 
     @property
     def rank(self) -> int:

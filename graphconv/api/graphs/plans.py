@@ -1,8 +1,9 @@
 """Plans a graph: lowers it, and makes those of its derived constants that the runtime lacks."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from graphconv.scheduler.threads.waiting import run_blocking, wait
 
 _VALUE_SUFFIX = ".value"
 """In a debug report, ends the name of a result whose own name an output has taken."""
+_setups: WeakValueDictionary[Hashable, Setup] = WeakValueDictionary()
+"""By their recipes. Each object that a plan keeps makes Python's full collections longer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,7 @@ class GraphPlanData(PlanData):
     flow: Dataflow
     selection: Mapping[str, Any]
     views: Mapping[GraphTensor, Strided]
+    """Of the named results that a run computes."""
     setup: Setup
 
 
@@ -51,7 +55,7 @@ class GraphPlan(Plan):
         declared = {v.name: v for v in (*flow.constants, *results) if v in flow.named}
         for value in declared.values():
             view = self._data.views.get(value)
-            if view and view.tensor.name in work.tensors and value not in flow.fixed:
+            if view and view.tensor.name in work.tensors:
                 known.setdefault(value, _seen(work.tensors[view.tensor.name], value, view))
         if missing := [value for value in declared.values() if value not in known]:
             exposed = await (await self._exposing(missing))._stepped(operands, named)
@@ -138,8 +142,8 @@ def graph_plan_data(
         operations=operations,
         flow=flow,
         selection=selection,
-        views=views,
-        setup=setup,
+        views={v: views[v] for v in flow.named if v in views and v not in flow.fixed},
+        setup=_setups.setdefault(tuple(setup.recipes.items()), setup),
     )
 
 

@@ -19,7 +19,7 @@ def fold_scales(flow: Dataflow) -> Dataflow:
     for declared in flow.operations:
         operation = rewriter.translated(declared)
         if isinstance(operation, Map):
-            private = (v for v in declared.inputs if len(flow.readers[v]) == 1)
+            private = (v for v in declared.inputs if v in flow.private)
             operation = _folded(operation, [rewriter.equals.get(v, v) for v in private], rewriter)
         rewriter.equals[declared.outputs[0]] = rewriter.keep(operation)
     return rewriter.finished()
@@ -125,6 +125,6 @@ def _with_prologues(flow: Dataflow) -> Dataflow:
                 del kept[chain]
                 operation = fused.absorbing(chain, operation)
         kept[operation] = None
-        if isinstance(operation, Map) and len(flow.readers[operation.result]) == 1:
+        if isinstance(operation, Map) and operation.result in flow.private:
             private[operation.result] = operation
     return flow.with_operations(kept)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -80,6 +80,8 @@ class Apply:
 
 
 Expression = Operand | Number | Apply
+_shared = lru_cache(maxsize=1024)(Apply)
+"""Networks repeat their terms, and those that are one object compare at once."""
 
 
 def apply(operation: str, *arguments: Expression | float) -> Expression:
@@ -95,7 +97,7 @@ def apply(operation: str, *arguments: Expression | float) -> Expression:
     dtype = values[0].dtype
     if row.template(dtype) is None:
         raise ValueError(f"{operation} does not take {dtype}; cast its operands first")
-    return Apply(operation, conditions + values, BOOL if row.is_test else dtype)
+    return _shared(operation, conditions + values, BOOL if row.is_test else dtype)
 
 
 def _alike(
@@ -116,7 +118,7 @@ def cast(expression: Expression, dtype: DTypeLike) -> Expression:
     dtype = np.dtype(dtype)
     if dtype not in KERNEL_NAMES:
         raise ValueError(f"kernels have no type {dtype}")
-    return expression if expression.dtype == dtype else Apply(CAST, (expression,), dtype)
+    return expression if expression.dtype == dtype else _shared(CAST, (expression,), dtype)
 
 
 def terms(expression: Expression) -> list[Expression]:
@@ -146,7 +148,7 @@ def substitute(expression: Expression, replacements: Mapping[int, Expression]) -
     new: dict[Expression, Expression] = {}
     for term in terms(expression):
         if isinstance(term, Apply):
-            new[term] = Apply(term.operation, tuple(new[a] for a in term.arguments), term.dtype)
+            new[term] = _shared(term.operation, tuple(new[a] for a in term.arguments), term.dtype)
         else:
             new[term] = replacements.get(term.index, term) if isinstance(term, Operand) else term
             if new[term].dtype != term.dtype:

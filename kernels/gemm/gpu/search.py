@@ -55,7 +55,7 @@ class GpuBackend(Backend[Config]):
         split = workspace and len(gemm.phases) == 1
         for shape in self.shapes(gemm, target, tuning=tuning):
             for splits in self.split_choices(gemm, target, shape) if split else (1,):
-                config = replace(shape, splits=splits)
+                config = shape if splits == 1 else replace(shape, splits=splits)
                 if self.accepts(gemm, target, config) and (
                     workspace or not self.needs_workspace(config)
                 ):

@@ -13,9 +13,13 @@ FIRST_DRIVER = 580
 
 
 def is_native(target: Target) -> bool:
-    version = re.search(r"\b(\d{3})\b", target.device.driver)
-    is_recent = version is not None and int(version[1]) >= FIRST_DRIVER
-    return target.device.compute_capability == HOPPER and is_recent
+    return target.device.compute_capability == HOPPER and _is_recent(target.device.driver)
+
+
+@cache
+def _is_recent(driver: str) -> bool:
+    version = re.search(r"\b(\d{3})\b", driver)
+    return version is not None and int(version[1]) >= FIRST_DRIVER
 
 
 def refusal(target: Target, backend: str) -> str | None:

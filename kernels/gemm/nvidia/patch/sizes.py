@@ -121,6 +121,7 @@ class Sizes(NamedTuple):
     local_slots: int
 
 
+@lru_cache(maxsize=4)
 def sizes_of(gemm: Gemm, config: PatchConfig) -> Sizes:
     patch, groups, columns = patch_of(gemm, config.tile), config.groups, config.columns
     chunks, blocks = ceil_div(gemm.channels, SLOT), patch.block_count

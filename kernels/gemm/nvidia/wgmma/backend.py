@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -62,6 +62,8 @@ _SHAPES = (
     _shape(64, 32, 1, 2, merges=True),
 )
 """The first of those with equal estimates is chosen, and fewer consumers are a little faster."""
+_tile_of = attrgetter("rows", "columns", "consumers", "resident", "merges")
+_TILES = frozenset(map(_tile_of, _SHAPES))
 
 
 def _type_refusal(gemm: Gemm) -> str | None:
@@ -123,7 +125,7 @@ class Wgmma(search.GpuBackend[WgmmaConfig]):
     def accepts(self, gemm: Gemm, target: Target, config: WgmmaConfig) -> bool:
         return (
             self.valid_split(gemm, config)
-            and replace(config, splits=1, atomic=False) in _SHAPES
+            and _tile_of(config) in _TILES
             and not (config.merges and (config.atomic or config.splits > _MOST_MERGED))
             and not (config.columns % BLOCK and _transposes_columns(gemm))
             and _team(gemm, config) is not None
