@@ -30,7 +30,7 @@ from graphconv.scheduler.device.limits import RefusedKernelError
 from graphconv.scheduler.device.native import environment_reader
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray
-from graphconv.scheduler.threads.fairness import planning
+from graphconv.scheduler.threads.fairness import awaiting_planner
 from graphconv.scheduler.threads.waiting import checkpoint, wait
 from graphconv.selection.fallbacks import has_fallback, refuse_spills
 from graphconv.selection.solution import Solution
@@ -83,7 +83,8 @@ async def _graph_plan(graph: Graph, options: PlanOptions) -> Plan:
     flow = graph._flow()
     state = await current_runtime(options.get("runtime"), graph._context)._ready()
     await checkpoint()
-    return await wait(state.planner.submit(graph_plan, state, flow, selection_of(options)))
+    with awaiting_planner():
+        return await wait(state.planner.submit(graph_plan, state, flow, selection_of(options)))
 
 
 def graph_plan(state: RuntimeState, flow: Dataflow, selection: dict[str, Any]) -> Plan:
@@ -158,11 +159,11 @@ def small_plan_data(
 
 async def cached_plan(state: RuntimeState, key: Hashable, lower: Lowering) -> Plan:
     """The plan kept under `key`. Callers that ask for a new one together share the work."""
-    made: Plan = await wait(state.plans.get(key, lambda: build_plan(state, lower)))
+    with awaiting_planner():
+        made: Plan = await wait(state.plans.get(key, lambda: build_plan(state, lower)))
     return made
 
 
-@planning()
 def build_plan(state: RuntimeState, lower: Lowering, kind: type[Plan] = Plan) -> Plan:
     """Blocks, so run it on `state.planner`."""
 

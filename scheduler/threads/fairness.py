@@ -21,18 +21,19 @@ class _Slice(threading.local):
 
 
 _slice = _Slice()
-planners: set[object] = set()
-"""While there are any, calls give way too."""
+awaited: set[object] = set()
+"""While any plan is, calls give way too."""
 
 
 @contextmanager
-def planning() -> Iterator[None]:
+def awaiting_planner() -> Iterator[None]:
+    """For the task that asks. A planner may never get the lock to say so itself."""
     token = object()
     try:
-        planners.add(token)
+        awaited.add(token)
         yield
     finally:
-        planners.discard(token)
+        awaited.discard(token)
 
 
 def give_way() -> None:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from graphconv.scheduler.threads.fairness import give_way_if_busy, planners
+from graphconv.scheduler.threads.fairness import awaited, give_way_if_busy
 from graphconv.scheduler.threads.promise import Promise
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
 @types.coroutine
 def checkpoint() -> Generator[Any, Any, None]:
     """Let other tasks run, and raise if this one is cancelled."""
-    if planners:
+    if awaited:
         give_way_if_busy()
     if _blocking.get():
         return

@@ -188,7 +188,7 @@ async def test_a_planner_and_a_busy_caller_give_way_to_each_other(runtime, monke
     busy, idle = await naps_among_calls(0), await naps_among_calls(1)
     release.set()
     await planning
-    await until(lambda: not fairness.planners)
+    await until(lambda: not fairness.awaited)
     assert naps
     assert threading.current_thread() not in naps
     assert busy > idle == await naps_among_calls(0) == 0

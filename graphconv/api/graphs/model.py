@@ -25,7 +25,7 @@ from graphconv.problem.options import Allow, Shape, integer, is_sequence, shown
 from graphconv.scheduler.plan.tasks import DType
 from graphconv.scheduler.run.memory.host_copy import HostArray
 from graphconv.scheduler.run.memory.results import WatchedArray
-from graphconv.scheduler.threads.fairness import planning
+from graphconv.scheduler.threads.fairness import awaiting_planner
 from graphconv.scheduler.threads.waiting import checkpoint, run_blocking, wait
 from graphconv.tuning.finding import Tune, find
 from graphconv.tuning.records import generation
@@ -141,10 +141,10 @@ class Model:
         key = state, generation(), (kinds, settings, read_disabled(), read_config())
         if (plan := self._plans.kept(key)) is None:
             await runtime._ready(context)
-            plan = await self._plans.made(key, partial(self._make, state, kinds, settings))
+            with awaiting_planner():
+                plan = await self._plans.made(key, partial(self._make, state, kinds, settings))
         return plan
 
-    @planning()
     def _make(self, state: RuntimeState, kinds: Kinds, settings: Sequence[Hashable]) -> Plan:
         return graph_plan(state, self._graph(kinds, *settings)._flow(), self._selection)
 
