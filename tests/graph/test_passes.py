@@ -1,7 +1,7 @@
 """What the passes leave to launch, on descriptions of devices."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import numpy as np
@@ -349,6 +349,14 @@ def test_only_what_depends_on_constants_alone_runs_beforehand():
     tasks, setup, *_ = lower(net.flow(net.add(users, net.exp(fixed), name="after")), CPU)
     assert [node.name for node in setup.nodes] == ["fixed", "exp#0"]
     assert list(tasks.nodes) == ["users", "after"]
+
+
+def test_packing_a_constant_filter_is_not_held_against_a_back_end():
+    problem = graphconv.Problem("forward", (1, 14, 14, 256), (1024, 1, 1, 256), layout="NHWC")
+    target = replace(HOPPER, waits_for_host=True)
+    given, constant = (choose(problem, target, constant_filter=flag) for flag in (False, True))
+    assert "portable" in given.solution.config
+    assert "wgmma_f32" in constant.solution.config
 
 
 def test_derived_constants_have_the_same_recipe_exactly_if_they_are_equal():

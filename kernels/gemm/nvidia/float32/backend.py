@@ -146,6 +146,8 @@ class Float32Backend(search.GpuBackend[Config]):
 
     def estimate_s(self, gemm: Gemm, target: Target, config: Config) -> float:
         gemm = _oriented(gemm, config)
+        if gemm.constant_filter and gemm.gathers:
+            return self._gemm_s(gemm, target, config)
         return (
             self._pack_s(gemm, target, config)
             + target.launch_s
