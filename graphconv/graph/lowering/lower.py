@@ -17,6 +17,7 @@ from graphconv.graph.passes.fusion import fold_scales, fuse
 from graphconv.graph.passes.layouts import arrange
 from graphconv.graph.passes.order import live_bytes, order_for_memory
 from graphconv.graph.passes.rewriter import simplify
+from graphconv.graph.passes.siblings import join_siblings
 from graphconv.graph.planned import PlannedOperation
 from graphconv.graph.tensor import GraphTensor
 from graphconv.kernels.common.strided import Strided
@@ -75,6 +76,7 @@ def lower(
     flow = flow if is_alone else optimised(flow, passes)
     flow = join_blocks(flow, target) if passes.fuse and not is_alone else flow
     target = replace(target, waits_for_host=True) if _waits_for_host(flow, target) else target
+    flow = join_siblings(flow, target) if passes.fuse and target.waits_for_host else flow
     hoists = passes.constants and bool(flow.constants)
     choices, certain = Choices(target, is_alone, flow.fixed if hoists else ()), []
     # The second form is slower, but its values may be live for less long.

@@ -63,7 +63,9 @@ def _excitation_after(writer: Convolve, flow: Dataflow, target: Target) -> _Foun
         return None
     *steps, last = _steps_from(mean, flow)
     products = [step for step in steps if isinstance(step, Product)]
-    layers = [layer for each in products if _is_dense(each, x.shape[0]) and (layer := _layer(each))]
+    layers = [
+        layer for each in products if _is_dense(each, x.shape[0]) and (layer := layer_of(each))
+    ]
     if not (isinstance(last, Map) and len(products) == len(layers) == 2 and x.size):
         return None
     gates, (first, second) = steps[-1].result, layers
@@ -86,7 +88,7 @@ def _excitation_after(writer: Convolve, flow: Dataflow, target: Target) -> _Foun
         gate=second.activation,
         gated=renumbered(last.expression, last.inputs, (gates, x, *others)),
     )
-    channels_last = _ending_in(writer.channel_axis, x.ndim)
+    channels_last = ending_in(writer.channel_axis, x.ndim)
     inputs = {
         "x": (x, channels_last),
         "first": (first.weights, first.order[::-1]),
@@ -114,7 +116,7 @@ def _steps_from(first: Operation, flow: Dataflow) -> list[Operation]:
 def _is_dense(product: Product, samples: int) -> bool:
     """Whether it multiplies one row for each sample."""
     x, axis = product.inputs[0], 0 if isinstance(product, Convolve) else 1
-    has_rows = x.shape[axis] == samples and x.size == samples * _sizes(product)[0][1]
+    has_rows = x.shape[axis] == samples and x.size == samples * sizes_of(product)[0][1]
     return has_rows and _is_pointwise(product)
 
 
@@ -126,8 +128,8 @@ def _expansion_from(wide: Convolve, flow: Dataflow, target: Target) -> _Found | 
     is_stem = not _is_pointwise(wide)
     if is_stem and not (x in flow.inputs and wide.problem.layout == ("NCHW",) * 3):
         return None
-    problem, first, second = depthwise.problem, _layer(wide), _layer(depthwise)
-    image, _, result = _sizes(depthwise)
+    problem, first, second = depthwise.problem, layer_of(wide), layer_of(depthwise)
+    image, _, result = sizes_of(depthwise)
     if not (
         first
         and second
@@ -138,10 +140,10 @@ def _expansion_from(wide: Convolve, flow: Dataflow, target: Target) -> _Found | 
         and len({*wide.problem.layout[::2], *problem.layout[::2]}) == 1
     ):
         return None
-    counts = image[0], math.prod(_sizes(wide)[1][1:]), image[1]
+    counts = image[0], math.prod(sizes_of(wide)[1][1:]), image[1]
     stem = _windows(wide) if is_stem else None
     expansion = Expansion(*counts, _windows(depthwise), first.activation, second.activation, stem)
-    channels_last = _ending_in(wide.channel_axis, 4)
+    channels_last = ending_in(wide.channel_axis, 4)
     inputs = {
         "x": (x, natural(4) if is_stem else channels_last),
         "first": (first.weights, first.order),
@@ -155,13 +157,13 @@ def _expansion_from(wide: Convolve, flow: Dataflow, target: Target) -> _Found | 
 
 
 def _windows(convolution: Convolve) -> tuple[Window, Window]:
-    problem, (x, w, y) = convolution.problem, _sizes(convolution)
+    problem, (x, w, y) = convolution.problem, sizes_of(convolution)
     before = (padding for padding, _ in problem.padding)
     down, across = map(Window, x[2:], y[2:], w[2:], problem.stride, problem.dilation, before)
     return down, across
 
 
-def _layer(product: Product) -> _Layer | None:
+def layer_of(product: Product) -> _Layer | None:
     problem, (_, weights, *rest) = product.problem, product.inputs
     is_convolution = isinstance(product, Convolve)
     if problem.direction != "forward" or (is_convolution and problem.transposed):
@@ -171,24 +173,24 @@ def _layer(product: Product) -> _Layer | None:
     own = Operand(0, product.result.dtype)
     activated = apply(problem.activation, own) if problem.activation else own
     activation = substitute(product.after, {0: activated}) if product.after else activated
-    order = _ending_in(0 if is_convolution else 2, weights.ndim)
+    order = ending_in(0 if is_convolution else 2, weights.ndim)
     return _Layer(weights, order, rest[0] if rest else None, activation)
 
 
 def _is_pointwise(product: Product) -> bool:
     problem = product.problem
-    steps = {*_sizes(product)[1][2:], *problem.stride, problem.groups}
+    steps = {*sizes_of(product)[1][2:], *problem.stride, problem.groups}
     return steps == {1} and not any(map(any, problem.padding))
 
 
-def _sizes(product: Product) -> list[Shape]:
+def sizes_of(product: Product) -> list[Shape]:
     """Of x, w and y, with the channels first."""
     problem = product.problem
     shapes = problem.input_shape, problem.weight_shape, problem.output_shape
     return list(map(channels_first, shapes, problem.layout))
 
 
-def _ending_in(axis: int, rank: int) -> Order:
+def ending_in(axis: int, rank: int) -> Order:
     return (*(other for other in natural(rank) if other != axis), axis)
 
 

@@ -1,8 +1,11 @@
 """Joins cell-by-cell operations to each other, and to the operations on either side."""
 
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from graphconv.graph.dataflow import Dataflow
+from graphconv.graph.operations.convolve import Convolve
 from graphconv.graph.operations.map import Map, fits_a_kernel, mapped, number_words
 from graphconv.graph.operations.operation import Operation
 from graphconv.graph.passes.rewriter import Rewriter
@@ -77,19 +80,25 @@ class _Group:
 def fuse(flow: Dataflow) -> Dataflow:
     """Nothing is computed twice, and nothing constant is moved into what runs on every call."""
     groups = _groups(flow)
+    family = Counter(_parentage(op) for op in flow.operations if isinstance(op, Convolve))
     kept: dict[Operation, None] = {}
     for operation in flow.operations:
         if (group := groups.get(operation)) is None:
             kept[operation] = None
         elif operation is group.members[0]:
             fused: Operation = (chain := group.as_map())
-            for head in group.heads:
+            # One that has a sibling had better stay bare, as the two may then share a launch.
+            for head in sorted(group.heads, key=lambda head: family[_parentage(head)] > 1):
                 if ended := head.followed_by(chain):
                     del kept[head]  # it takes the chain's place, where all its operands are ready
                     fused = ended.absorbing(head, chain)
                     break
             kept[fused] = None
     return _with_prologues(flow.with_operations(kept))
+
+
+def _parentage(operation: Operation) -> Hashable:
+    return type(operation), operation.inputs[:1], operation.result.shape
 
 
 def _groups(flow: Dataflow) -> dict[Operation | None, _Group]:
