@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from graphconv.scheduler.threads.fairness import give_way
 
 _SAMPLED_BYTES = 256
-_COMPARED_WORDS = 1 << 17
-"""At a time, so that the flags stay in the cache."""
+_COMPARED_BYTES = 1 << 21
+"""At a time, as no other thread runs meanwhile."""
 
 _numbers = itertools.count()
 _lock = threading.Lock()
@@ -47,13 +47,13 @@ def snapshot_of(array: NDArray[Any]) -> Snapshot:
 
     So a sample finds the likely match, and only other contents need a digest.
     """
-    give_way()
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     step = content.size // _SAMPLED_BYTES | 1  # odd, to meet every byte of a cell
     sample = content.size, content[::step].tobytes()
     found = _live.get(sample)
-    if found and _are_equal(content, np.frombuffer(found.data, np.uint8)):
+    if found and _holds(found.data, content):
         return found
+    give_way()
     made = Snapshot(content.tobytes())
     digest = hashlib.sha256(made.data).digest()
     with _lock:
@@ -61,9 +61,10 @@ def snapshot_of(array: NDArray[Any]) -> Snapshot:
     return found
 
 
-def _are_equal(one: NDArray[np.uint8], other: NDArray[np.uint8]) -> bool:
-    whole = one.size - one.size % 8
-    left, right = one[:whole].view(np.uint64), other[:whole].view(np.uint64)
-    runs = (slice(at, at + _COMPARED_WORDS) for at in range(0, left.size, _COMPARED_WORDS))
-    rest_agrees = one[whole:].tobytes() == other[whole:].tobytes()
-    return rest_agrees and all((left[run] == right[run]).all() for run in runs)
+def _holds(data: bytes, content: NDArray[np.uint8]) -> bool:
+    """For equal sizes. `startswith` compares in place."""
+    for at in range(0, content.size, _COMPARED_BYTES):
+        give_way()
+        if not data.startswith(content[at : at + _COMPARED_BYTES].data, at):
+            return False
+    return True

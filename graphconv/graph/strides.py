@@ -1,6 +1,7 @@
 """How a value lies in memory. Its shape never changes with its layout: only its strides do."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from operator import mul
 from typing import TypeAlias, TypeVar
@@ -13,6 +14,9 @@ T = TypeVar("T")
 Order: TypeAlias = tuple[int, ...]
 """The axes from the outermost in memory to the innermost."""
 Strides: TypeAlias = tuple[int, ...]
+
+_remembered = lru_cache(maxsize=1024)
+"""Networks repeat their shapes."""
 
 
 def natural(rank: int) -> Order:
@@ -32,6 +36,7 @@ def with_rank(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+@_remembered
 def strides_in(shape: Shape, order: Order) -> Strides:
     """With no gaps."""
     strides, span = [0] * len(shape), 1
@@ -40,6 +45,7 @@ def strides_in(shape: Shape, order: Order) -> Strides:
     return tuple(strides)
 
 
+@_remembered
 def order_of(strides: Strides) -> Order:
     """An axis that repeats keeps its natural place."""
     moving = iter(sorted((a for a, s in enumerate(strides) if s), key=lambda a: -abs(strides[a])))
@@ -73,6 +79,7 @@ def broadcast_strides(shape: Shape, strides: Strides, rank: int) -> Strides:
     return (*(0,) * (rank - len(shape)), *own)
 
 
+@_remembered
 def reshaped(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None:
     """The strides of the same cells under `new_shape`, unless it merges axes that lie apart."""
     if shape == new_shape:

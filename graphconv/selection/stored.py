@@ -18,7 +18,7 @@ from graphconv.selection.solution import Solution
 from graphconv.solvers.registry import SOLVERS
 from graphconv.solvers.solver import Solver
 from graphconv.tuning.record_format import Depth, Key, Measurement, Record, kernels_version
-from graphconv.tuning.records import RECORD_STORE, load_records
+from graphconv.tuning.records import RECORD_STORE, load_records, may_have_records
 
 _CLEAR_LEAD = 0.8
 """Estimates that differ by this factor are seldom in the wrong order."""
@@ -42,14 +42,17 @@ class Stored:
 
     def __init__(self, request: Request, named: Solver | None = None, *, strict: bool = False):
         self._request, self._named = request, named
-        self._key = key = _key(request, kernels="")
-        self._all = load_records(key.subject)
+        self._all = load_records(self._key.subject) if may_have_records() else []
         current = [r for r in self._all if _is_current(r, request.problem, request.target)]
         alike = [r for r in current if r.key.constant_filter == request.constant_filter]
         self._records = alike if alike or strict else current
         self._stands_in = not alike and not request.constant_filter
         """Whether the times leave out work on the filter that this request has to do."""
         self._entries = {(m.solver, m.config): m for r in self._records for m in r.measurements}
+
+    @cached_property
+    def _key(self) -> Key:
+        return _key(self._request, kernels="")
 
     def timed(self) -> Iterator[Timed]:
         """Each solver's fastest entry that the request permits, fastest first."""
@@ -180,7 +183,6 @@ def _key(request: Request, kernels: str) -> Key:
     )
 
 
-@lru_cache(maxsize=256)
 def _bare(problem: Problem) -> Problem:
     """A bias or an activation costs every solver about the same."""
     is_bare = not (problem.bias or problem.activation)

@@ -1,6 +1,7 @@
 """Keeps tuning records in the cache folder: one file for each problem on each device."""
 
 import itertools
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,11 @@ _generation = 0
 def generation() -> int:
     """Changes when this process learns of new winners, so that plans are made afresh."""
     return _generation
+
+
+def may_have_records() -> bool:
+    """Far quicker than naming a subject, and most programs never tune."""
+    return bool(_unwritten) or os.path.isdir(RECORD_STORE.folder)
 
 
 def load_records(subject: str) -> list[Record]:

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, sleep
 
-_SLICE_S = 1e-3
+_SLICE_S = 2e-3
+_IDLE_S = 3e-3
+"""A busy thread, even one in a stream, reaches a checkpoint more often."""
 _NAP_S = 20e-6
 """With the system's slack, enough for a waiting thread to wake."""
 
@@ -45,7 +47,7 @@ def give_way() -> None:
 
 def give_way_if_busy() -> None:
     """For calls. A thread that has been idle starts a new slice, so a lone call takes no nap."""
-    if (now := perf_counter()) > _slice.last_call + _SLICE_S:
+    if (now := perf_counter()) > _slice.last_call + _IDLE_S:
         _slice.ends = now + _SLICE_S
     give_way()
     _slice.last_call = perf_counter()
