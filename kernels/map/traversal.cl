@@ -69,7 +69,10 @@ INLINE Offsets stepped(Offsets at, const Traversal *walk, int axis, index_t step
 }
 
 INLINE index_t quotient(index_t index, const Axis *axis) {
-    return WIDE ? index / axis->count : divide(index, axis->radix);
+    if (WIDE) return index / axis->count;
+    if (GROUP > 1) return divide(index, axis->radix);
+    /* PoCL's mul_hi takes four multiplications. */
+    return (((ulong)(uint)index * axis->radix.multiplier >> 32) + (uint)index) >> axis->radix.shift;
 }
 
 /* Adds the offsets of an index over the axes from `first` to before `end`. */
@@ -97,6 +100,13 @@ INLINE int overhang(Offsets at, const Traversal *walk) {
 INLINE Offsets pulled_back(Offsets at, const Traversal *walk) {
     const int lanes = overhang(at, walk);
     if (RARELY(lanes)) at = stepped(at, walk, -1, -lanes);
+    return at;
+}
+
+/* Shows the compiler which offsets are those of the row's start, so that their uses leave the loop. */
+INLINE Offsets in_row(Offsets at, Offsets start) {
+    UNROLL for (int v = 0; v < VIEWS; v++)
+        if (!((MOVES(0) | MOVES(-1)) >> v & 1)) at.of[v] = start.of[v];
     return at;
 }
 
@@ -246,18 +256,23 @@ typedef struct {
         const Type fetched = fetch; \
         store0(view0, at.of[0], walk->lane_stride[0], finish);)
 #define EACH_PACKET(prepare, statements) \
+    EACH_RUN(const Offsets at = start; prepare ALONG_RUN(start, packets, statements))
+/* A run is a work-item's part of one row along the first axis: `packets` packets from `start`. */
+#define EACH_RUN(statements) \
     index_t index = (index_t)get_global_id(0) * PACKETS; \
     const index_t end = min(index + PACKETS, (index_t)walk->count), length = walk->axis[0].count; \
     for (index_t row = quotient(index, &walk->axis[0]); index < end; row++) { \
-        Offsets next = advanced(origin(walk), walk, 1, RANK, row); \
-        next = stepped(next, walk, 0, index - row * length); \
-        const Offsets at = next; \
-        prepare \
-        const index_t stop = min((row + 1) * length, end); \
-        _Pragma("nounroll") for (; index < stop; index++) { \
-            const Offsets at = pulled_back(next, walk); \
-            statements \
-            next = stepped(next, walk, 0, 1); \
-        } \
+        const Offsets start = stepped(advanced(origin(walk), walk, 1, RANK, row), walk, 0, index - row * length); \
+        const int packets = min((row + 1) * length, end) - index; \
+        index += packets; \
+        statements \
     }
+#define ALONG_RUN(start, packets, statements) { \
+    Offsets ahead = start; \
+    _Pragma("nounroll") for (int packet = 0; packet < packets; packet++) { \
+        const Offsets at = in_row(pulled_back(ahead, walk), start); \
+        statements \
+        ahead = stepped(ahead, walk, 0, 1); \
+    } \
+}
 #endif
