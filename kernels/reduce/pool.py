@@ -26,6 +26,9 @@ _AXES = 3
 _MOST_UNROLLED_TAPS = 27
 _MOST_TAPS_PER_ITEM = 1024
 _MOST_CELLS = 2**30
+_STRIP_ROWS = 4
+_PREFETCH_BYTES = 2048
+_CACHED_STRIP_BYTES = 16384
 _GPU_SINGLE_LOADS = 2
 """Lanes that load cell by cell. With more, a warp's load would span many cache lines."""
 
@@ -122,6 +125,14 @@ class _Pool(NamedTuple):
             for axis, size in enumerate(self.source_shape)
         ]
 
+    @property
+    def counts_every_tap(self) -> bool:
+        return all(
+            low <= -window.before and window.reach <= high
+            for axis, window in self.windows.items()
+            for low, high in [window.counted(self.source_shape[axis], self.count_padding)]
+        )
+
     def loads_vectors(self, order: Sequence[int], width: int, target: Target) -> bool:
         """Whether lanes along the last axis of `order` can take whole vectors from its rows."""
         source, axis = self.source, order[-1]
@@ -147,6 +158,29 @@ def _lowest(dtype: DType) -> float:
     return -math.inf if is_float(dtype) else 0 if dtype == BOOL else int(np.iinfo(dtype).min)
 
 
+def _lowest_in_c(dtype: DType, *, finite: bool) -> str:
+    real = value_type(dtype)
+    if not is_float(dtype):
+        return "0" if real.startswith("u") else f"{real.upper()}_MIN"
+    return "(-INFINITY)" if not finite else "(-FLT_MAX)" if real == "float" else "(-DBL_MAX)"
+
+
+def _strip_rows(down: PoolAxis, sweep: Sweep, loads_vectors: bool) -> int:
+    """A longer strip shares more, but takes a GPU's registers, and work-items that it may lack."""
+    if down.dilation > 1 or down.stride > down.taps:
+        return 1
+    rows = _STRIP_ROWS
+    if gpu_style(sweep.traversal.views.target):
+        shares_little = down.stride == down.taps or (down.stride > 1 and loads_vectors)
+        rows = 1 if shares_little or not sweep.waves else rows // min(down.stride, 2)
+    return rows if down.outputs >= rows else 1
+
+
+def _bytes_ahead(strip_bytes: int) -> int:
+    """A CPU prefetches the next strip if its cache has room, and otherwise along the rows."""
+    return _PREFETCH_BYTES + (strip_bytes if abs(strip_bytes) <= _CACHED_STRIP_BYTES else 0)
+
+
 def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> None:
     source, shape, dtype = job.source, job.shape, job.source.tensor.dtype
 
@@ -167,31 +201,52 @@ def _emit_windows(tasks: TaskGraph, name: str, job: _Pool, target: Target) -> No
         elif not job.loads_vectors(order, sweep.traversal.width, target):
             sweep = sweep_with(order, _GPU_SINGLE_LOADS)
 
+    loads_vectors = is_across and job.loads_vectors(order, sweep.traversal.width, target)
+    down = job.windows[order[-2]] if len(order) > 1 else PoolAxis(1, 1)
+    unrolls = job.taps <= _MOST_UNROLLED_TAPS
+    rows = _strip_rows(down, sweep, loads_vectors) if unrolls else 1
+    row_strides = [view.strides[order[-2]] if rows > 1 else 0 for view in (job.destination, source)]
+    if rows > 1:
+        sweep = sweep.every(len(sweep.traversal.views.tensors) + _AXES - 2, rows)
+
     fields = [{"stride": 0, "size": 1, "taps": 1, "dilation": 1, "low": 0, "high": 1}] * _AXES
     for axis in order:
         window, size = job.windows[axis], job.source_shape[axis]
         low, high = window.counted(size, job.count_padding)
         sizes = {"size": size, "taps": window.taps, "dilation": window.dilation}
         fields = [*fields[1:], {"stride": source.strides[axis], "low": low, "high": high, **sizes}]
-    last, unrolls = job.windows[order[-1]], job.taps <= _MOST_UNROLLED_TAPS
-    loads_vectors = is_across and job.loads_vectors(order, sweep.traversal.width, target)
+    last = job.windows[order[-1]]
     real = value_type(dtype)
     has_max_nan = real == "float" and (target.device.compute_capability or (0, 0)) >= (8, 0)
-    lowest = "0" if real.startswith("u") else f"{real.upper()}_MIN"
+    prefetches_columns = unrolls and not is_across and not gpu_style(target)
     node = sweep.node(
         name,
         job.kind,
         "reduce/pool.cl",
-        _JOB(axis=fields, source_size=source.tensor.size),
-        packets=2 if job.taps * sweep.traversal.width <= 16 else 1,
+        _JOB(
+            axis=fields,
+            source_size=source.tensor.size,
+            row_stride=row_strides[0],
+            ahead=[
+                _bytes_ahead(rows * step * stride * dtype.itemsize)
+                for step, stride in zip((1, down.stride), row_strides, strict=True)
+            ],
+            last_row=(down.outputs - 1) * down.stride - down.before,
+        ),
+        packets=2 if job.taps * sweep.traversal.width <= 16 and rows == 1 else 1,
+        rows=rows,
         read_bytes=footprint(job.source_shape, source),
         defines={
             "AVERAGE": job.average,
-            "LOWEST": "(-INFINITY)" if is_float(dtype) else lowest,
+            "SAME_COUNT": job.average and job.counts_every_tap,
+            "LOWEST": _lowest_in_c(dtype, finite=job.average),
             "REAL": real,
             "MASK": "long" if dtype.itemsize == 8 else "int",
             "AXES": len(order),
             **{f"TAPS{i}": axis["taps"] * unrolls for i, axis in enumerate(fields)},
+            "ROWS": rows,
+            "ROW_STEP": down.stride if rows > 1 else 1,
+            "NEW_COLUMNS": min(last.stride, last.taps) if prefetches_columns else 1,
             "STEP": last.stride * is_across,
             "DILATION": last.dilation * is_across,
             "WHOLE_VECTORS": loads_vectors,
