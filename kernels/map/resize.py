@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from graphconv.kernels.common.divisor import ceil_div, round_up
 from graphconv.kernels.common.dtypes import FLOAT32, INT32, accumulator, is_float
 from graphconv.kernels.common.expression import Operand, value_type
-from graphconv.kernels.common.strided import Strided, cpu_width, gpu_style
+from graphconv.kernels.common.strided import Strided, aligned, cpu_width, gpu_style
 from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.map.launch import emit_map
@@ -24,6 +24,10 @@ __all__ = ["Sampling", "emit_resize"]
 
 _TABLE_ALIGNMENT = 16
 _SLIDE_ROWS = 20
+_USUAL_SLIDE_ROWS = 16
+"""Sizes a CPU's work-items. The true length would make a program for each."""
+_CACHED_BYTES = 2**24
+_LONG_ROW_BYTES = 1024
 _GPU_SLIDE_BYTES = 40
 """Of one column. A longer walk saves instructions, but scatters a warp's stores."""
 _MOST_CELLS = 2**31 - 8
@@ -88,26 +92,34 @@ def emit_resize(
     if sweep.counter_of_lanes >= 0 and not gpu_style(target):
         sweep = Sweep.over(shape, views, most_lanes=cpu_width(target, dtype))
     across, width = sweep.counter_of_lanes, sweep.traversal.width
+    first_steps = sweep.traversal.axes[0].strides[len(views.tensors) :]
+    rows_share_blends = not any(s for i, s in enumerate(first_steps) if i != across)
+    neighbours = across >= 0 and strides[across] == 1
+    fits = neighbours and sizes[across] >= width
+    windowed = fits and not gpu_style(target) and _span(firsts[rows[across]], width) + taps <= width
+    other_strides = (s for i, s in enumerate(source.strides) if i != list(resized)[across])
+    in_words = (
+        fits
+        and gpu_style(target)
+        and target.device.compute_capability is not None
+        and (dtype.itemsize, width) == (2, 8)
+        and aligned(2, source.offset, sizes[across], *other_strides)
+        and _lie_in_words(firsts[rows[across]].reshape(-1, width), taps)
+    )
+
+    growing = [
+        i
+        for i, s in enumerate(resized.values())
+        if s.outputs > s.inputs and not (moves or i == across or first_steps[i])
+    ]
     slides, slide_rows, slide_stride = -1, 1, 0
-    if across >= 0 and not moves:
-        growing = (i for i, s in enumerate(resized.values()) if s.outputs > s.inputs)
-        slides = max((i for i in growing if i != across), default=-1)
-    if slides >= 0:
+    most, takes_runs = _walk(sweep, taps, len(resized)) if growing else _Walk(0)
+    if most:
+        slides = growing[0 if gpu_style(target) and across < 0 else -1]
         axis = list(resized)[slides]
-        most = _SLIDE_ROWS
-        if gpu_style(target):
-            most = min(max(sweep.waves, 1), _GPU_SLIDE_BYTES // dtype.itemsize)
         slide_rows = ceil_div(shape[axis], ceil_div(shape[axis], most))
         slide_stride = destination.strides[axis]
         sweep = sweep.every(len(views.tensors) + slides, slide_rows)
-    first_steps = sweep.traversal.axes[0].strides[len(views.tensors) :]
-    windowed = (
-        not gpu_style(target)
-        and across >= 0
-        and strides[across] == 1
-        and sizes[across] >= width
-        and _span(firsts[rows[across]], width) + taps <= width
-    )
 
     def constant(role: str, table: NDArray[Any]) -> Access:
         data = table.tobytes()
@@ -128,7 +140,7 @@ def emit_resize(
             slide_stride=slide_stride,
         ),
         packets=4 if moves else 1 if slides >= 0 else 2,
-        rows=slide_rows,
+        rows=_USUAL_SLIDE_ROWS if slides >= 0 else 1,
         read_bytes=footprint(source_shape, source),
         defines={
             "AXES": len(resized),
@@ -136,9 +148,11 @@ def emit_resize(
             "BLENDS": taps ** (len(resized) - (across >= 0) - (slides >= 0)),
             "ACROSS": across,
             "SLIDES": slides,
-            "NEIGHBOURS": across >= 0 and strides[across] == 1,
+            "NEIGHBOURS": neighbours,
             "WINDOWED": windowed,
-            "ROWS_SHARE_BLENDS": not any(s for i, s in enumerate(first_steps) if i != across),
+            "WORDS": in_words,
+            "SLIDES_RUNS": takes_runs and rows_share_blends,
+            "ROWS_SHARE_BLENDS": rows_share_blends,
             "REAL": value_type(real),
             "VALUE_BITS": max(8 * dtype.itemsize, 32),
         },
@@ -146,6 +160,35 @@ def emit_resize(
     tasks.add(node)
 
 
+class _Walk(NamedTuple):
+    most_rows: int
+    """0 where each cell is better worked out by itself."""
+    takes_runs: bool = False
+
+
+def _walk(sweep: Sweep, taps: int, axes: int) -> _Walk:
+    """How a work-item goes down an axis that grows."""
+    views, has_columns = sweep.traversal.views, sweep.counter_of_lanes >= 0
+    itemsize = views.tensors[0].tensor.dtype.itemsize
+    if gpu_style(views.target):
+        most = _GPU_SLIDE_BYTES // itemsize if has_columns else 4 * taps
+        return _Walk(min(most, 2 * sweep.waves + 1))
+    is_long = sweep.traversal.lane.length * itemsize >= _LONG_ROW_BYTES
+    if not has_columns:
+        # Many channels share the cost of a pixel's tables, and four loads cost less than a ring.
+        return _Walk(0) if is_long and taps**axes <= 4 else _Walk(_SLIDE_ROWS, takes_runs=True)
+    if math.prod(sweep.shape) * itemsize <= _CACHED_BYTES:
+        return _Walk(_SLIDE_ROWS)
+    # Main memory keeps up with a few short rows at once, and otherwise wants them in order.
+    return _Walk(_SLIDE_ROWS, takes_runs=True) if is_long else _Walk(_SLIDE_ROWS // 2)
+
+
 def _span(firsts: NDArray[np.int32], width: int) -> int:
     """The most that a packet's last lane lies past its first. The table never decreases."""
     return int((firsts[width - 1 :] - firsts[: len(firsts) - width + 1]).max())
+
+
+def _lie_in_words(packets: NDArray[np.int32], taps: int) -> bool:
+    """Whether each packet's taps are among as many cells as it has lanes, from an even one."""
+    starts = np.maximum(packets[:, 0], 0) & ~1
+    return bool((packets[:, -1] + taps - starts <= packets.shape[1]).all())

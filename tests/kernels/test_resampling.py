@@ -1,5 +1,7 @@
 """Pools and resizing against PyTorch's and NumPy's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,14 @@ from tests.support.views import STYLES, Bench, first_by_default, integers, store
 
 pytestmark = pytest.mark.parametrize("style", STYLES)
 FIRST, LAST = (0, 1, 2, 3), (0, 2, 3, 1)
+
+
+def busy_target(style):
+    """With one compute unit a small tensor gets a large one's strips and walks, NVIDIA's too."""
+    target = target_of(style)
+    capability = target.device.compute_capability or (7, 0)
+    device = replace(target.device, compute_units=1, compute_capability=capability)
+    return replace(target, device=device)
 
 
 def pool_reference(x, axes, mode, count_padding):
@@ -57,6 +67,28 @@ def test_rows_of_whole_packets(style, mode, stride):
     check_pool(target_of(style), integers((1, 2, 5, 24), "f2"), FIRST, axes, mode, False)
 
 
+@pytest.mark.parametrize(
+    ("order", "mode", "dtype", "count_padding", "columns"),
+    first_by_default(
+        1,
+        [LAST, "average", "f2", True, 40],
+        [FIRST, "average", "f2", True, 40],
+        [FIRST, "average", "f4", False, 40],
+        [FIRST, "average", "f8", False, 35],
+        [LAST, "average", "f4", False, 35],
+        [FIRST, "max", "f4", True, 40],
+        [LAST, "max", "f2", True, 35],
+    ),
+)
+def test_strips_keep_what_is_not_finite_in_its_windows(
+    style, order, mode, dtype, count_padding, columns
+):
+    x = integers((3, 32, 15, columns), dtype)
+    x[0, 0, 4, 8], x[0, 1, 3, -1], x[1, 5, -1, 0], x[2, -1, 0, 7] = np.nan, np.inf, -np.inf, np.inf
+    axes = [None, None, PoolAxis(15, 3, 1, 1, 1, 1), PoolAxis(columns, 3, 1, 1, 1, 1)]
+    check_pool(busy_target(style), x, order, axes, mode, count_padding)
+
+
 def test_a_window_far_larger_than_its_image_costs_no_more(style):
     x, bench = integers((37, 7, 7)), Bench()
     views = bench.input(x), bench.output(np.empty((37, 1, 1), "f4"))
@@ -94,9 +126,9 @@ def test_random_pools(style, seed):
     check_pool(target_of(style), x, tuple(order), [None, None, *axes], mode, **options)
 
 
-def check_resize(style, order, mode, size, corners=None, dtype="f4"):
+def check_resize(target, x, order, mode, size, corners=None):
     torch = pytest.importorskip("torch")
-    x, bench = integers((2, 8, 5, 13), dtype), Bench()
+    dtype, bench = x.dtype, Bench()
     name = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}[mode]
     wanted = torch.nn.functional.interpolate(
         torch.tensor(x.astype(float)), size, mode=name, align_corners=corners
@@ -104,9 +136,10 @@ def check_resize(style, order, mode, size, corners=None, dtype="f4"):
     coordinates = (
         "asymmetric" if mode == "nearest" else "align_corners" if corners else "half_pixel"
     )
-    axes = [None, None, *(Sampling(*pair, coordinates) for pair in zip((5, 13), size, strict=True))]
+    pairs = zip(x.shape[2:], size, strict=True)
+    axes = [None, None, *(Sampling(*pair, coordinates) for pair in pairs)]
     views = bench.input(stored(x, order)), bench.output(stored(wanted.astype(dtype), order))
-    emit_resize(bench.tasks, "resize", x.shape, axes, *views, target_of(style), mode=mode)
+    emit_resize(bench.tasks, "resize", x.shape, axes, *views, target, mode=mode)
     tolerance = 0 if mode == "nearest" else 20 * np.finfo(dtype).eps
     np.testing.assert_allclose(bench.run(), wanted, 0, tolerance)
 
@@ -115,23 +148,51 @@ def check_resize(style, order, mode, size, corners=None, dtype="f4"):
     ("order", "mode"), first_by_default(1, [FIRST, "linear"], [LAST, "nearest"])
 )
 def test_enlarging(style, order, mode):
-    check_resize(style, order, mode, (11, 28))
+    check_resize(target_of(style), integers((2, 8, 5, 13)), order, mode, (11, 28))
+
+
+@pytest.mark.parametrize(
+    ("order", "mode", "dtype", "shape", "size"),
+    first_by_default(
+        1,
+        [FIRST, "linear", "f2", (1, 12, 9, 134), (22, 272)],
+        [LAST, "linear", "f2", (1, 24, 21, 20), (46, 62)],
+        [FIRST, "linear", "f2", (8, 32, 9, 8), (22, 16)],
+        [FIRST, "cubic", "f2", (1, 48, 19, 20), (38, 40)],
+        [FIRST, "nearest", "f2", (1, 4, 9, 22), (22, 40)],
+        [FIRST, "linear", "f4", (1, 3, 9, 301), (22, 615)],
+        [LAST, "cubic", "f4", (1, 531, 5, 6), (12, 8)],
+        [LAST, "linear", "f8", (1, 3, 21, 20), (42, 80)],
+        [LAST, "linear", "f4", (2, 20, 21, 40), (46, 14)],
+    ),
+)
+def test_long_walks_keep_a_nan_among_its_neighbours(style, order, mode, dtype, shape, size):
+    x = integers(shape, dtype)
+    x[0, 0, 2, 3] = x[0, -1, 3, -3] = np.nan
+    check_resize(busy_target(style), x, order, mode, size)
+
+
+@long
+def test_long_rows_past_the_caches(style):
+    x = integers((1, 26, 128, 330))
+    x[0, 0, 2, 3] = np.nan
+    check_resize(target_of(style), x, FIRST, "linear", (256, 660))
 
 
 @long
 @pytest.mark.parametrize("order", [FIRST, LAST])
 @pytest.mark.parametrize(
-    "case",
+    ("mode", "size", "corners", "dtype"),
     [
-        ("nearest", (3, 9)),
+        ("nearest", (3, 9), None, "f4"),
         ("nearest", (10, 26), None, "f2"),
-        ("linear", (1, 8), True),
+        ("linear", (1, 8), True, "f4"),
         ("linear", (9, 13), False, "f2"),
         ("linear", (9, 49), True, "f8"),
         ("linear", (45, 32), False, "f2"),
-        ("cubic", (7, 36), False),
-        ("cubic", (2, 1), True),
+        ("cubic", (7, 36), False, "f4"),
+        ("cubic", (2, 1), True, "f4"),
     ],
 )
-def test_other_sizes_and_modes(style, order, case):
-    check_resize(style, order, *case)
+def test_other_sizes_and_modes(style, order, mode, size, corners, dtype):
+    check_resize(target_of(style), integers((2, 8, 5, 13), dtype), order, mode, size, corners)

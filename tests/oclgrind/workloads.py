@@ -268,6 +268,22 @@ def tensor_operations(target):
     yield fully_written(lower(graph._flow(), target).tasks)
 
 
+def windows(target):
+    """As on NVIDIA, where 16-bit rows are read in words, and with walks of several rows."""
+    device = replace(target.device, compute_units=1, compute_capability=(7, 0))
+    graph = graphconv.Graph()
+    x, last = graph.input("x", (1, 2, 3, 130), "float16"), graph.input("last", (1, 5, 9, 8))
+    results = [
+        graph.resize(x, (33, 264), mode="linear"),
+        graph.resize(last, (7, 23), mode="cubic", layout="NHWC"),
+        graph.average_pool(last, 3, stride=1, padding=1, layout="NHWC"),
+        graph.max_pool(last, 3, stride=2, padding=1),
+    ]
+    for i, result in enumerate(results):
+        graph.output(f"result{i}", result)
+    yield fully_written(lower(graph._flow(), replace(target, device=device)).tasks)
+
+
 def training(target):
     tasks, shape, dtype = TaskGraph(), (2, 5, 7, 8), np.dtype("float32")
     x, y, dx, sums = (
@@ -313,7 +329,7 @@ WORKLOADS = {
     f"{backend}-{family.__name__}": partial(family, target_for(backend))
     for backends, families in (
         (("cpu", "portable"), EVERYWHERE),
-        (("cpu", "portable"), (training, blocks)),
+        (("cpu", "portable"), (windows, training, blocks)),
         (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
         (("cpu",), (panels, gradients_in_place)),
         (("mma",), (packing, depthwise_strips)),
