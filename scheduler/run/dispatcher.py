@@ -165,6 +165,9 @@ class Dispatcher:
                 run.enqueue()
             except (cl.Error, MemoryError, DeviceError) as error:
                 self.give_up(run, error)
+            except BaseException:
+                monitor.close_off(run)
+                raise
             finally:
                 monitor.is_held_long = False
         return True

@@ -219,6 +219,16 @@ class Monitor:
                 run.finish(self._try_delivery(run))
                 runs.popleft()
 
+    def close_off(self, run: Run) -> None:
+        """Under the lock, for a run whose start may have been interrupted.
+
+        What comes next on its queue must follow its branches, and count it in the backlog.
+        """
+        if (runs := run.queue.runs) and runs[-1] is run:
+            run.queue.account_for(run)
+            if run.last is None:
+                self.cut_short(run)
+
     def cut_short(self, run: Run) -> None:
         try:
             run.cut_short()

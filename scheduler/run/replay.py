@@ -88,8 +88,12 @@ class Replay:
         try:
             if not (monitor.is_held_long or is_held_here(monitor.lock)):
                 with monitor.lock:
-                    if self._admit(run, arrays):
-                        results = self._start(run, arrays[0].queue)
+                    try:
+                        if self._admit(run, arrays):
+                            results = self._start(run, arrays[0].queue)
+                    finally:
+                        if results is None:
+                            monitor.close_off(run)
             if results is None:
                 if run.has_begun:
                     await monitor.wait_for(run)

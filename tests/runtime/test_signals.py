@@ -6,13 +6,25 @@ import itertools
 import signal
 import sys
 import warnings
+from unittest import mock
 
+import pyopencl as cl
 import pytest
 from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.scheduler.run import engine
-from tests.support.runtimes import case, drained, open_runtime, run_script
+from tests.support.runtimes import (
+    Gate,
+    case,
+    diamond,
+    diamond_result,
+    drained,
+    integers,
+    open_runtime,
+    plan_of,
+    run_script,
+)
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
 
@@ -62,7 +74,7 @@ async def test_an_exception_at_any_moment_of_a_call_leaks_nothing_and_blocks_not
             if how != "stream":
                 return await graphconv.forward(x, w, **options)
             async with graphconv.stream():
-                await graphconv.forward(x, w, **options)
+                await graphconv.forward(await graphconv.forward(x, w, **options), w, **options)
                 return await graphconv.forward(x, w, **options)
 
         await attempt()
@@ -88,6 +100,41 @@ async def test_an_exception_at_any_moment_of_a_call_leaks_nothing_and_blocks_not
         del y
         gc.collect()
     assert (runtime.stats().live_bytes, runtime.stats().pooled_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize("path", ["warm", "general"])
+async def test_what_follows_an_interrupted_call_on_its_queue_follows_its_branches(runtime, path):
+    """Or a branch could write the workspace that the next call shares, or an `out`."""
+    x, enqueue = integers(64), cl.enqueue_nd_range_kernel
+    plan, there = plan_of(runtime, diamond()), await runtime.to_device(x)
+    if len({step.queue for step in plan._executable.schedule.steps}) == 1:
+        pytest.skip("this device runs such short branches on one queue")
+    there = there.with_queue(queue := cl.CommandQueue(runtime.context))
+    await asyncio.gather(*(plan(there) for _ in range(4)))
+    plan._replay.is_possible = path == "warm"
+
+    def interrupted(own_queue, *arguments):
+        if own_queue == queue:
+            return enqueue(own_queue, *arguments)
+        enqueue(own_queue, *arguments[:-1], [branch.event])
+        raise Interrupt
+
+    async with graphconv.stream():
+        with Gate(runtime.context) as earlier, Gate(runtime.context) as branch:
+            cl.enqueue_marker(queue, [earlier.event])
+            await plan(there)
+            with (
+                mock.patch.object(cl, "enqueue_nd_range_kernel", interrupted),
+                pytest.raises(Interrupt),
+            ):
+                await plan(there)
+            later = cl.enqueue_marker(queue)
+            queue.flush()
+            earlier.release()
+            await asyncio.sleep(0.05)
+            assert later.command_execution_status > 0
+    assert_array_equal((await plan(there)).get(), diamond_result(x))
+    await drained(runtime)
 
 
 @posix_only

@@ -10,14 +10,21 @@ from numpy.testing import assert_array_equal
 
 import graphconv
 from graphconv.scheduler.run.memory.allocations import Allocator
+from graphconv.scheduler.run.transfers import HostOutput
 from tests.support.runtimes import (
     PATIENCE_S,
     Gate,
     case,
+    diamond,
+    diamond_result,
     drained,
+    driver_error,
     faulting_kernels,
+    holding,
     holding_kernels,
+    integers,
     open_runtime,
+    plan_of,
     run_loop,
     until,
 )
@@ -38,6 +45,7 @@ async def test_a_call_returns_while_its_kernel_is_held_and_later_commands_follow
 ):
     c = case()
     x, w, source = await on_device(runtime, c.x * 0, c.w, c.x)
+    await graphconv.forward(x, w, padding=1, runtime=runtime)  # the next may take the warm path
     if through == "another operand's queue":
         w = w.with_queue(cl.CommandQueue(runtime.context))
     feeder = {"queue": x.queue, "events": cl.CommandQueue(runtime.context)}.get(through, w.queue)
@@ -125,23 +133,99 @@ async def test_a_held_chain_takes_turns_in_its_results_and_lends_them_to_no_othe
         assert_array_equal([z.get() for z in others], [other.y] * 4)
 
 
-async def test_a_task_that_runs_far_ahead_is_held_back(runtime):
+async def test_an_upload_stays_out_of_a_dropped_result_that_a_held_call_has_yet_to_write():
+    c, other = case(batch=80), case(seed=5, batch=80)
+    async with open_runtime(staged=True) as runtime:
+        x, w = await on_device(runtime, c.x, c.w)
+        await graphconv.forward(other.x, w, padding=1)
+        async with graphconv.stream():
+            with Gate(runtime.context) as gate:
+                cl.enqueue_marker(x.queue, [gate.event])
+                await graphconv.forward(await graphconv.forward(x, w, padding=1), w, padding=1)
+                uploading = asyncio.create_task(graphconv.forward(other.x, w, padding=1))
+                await asyncio.sleep(0.05)
+        assert_array_equal(
+            (await uploading).get(), await graphconv.forward(other.x, c.w, padding=1)
+        )
+
+
+async def test_a_result_stays_out_of_memory_that_has_yet_to_be_downloaded():
+    c, other = case(batch=80), case(seed=5, batch=80)
+    async with open_runtime(staged=True) as runtime:
+        x, w, other_x = await on_device(runtime, c.x, c.w, other.x)
+        out = await graphconv.forward(x, w, padding=1, out=np.empty_like(c.y))
+        with holding(HostOutput, "deliver") as hold:
+            downloading = asyncio.create_task(graphconv.forward(x, w, padding=1, out=out))
+            await until(hold.reached.is_set)
+            await graphconv.forward(other_x, w, padding=1)
+        assert_array_equal(await downloading, c.y)
+
+
+async def test_a_held_stream_keeps_no_room_from_the_runtime_that_made_its_operand():
+    x = integers(256)
+    async with (
+        open_runtime(memory_limit=4 * x.nbytes) as maker,
+        open_runtime(device=maker.context) as reader,
+    ):
+        plan, there = plan_of(reader, diamond(x.size)), await maker.to_device(x)
+        await plan(there)
+        async with graphconv.stream():
+            with Gate(maker.context) as gate:
+                cl.enqueue_marker(there.queue, [gate.event])
+                y = await plan(there)
+                assert maker.stats().live_bytes == 0
+                await asyncio.wait_for(maker.to_device(np.ones(500, "f4")), PATIENCE_S)
+    assert_array_equal(y.get(), diamond_result(x))
+
+
+@pytest.mark.parametrize("into_out", [False, True])
+async def test_a_task_that_runs_far_ahead_is_held_back(runtime, into_out):
     c, results = case(), []
-    x, w = await on_device(runtime, c.x, c.w)
+    x, w, out = await on_device(runtime, c.x, c.w, c.y * 0)
+    options = {"padding": 1, "runtime": runtime, "out": out if into_out else None}
 
     async def run_ahead():
         async with graphconv.stream():
             for _ in range(200):
-                results.append(await graphconv.forward(x, w, padding=1, runtime=runtime))
+                results.append(await graphconv.forward(x, w, **options))
 
     with Gate(runtime.context) as gate:
         cl.enqueue_marker(x.queue, [gate.event])
         task = asyncio.create_task(run_ahead())
-        await until(lambda: runtime.stats().runs_waiting and len(results) > 10)
+        await until(
+            lambda: (runtime.stats().runs_waiting and len(results) > 10) or len(results) >= 100
+        )
         await asyncio.sleep(0.02)
         assert len(results) < 100
     await task
     assert_array_equal([y.get() for y in results], [c.y] * 200)
+
+
+async def test_a_failed_launch_does_not_lengthen_the_backlog():
+    x, results = integers(64), []
+    async with open_runtime(queues=1) as runtime:
+        plan, there = plan_of(runtime, diamond()), await runtime.to_device(x)
+        out = await plan(there)
+
+        async def run_ahead(count):
+            for _ in range(count):
+                results.append(await plan(there, out=out))
+
+        async with graphconv.stream():
+            with Gate(runtime.context) as gate:
+                cl.enqueue_marker(there.queue, [gate.event])
+                await run_ahead(4)
+                with mock.patch.object(cl, "enqueue_nd_range_kernel", side_effect=driver_error()):
+                    failed = asyncio.create_task(run_ahead(1))
+                    await until(lambda: runtime.stats().runs_in_flight == 5)
+                task = asyncio.create_task(run_ahead(20))
+                await until(lambda: runtime.stats().runs_waiting)
+                in_flight = runtime.stats().runs_in_flight
+            with pytest.raises(graphconv.DeviceError, match="injected"):
+                await failed
+            await task
+    assert in_flight <= 1 / plan._binding.load + 2
+    assert_array_equal(out.get(), diamond_result(x))
 
 
 async def test_leaving_waits_and_cancellation_does_not(runtime):
@@ -235,17 +319,19 @@ async def test_a_failed_command_that_an_operand_waits_for_reaches_the_caller():
             await asyncio.wait_for(block(), PATIENCE_S)
 
 
+@pytest.mark.parametrize("into_out", [False, True])
 async def test_a_reader_on_another_queue_waits_for_the_writer_that_an_earlier_reader_followed(
-    runtime,
+    runtime, into_out
 ):
     c = case()
-    x, w = await on_device(runtime, c.x, c.w)
+    x, w, out = await on_device(runtime, c.x, c.w, c.y * 0)
     options = {"padding": 1, "runtime": runtime}
     expected = await graphconv.forward(c.y, c.w, **options)
-    with Gate(runtime.context) as gate:
-        async with graphconv.stream():
+    await asyncio.gather(*(graphconv.forward(x, w, **options) for _ in range(3)))  # fills the pool
+    async with graphconv.stream():
+        with Gate(runtime.context) as gate:
             cl.enqueue_marker(x.queue, [gate.event])
-            y = await graphconv.forward(x, w, **options)
+            y = await graphconv.forward(x, w, out=out if into_out else None, **options)
             await graphconv.forward(y, w, **options)
             elsewhere = cl.CommandQueue(runtime.context)
             late = await graphconv.forward(
@@ -253,7 +339,6 @@ async def test_a_reader_on_another_queue_waits_for_the_writer_that_an_earlier_re
             )
             await asyncio.sleep(0.02)
             assert is_pending(late)
-            gate.release()
     assert_array_equal(late.get(), expected)
 
 

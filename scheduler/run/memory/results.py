@@ -132,15 +132,16 @@ def lend_to_device(
 def hand_on(lease: Lease, arrays: list[Array]) -> list[Array]:
     """For a run that is enqueued whole, with no copies. Returns the arrays that it must hold.
 
-    The lease takes the place of a reference to those that are results, so that one which the
+    The lease takes the place of a reference to this queue's own results, so that one which the
     caller drops is free for the next run on this queue, and for any other once the lease is over.
+    Each runtime has its own `Queue`s, so another's result is never among those.
     """
     held = []
     for array in arrays:
         if (
             (allocation := array.__dict__.get("_allocation"))
             and allocation.is_reusable
-            and (allocation.lease.is_over or allocation.lease.queue is lease.queue)
+            and allocation.lease.queue is lease.queue
         ):
             allocation.lease = lease
         else:
