@@ -51,6 +51,7 @@ typedef struct {
 
 typedef struct {
     index_t start[SLOTS], lane_stride[SLOTS];
+    index_t size[SLOTS]; /* of each view's tensor */
     long lane_count, count;
     Axis axis[RANK];
     uint numbers[NUMBERS];

@@ -148,7 +148,7 @@ class Views:
     def skewed_width(self, lane: Axis, axes: Sequence[Axis], leader: int) -> int:
         """The lanes of aligned packets that cover unaligned rows along `lane`, or 0 if none can.
 
-        Every view's rows must start equally far into a packet, and its tensor end with a whole one.
+        Every view's rows must start equally far into a packet.
         """
         moving = [view for view in range(len(self.tensors)) if lane.strides[view]]
         if leader not in moving or any(lane.strides[view] != 1 for view in moving):
@@ -156,8 +156,7 @@ class Views:
         width = self._most_gpu_lanes(lane, leader)
         starts = [[view.offset for view in self.tensors], *(axis.strides for axis in axes)]
         gaps = (start[view] - start[leader] for start in starts for view in moving)
-        sizes = (self.tensors[view].tensor.size for view in moving)
-        return width if aligned(width, *gaps, *sizes) else 0
+        return width if aligned(width, *gaps) else 0
 
     def _most_gpu_lanes(self, lane: Axis, leader: int) -> int:
         sizes = [view.tensor.dtype.itemsize for view in self.tensors]
@@ -292,6 +291,7 @@ class Traversal:
         return _struct(slots, len(self.axes), len(numbers), wide)(
             start=filled([column.offset for column in self.views.columns]),
             lane_stride=filled([*self.lane.strides, 1]),
+            size=filled([view.tensor.size for view in self.views.tensors]),
             lane_count=self.lane.length,
             count=count,
             axis=[

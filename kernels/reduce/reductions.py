@@ -24,7 +24,7 @@ from graphconv.kernels.map.gather import emit_gather
 from graphconv.kernels.map.launch import emit_map
 from graphconv.kernels.map.traversal import Counter, Views, renumbered, without_axes
 from graphconv.kernels.reduce.teams import Teams, results_like, with_outer_axis
-from graphconv.scheduler.plan.tasks import DType, TaskGraph, Tensor, write
+from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph, Tensor, write
 
 _FOLDS = {
     "sum": "ADD",
@@ -37,6 +37,9 @@ _FOLDS = {
 }
 REDUCTIONS = tuple(_FOLDS)
 _SHORT_RUN_BYTES = 512
+_FINDERS = 8
+"""Finding a position costs a team more than a sum does, so fewer share a row."""
+_MOST_ABREAST = 128
 _MOST_POSITIONS = 2**31 - 1
 
 
@@ -142,7 +145,9 @@ class _Job:
             steps = zip(sizes, dense_strides(sizes), strict=True)
             counters.append(Counter(tuple(step * (size > 1) for size, step in steps)))
         views = Views([without_axes(self.destination, self.axes), *sources], target, counters)
-        teams = Teams.over(self.shape, self.axes, views, in_order=self.finds, skews=not self.finds)
+        teams = Teams.over(self.shape, self.axes, views, in_order=self.finds, skews=True)
+        if self.finds:
+            teams = replace(teams, least_sharers=_FINDERS)
         return teams, {"BODY": body, "AFTER": after}
 
     def defines(self) -> dict[str, int | str]:
@@ -158,8 +163,31 @@ class _Job:
             "FOLD": fold,
             "NEUTRAL": f"((TOTAL){neutral})",
             "ROUNDS": fold == "ADD" and is_float(total),
-            "FINDS": self.finds,
         }
+
+    def node(
+        self,
+        name: str,
+        target: Target,
+        parts: int = 1,
+        part_stride: int = 0,
+        positions: Tensor | None = None,
+    ) -> Node:
+        teams, expressions = self.teams(target)
+        abreast = 0 if self.finds else teams.abreast(parts, _MOST_ABREAST)
+        form = {"FINDS": self.finds + (positions is not None), "ABREAST": abreast and _MOST_ABREAST}
+        return teams.node(
+            name,
+            self.kind,
+            "reduce/reduction.cl",
+            None if positions is None else write(positions),
+            expressions=expressions,
+            total=self.total,
+            parts=parts,
+            part_stride=part_stride,
+            abreast=abreast,
+            defines=self.defines() | form,
+        )
 
 
 def _emit_empty(tasks: TaskGraph, name: str, job: _Job, target: Target) -> None:
@@ -170,7 +198,7 @@ def _emit_empty(tasks: TaskGraph, name: str, job: _Job, target: Target) -> None:
 
 
 def _emit(tasks: TaskGraph, name: str, job: _Job, target: Target, limit: int | None) -> None:
-    teams, expressions = job.teams(target)
+    teams, _ = job.teams(target)
     leader = teams.views.tensors[1]
     outer = None if job.finds else teams.outer_axes(job.axes, _SHORT_RUN_BYTES)
     for axes in [outer, job.axes] if outer else [job.axes]:
@@ -186,17 +214,7 @@ def _emit(tasks: TaskGraph, name: str, job: _Job, target: Target, limit: int | N
             parts = ceil_div(first.terms, ceil_div(first.terms, parts))
             _emit_split(tasks, name, job, axes, leader, parts, target)
             return
-    tasks.add(
-        teams.node(
-            name,
-            job.kind,
-            "reduce/reduction.cl",
-            None,
-            expressions=expressions,
-            total=job.total,
-            defines=job.defines(),
-        )
-    )
+    tasks.add(job.node(name, target))
 
 
 def _emit_split(
@@ -213,20 +231,7 @@ def _emit_split(
     positions: Tensor | None = None
     if job.finds:
         positions = tasks.temporary(f"{name}_positions", (parts, size), _position_type(job.total))
-    teams, expressions = job.first_stage(axes, totals).teams(target)
-    tasks.add(
-        teams.node(
-            name,
-            job.kind,
-            "reduce/reduction.cl",
-            None if positions is None else write(positions),
-            expressions=expressions,
-            total=job.total,
-            parts=parts,
-            part_stride=size,
-            defines=job.defines() | {"FINDS": 2 * job.finds},
-        )
-    )
+    tasks.add(job.first_stage(axes, totals).node(name, target, parts, size, positions))
 
     # The parts' totals are operand `own`, so the final total moves to the next number.
     last = _position_type(job.total) if job.finds else job.total

@@ -43,11 +43,12 @@ typedef struct {
 #define STEPS steps
 #define SLOT (batch + b)
 #endif
-#define TERM const Term term = term_of(walk, &member, batch + b)
-#define READ read_term(PASS_SOURCES walk, term.at)
+/* The destination is fetched during the exponentials. A norm's sums wait for memory as it is. */
+#define PREFETCHES_EARLY (CACHE && (FORM <= LOG_SOFTMAX || !ALONG))
+#define TERM const Term term = term_of(walk, member, batch + b)
 #define PLANE(i) widen1(fetch1(view1, term.at.of[1] + (i) * (index_t)job.read_plane, walk->lane_stride[1]))
 #define STORE_PLANE(i, values) \
-    store0(view0, member.at.of[0] + copy + (i) * (index_t)job.stored_plane, walk->lane_stride[0], values)
+    store0(view0, member->at.of[0] + copy + (i) * (index_t)job.stored_plane, walk->lane_stride[0], values)
 
 DEFINE_FOLD(team_maximum, LARGER)
 
@@ -71,19 +72,23 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
     DECLARE_SHARES
     totals_t cache[CACHE ? CACHE : 1];
     EACH_TURN {
-        Member member = member_of(walk, &teams, turn);
-        const index_t steps = steps_of(&member, &teams);
+        Member me = member_of(walk, &teams, turn);
+        const Member *member = &me;
+        const index_t steps = steps_of(member, &teams);
 
         totals_t centre = 0;
 #if FORM <= LOG_SOFTMAX
         centre = LOWEST; /* finite, so that a part of nothing but -inf sums to zero */
-        EACH_BATCH(STEPS) EACH_OF_BATCH(STEPS) {
-            TERM;
-            const totals_t values = SKEWED ? counted_once(READ, term.repeats, -INFINITY) : READ;
-            if (CACHE) cache[SLOT] = values;
-            centre = LARGER(values, centre);
+        EACH_STRETCH(STEPS) {
+            READ_BATCH(-INFINITY)
+            EACH_OF_STRETCH(STEPS) {
+                TERM;
+                const totals_t values = READ;
+                if (CACHE) cache[SLOT] = values;
+                centre = LARGER(values, centre);
+            }
         }
-        centre = team_maximum(centre, &member, shares);
+        centre = team_maximum(centre, member, shares);
 #elif FORM == NORMALIZE
         /* The mean of a sample is within sqrt(SAMPLED) standard deviations of the whole's. */
         const index_t sample = CACHE && GROUP > 1 ? CACHE : STAGE == MERGE ? steps : (steps + SAMPLED - 1) / SAMPLED;
@@ -99,19 +104,25 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
             accumulate(&first, part);
         }
         const index_t taken = GROUP > 1 ? (sample + BATCH - 1) / BATCH * BATCH : sample;
-        const TOTAL sampled = (TOTAL)taken * (TOTAL)(member.size * (ALONG ? WIDTH : 1));
-        centre = total_of(first, &member, shares) * (1 / (STAGE == MERGE ? (TOTAL)job.cells : sampled));
+        const TOTAL sampled = (TOTAL)taken * (TOTAL)(member->size * (ALONG ? WIDTH : 1));
+        centre = total_of(first, member, shares) * (1 / (STAGE == MERGE ? (TOTAL)job.cells : sampled));
 #endif
 
         Sum sum = {(running_t)0, (running_t)0}, squares = {(running_t)0, (running_t)0};
         EACH_BATCH(STEPS) {
             totals_t part = 0, part_squares = 0;
+#if !CACHE
+            READ_BATCH(-INFINITY)
+#endif
             EACH_OF_BATCH(STEPS) {
                 TERM;
-                const bool is_cached = CACHE && (FORM <= LOG_SOFTMAX || (FORM == NORMALIZE && GROUP > 1));
-                totals_t values = (is_cached ? cache[SLOT] : READ) - centre;
+#if CACHE && (FORM <= LOG_SOFTMAX || (FORM == NORMALIZE && GROUP > 1))
+                totals_t values = cache[SLOT] - centre;
+#else
+                totals_t values = READ - centre;
+#endif
                 PREFETCH(view1 + term.at.of[1] + (CACHE && ALONG ? job.next_row : teams.ahead));
-                if (STAGE == WHOLE && CACHE) PREFETCH(view0 + term.at.of[0]);
+                if (PREFETCHES_EARLY) PREFETCH(view0 + term.at.of[0]);
                 if (CACHE && FORM != SOFTMAX) cache[SLOT] = values;
                 const indices_t is_largest = values == 0;
                 if (FORM <= LOG_SOFTMAX) values = exponential(walk, values);
@@ -130,9 +141,9 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
                     square = PLANE(2) + values * (2 * PLANE(1) + PLANE(3) * values);
                     values = PLANE(1) + PLANE(3) * values;
                 }
-                if (SKEWED && CACHE) { /* other rows' cells were cached as -inf */
+                if (SKEWED) { /* other rows' cells were read as -inf */
                     part += values, part_squares += square;
-                } else if (SKEWED || GROUP == 1) {
+                } else if (GROUP == 1) {
                     part += counted_once(values, term.repeats, 0);
                     part_squares += counted_once(square, term.repeats, 0);
                 } else if (!term.repeats) {
@@ -142,17 +153,17 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
             accumulate(&sum, part);
             accumulate(&squares, part_squares);
         }
-        const totals_t total = FORM == RMS ? (totals_t)0 : total_of(sum, &member, shares);
+        const totals_t total = FORM == RMS ? (totals_t)0 : total_of(sum, member, shares);
         const totals_t total_squares =
-            FORM == SOFTMAX ? (totals_t)0 : total_of(squares, &member, shares);
+            FORM == SOFTMAX ? (totals_t)0 : total_of(squares, member, shares);
 
 #if STAGE == PART
-        if (member.is_live && member.rank == 0) {
+        if (member->is_live && member->rank == 0) {
             const int copy = 0;
             STORE_PLANE(0, centre);
             STORE_PLANE(1, total);
             STORE_PLANE(2, total_squares);
-            STORE_PLANE(3, (totals_t)cells_of(walk, &member));
+            STORE_PLANE(3, (totals_t)cells_of(walk, member));
         }
 #else
         const TOTAL share = 1 / (TOTAL)job.cells;
@@ -169,7 +180,7 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
         const totals_t offset = ALONG ? (totals_t)offsets.lane[0] : offsets.whole;
         const totals_t factor = ALONG ? (totals_t)factors.lane[0] : factors.whole;
 #if STAGE == MERGE
-        for (int copy = member.rank; member.is_live && copy < job.copies; copy += member.size) {
+        for (int copy = member->rank; member->is_live && copy < job.copies; copy += member->size) {
             STORE_PLANE(0, centre);
             STORE_PLANE(1, offset);
             STORE_PLANE(2, factor);
@@ -177,30 +188,37 @@ KERNEL rows(VIEW_PARAMETERS, const Teams teams, const Job job, const TOTAL epsil
 #else
 #if CACHE * WIDTH > 32 && defined(__NV_CL_C_VERSION)
         /* Or else the compiler would keep every term's offsets from the first pass, and spill. */
-        asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(member.rank));
+        asm volatile("shfl.sync.bfly.b32 %0, %0, 0, 31, -1;" : "+r"(me.rank));
 #endif
-        EACH_BATCH(STEPS) {
+        EACH_STRETCH(STEPS) {
+#if !CACHE
             /* On a GPU, a batch's loads must come before its first store. */
             totals_t again[GROUP > 1 ? BATCH : 1];
-            if (!CACHE && GROUP > 1) EACH_OF_BATCH(STEPS) {
+            READ_BATCH(-INFINITY)
+            if (GROUP > 1) EACH_OF_BATCH(STEPS) {
                 TERM;
                 again[b] = READ;
             }
-            EACH_OF_BATCH(STEPS) {
+#endif
+            EACH_OF_STRETCH(STEPS) {
                 TERM;
-                totals_t values = CACHE ? cache[SLOT] : (GROUP > 1 ? again[b] : READ) - centre;
-                if (!CACHE && FORM == SOFTMAX) values = exponential(walk, values);
-                if (!CACHE) PREFETCH(view0 + term.at.of[0] + teams.ahead);
+#if CACHE
+                const totals_t values = cache[SLOT];
+#else
+                totals_t values = (GROUP > 1 ? again[b] : READ) - centre;
+                if (FORM == SOFTMAX) values = exponential(walk, values);
+#endif
+                if (!PREFETCHES_EARLY) PREFETCH(view0 + term.at.of[0] + teams.ahead);
                 const Totals own = {(values - offset) * factor};
                 const Offsets at = term.at;
                 Fetched fetched;
                 Lanes0 result;
-                AFTER_READS(FETCH)
+                FETCH_IN_BOUNDS(AFTER)
                 EVALUATE(AFTER, result)
-                if (member.is_live && term.repeats < (SKEWED ? 1 : WIDTH))
+                if (GROUP == 1 || (member->is_live && term.repeats < (SKEWED ? 1 : WIDTH)))
                     store0(view0, at.of[0], walk->lane_stride[0], result.whole);
 #if SKEWED
-                else if (member.is_live) store_all_but0(view0, at.of[0], term.repeats, result.whole);
+                else if (member->is_live) store_all_but0(view0, at.of[0], term.repeats, result.whole);
 #endif
             }
         }

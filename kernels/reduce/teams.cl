@@ -40,13 +40,21 @@ typedef struct {
 #define EACH_TURN for (int turn = 0; turn < 1; turn++)
 #define EACH_OF_BATCH(steps) UNROLL for (int b = 0; b < BATCH; b++)
 #else
-#define EACH_TURN \
-    const int turns = min((long)teams.turns, walk->count - (long)get_global_id(0) * teams.turns); \
-    for (int turn = 0; turn < turns; turn++)
+#define OWN_TURNS (int)min((long)teams.turns, walk->count - (long)get_global_id(0) * teams.turns)
+#define EACH_TURN for (int turn = 0, turns = OWN_TURNS; turn < turns; turn++)
 #define EACH_OF_BATCH(steps) \
     _Pragma("nounroll") for (int b = 0; b < min((index_t)BATCH, steps - batch); b++)
 #endif
 #define EACH_BATCH(steps) _Pragma("nounroll") for (index_t batch = 0; batch < steps; batch += BATCH)
+
+/* For a pass that adds nothing up, and so on a CPU needs no batches. */
+#if GROUP > 1
+#define EACH_STRETCH EACH_BATCH
+#define EACH_OF_STRETCH EACH_OF_BATCH
+#else
+#define EACH_STRETCH(steps) for (index_t batch = 0; batch < 1; batch++)
+#define EACH_OF_STRETCH(steps) _Pragma("nounroll") for (index_t b = 0; b < steps; b++)
+#endif
 
 /* Neighbouring work-items must read neighbouring cells. Those with no result repeat the last. */
 INLINE Member member_of(const Traversal *walk, const Teams *teams, int turn) {
@@ -74,6 +82,26 @@ typedef struct {
     int repeats; /* the leading lanes that another step also takes; if SKEWED, a bit for each such lane */
 } Term;
 
+#if GROUP == 1 && ALONG && WIDTH > 1
+
+#define CONTIGUOUS_BIT(v, T, lie, words) | (lie == CONTIGUOUS) << v
+
+/* Short rows are bound by this arithmetic. So it has no branch, and strides of 1 are constants. */
+INLINE Term term_of(const Traversal *walk, const Member *member, index_t step) {
+    const index_t index = member->first + step;
+    const index_t run = KEPT_RANK + 1 < RANK ? quotient(index, &walk->axis[KEPT_RANK]) : 0;
+    const index_t wanted = (index - run * (index_t)walk->axis[KEPT_RANK].count) * WIDTH;
+    const index_t cell = min(wanted, (index_t)walk->lane_count - WIDTH);
+    Term term = {advanced(member->at, walk, KEPT_RANK + 1, RANK, run), wanted - cell};
+    UNROLL for (int v = 0; v < VIEWS; v++) {
+        if ((0 EACH_VIEW(CONTIGUOUS_BIT)) >> v & 1) term.at.of[v] += cell;
+        else if (MOVES(-1) >> v & 1) term.at.of[v] += cell * walk->lane_stride[v];
+    }
+    return term;
+}
+
+#else
+
 /* Past the end this is the last term again, so that its loads need no branch. */
 INLINE Term term_of(const Traversal *walk, const Member *member, index_t step) {
     const index_t index = member->first + step * member->size + member->rank;
@@ -85,13 +113,14 @@ INLINE Term term_of(const Traversal *walk, const Member *member, index_t step) {
     const index_t first = term.at.of[LANE], left = (index_t)walk->lane_count - first;
     const int before = max(-first, (index_t)0), held = is_past ? 0 : clamp(left, (index_t)0, (index_t)WIDTH);
     term.repeats = (((1 << WIDTH) - (1 << held)) | ((1 << before) - 1));
-    if (left <= 0) term.at = stepped(term.at, walk, -1, -WIDTH);
 #else
     term.at = ALONG ? pulled_back(at, walk) : at;
     term.repeats = is_past ? WIDTH : ALONG ? overhang(at, walk) : 0;
 #endif
     return term;
 }
+
+#endif
 
 INLINE indices_t lane_numbers(void) {
     LANES(INDEX) numbers;
@@ -106,7 +135,7 @@ INLINE totals_t counted_once(totals_t values, int repeats, TOTAL neutral) {
         return each.whole;
     }
     if (GROUP > 1) return repeats ? (totals_t)neutral : values;
-    if (repeats) values = lane_numbers() < (indices_t)repeats ? (totals_t)neutral : values;
+    if (RARELY(repeats)) values = lane_numbers() < (indices_t)repeats ? (totals_t)neutral : values;
     return values;
 }
 
@@ -117,6 +146,58 @@ INLINE totals_t read_term(SOURCES const Traversal *walk, Offsets at) {
     EVALUATE(BODY, values)
     return values.whole;
 }
+
+#if SKEWED
+/* A tensor's end may cut its last packet short. FETCH_WHOLE then takes the one before, which keeps
+ * it in bounds with no branch, and FETCH_CUT the cells that there are. */
+#define LAST_WHOLE(v) ((walk->size[v] & -WIDTH) - WIDTH)
+#define IS_CUT(v) | (LIE##v == CONTIGUOUS && at.of[v] > LAST_WHOLE(v))
+#define FETCH_WHOLE(v) \
+    fetched.bits##v = fetch##v(view##v, LIE##v == CONTIGUOUS ? min(at.of[v], LAST_WHOLE(v)) : at.of[v], 0);
+#define FETCH_CUT(v) \
+    EACH_LANE fetched.bits##v.lane[i] = view##v[AT(min(at.of[v] + i * (LIE##v == CONTIGUOUS), walk->size[v] - 1))];
+#define FETCH_IN_BOUNDS(name) \
+    if (RARELY(0 name##_READS(IS_CUT))) { name##_READS(FETCH_CUT) } else { name##_READS(FETCH) }
+
+/* Other rows' cells read as `neutral`. A branch among the loads would make each wait for the one
+ * before, so a cut packet is mended after them. */
+INLINE void read_batch(SOURCES const Traversal *walk, const Member *member, index_t batch,
+                       TOTAL neutral, totals_t *read) {
+    uint cuts = 0;
+    EACH_OF_BATCH() {
+        const Term term = term_of(walk, member, batch + b);
+        const Offsets at = term.at;
+        Fetched fetched;
+        Totals values;
+        if (0 BODY_READS(IS_CUT)) cuts |= 1u << b;
+        BODY_READS(FETCH_WHOLE)
+        EVALUATE(BODY, values)
+        read[b] = counted_once(values.whole, term.repeats, neutral);
+    }
+    _Pragma("nounroll") while (RARELY(cuts)) {
+        const int cut = 31 - clz(cuts);
+        cuts ^= 1u << cut;
+        const Term term = term_of(walk, member, batch + cut);
+        const Offsets at = term.at;
+        Fetched fetched;
+        Totals values;
+        BODY_READS(FETCH_CUT)
+        EVALUATE(BODY, values)
+        const totals_t mended = counted_once(values.whole, term.repeats, neutral);
+        EACH_OF_BATCH() read[b] = b == cut ? mended : read[b];
+    }
+}
+
+/* READ_BATCH comes before the loop over a batch, in which READ is the values of `term`. */
+#define READ_BATCH(neutral) \
+    totals_t read[BATCH]; \
+    read_batch(PASS_SOURCES walk, member, batch, neutral, read);
+#define READ read[b]
+#else
+#define FETCH_IN_BOUNDS(name) name##_READS(FETCH)
+#define READ_BATCH(neutral)
+#define READ read_term(PASS_SOURCES walk, term.at)
+#endif
 
 #if GROUP > 1
 

@@ -33,6 +33,7 @@ _MOST_PARTS = 1024
 _MOST_UNSPLIT_BATCHES = 6
 """A second launch takes about as long as this many waits for memory."""
 _CACHED_TENSOR_BYTES = 2**20
+_LEAST_ABREAST = 8
 _LEAST_RUNS = 32
 _LINE_BYTES = 128
 _SECTOR_BYTES = 32
@@ -55,6 +56,8 @@ class Teams:
     lane: Axis
     width: int
     skewed: bool = False
+    least_sharers: int = 32
+    """On a GPU, of a row that has a batch of terms for each."""
 
     @staticmethod
     def over(
@@ -124,7 +127,7 @@ class Teams:
         terms, count = ceil_div(self.terms, parts), self.count * parts
         wanted = ceil_div(busy, count)
         if self.along:
-            wanted = max(wanted, 32, terms // (16 * self.batch))
+            wanted = max(wanted, self.least_sharers, terms // (16 * self.batch))
         is_small = count * terms < busy * self.batch
         most = self.most_sharers(group, _SECTOR_BYTES if is_small else 2 * _LINE_BYTES)
         return min(power_of_two(min(wanted, ceil_div(terms, self.batch))), most)
@@ -163,6 +166,21 @@ class Teams:
                 parts = max(parts, terms // rows)
         return ceil_div(terms, ceil_div(terms, max(parts, 1)))
 
+    def abreast(self, parts: int, most: int) -> int:
+        """The packets of results that a CPU's work-item folds side by side, or 0 for one by one."""
+        if gpu_style(self.views.target) or self.along or self.lane.strides[1] != 1:
+            return 0
+        row = ceil_div(self.lane.length, self.width)
+        most = min(most, ceil_div(self.count * parts, self.views.target.device.compute_units))
+        return ceil_div(row, ceil_div(row, most)) if row >= _LEAST_ABREAST else 0
+
+    def _ahead(self, abreast: int) -> int:
+        """The cells from a term to the one that a CPU prefetches."""
+        if abreast:
+            steps = ceil_div(4 * _CPU_AHEAD_BYTES, abreast * self.packet_bytes)
+            return steps * self.reduced[0].strides[1]
+        return _CPU_AHEAD_BYTES // self.packet_bytes * self.width // (1 if self.along else 8)
+
     def node(
         self,
         name: str,
@@ -174,6 +192,7 @@ class Teams:
         parts: int = 1,
         part_stride: int = 0,
         sharers: int | None = None,
+        abreast: int = 0,
         defines: Mapping[str, int | str],
     ) -> Node:
         """The kernel has its file's name. Part i's results are `i * part_stride` further on."""
@@ -181,7 +200,7 @@ class Teams:
         part_terms, count = ceil_div(terms, parts), self.count * parts
         sharers = sharers or self.sharers(parts)
         group = max(group_size(target), sharers)
-        turns = 1 if group > 1 else ceil_div(_CPU_RUN, part_terms * self.width)
+        turns = 1 if group > 1 else abreast or ceil_div(_CPU_RUN, part_terms * self.width)
 
         # One more counter gives each part its first term.
         kept = [Axis(axis.length, (*axis.strides, 0)) for axis in self.kept]
@@ -206,7 +225,7 @@ class Teams:
         teams = _TEAMS(
             terms=terms,
             part_terms=part_terms,
-            ahead=_CPU_AHEAD_BYTES // self.packet_bytes * self.width // (1 if self.along else 8),
+            ahead=self._ahead(abreast),
             sharer_bits=sharers.bit_length() - 1,
             turns=turns,
         )

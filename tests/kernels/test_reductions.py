@@ -77,6 +77,51 @@ def test_unaligned_rows_do_not_see_their_neighbours(style, reduction, axes, dtyp
     check(target_of(style), x[..., 2:-2], axes, reduction)
 
 
+@pytest.mark.parametrize(
+    ("reduction", "shape", "dtype"),
+    first_by_default(
+        1, ["sum", (3, 49), "f2"], ["max", (5, 2, 1001), "i1"], ["sum", (1, 300_001), "f4"]
+    ),
+)
+def test_a_tensor_that_ends_within_a_packet(style, reduction, shape, dtype):
+    x = integers(shape, dtype)
+    x.reshape(-1)[-1] = 99
+    check(target_of(style), x, [len(shape) - 1], reduction)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "shape", "axes", "dtype"),
+    first_by_default(
+        1,
+        ["sum", (3, 49, 200), [1], "f4"],
+        ["sum", (1001, 2507), [0], "f4"],
+        ["max", (5, 3, 7, 131), [0, 2], "f2"],
+        ["prod", (9, 130), [0], "i8"],
+    ),
+)
+def test_long_rows_of_results(style, reduction, shape, axes, dtype):
+    check(target_of(style), integers(shape, dtype), axes, reduction)
+
+
+@long
+@pytest.mark.parametrize("reduction", ["argmax", "argmin"])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_first_extreme_or_nan_wins(style, reduction, dtype, axis):
+    x = integers((16, 776), dtype, limit=99)
+    x[0], x[1, 700:] = 0, 100
+    if dtype != "i1":
+        x[2], x[3], x[4, [775, 301, 300]], x[5, 9], x[5, 600] = (
+            -np.inf,
+            np.inf,
+            np.nan,
+            np.inf,
+            np.nan,
+        )
+        x[0, 0], x[6], x[7, :768] = -0.0, np.nan, -np.inf
+    check(target_of(style), x if axis else x.T.copy(), [axis], reduction)
+
+
 @long
 def test_short_runs_of_a_large_tensor_are_folded_last(style):
     assert len(check(target_of(style), integers((128, 48, 49)), [0, 2], "mean").nodes) == 2

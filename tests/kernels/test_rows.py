@@ -60,27 +60,46 @@ def test_masked_and_spoilt_rows(style):
     ("form", "shape", "dtype"),
     first_by_default(
         1,
-        ["softmax", (8, 197), "f2"],
+        ["softmax", (7, 197), "f2"],
         ["log_softmax", (8, 37), "f2"],
-        ["softmax", (136, 50_257), "f2"],
-        ["log_softmax", (4, 50_257), "f4"],
-        ["softmax", (3, 197), "f2"],
+        ["softmax", (137, 50_257), "f2"],
+        ["log_softmax", (5, 50_257), "f4"],
+        ["softmax", (3, 50_257), "f2"],
+        ["softmax", (3, 300_001), "f2"],
     ),
 )
 def test_unaligned_rows_do_not_see_their_neighbours(style, form, shape, dtype):
     x = data(shape, dtype, 0)
-    x[1], x[-1, 0] = np.nan, 9
+    x[1], x[-1, 0], x[-1, -1] = np.nan, 9, 10
     check(target_of(style), x, (1,), form)
 
 
-@pytest.mark.parametrize(("rows", "is_skewed"), [(2360, True), (2364, False)])
-def test_no_packet_reaches_past_a_tensors_end(style, rows, is_skewed):
-    x, bench = data((rows, 197), "f2"), Bench()
+def test_a_tensor_that_ends_within_a_packet_is_still_read_in_packets(style):
+    x, bench = data((3, 197), "f2"), Bench()
     views = [bench.input(x)], bench.output(np.empty_like(x))
     target = Target(H100, backend=style and "portable")
     emit_rows(bench.tasks, "r", x.shape, [1], "softmax", Operand(0, x.dtype), *views, target)
     (node,) = bench.tasks.nodes.values()
-    assert (("SKEWED", "1") in node.program.defines) == is_skewed
+    assert ("WIDTH", "8") in node.program.defines
+
+
+@long
+def test_each_view_has_its_own_last_packet(style):
+    x, y, gain, bench = (
+        data((3, 37), "f2", 0),
+        data((5, 37), "f2", 1),
+        data((3, 37), "f2", 99),
+        Bench(),
+    )
+    operands = [bench.input(array) for array in (x, y[:3], gain)]
+    a, b, factor, share = (Operand(i, x.dtype) for i in range(4))
+    emit_rows(
+        *(bench.tasks, "r", x.shape, [1], "softmax", apply("add", b, a), operands),
+        *(bench.output(np.empty(x.shape, "f4")), target_of(style)),
+        after=apply("multiply", share, factor),
+    )
+    wanted = (reference(x + y[:3], (1,), "softmax") * gain).astype(float)
+    np.testing.assert_allclose(bench.run(), wanted, 1e-3)
 
 
 @long
@@ -93,7 +112,8 @@ def test_log_softmax_keeps_a_tiny_remainder(style):
 
 
 def test_groups_with_channels_last(style):
-    x = stored(data((1, 4, 10, 83, 81)), (0, 3, 4, 1, 2))
+    """Pixels of 50 channels are not whole packets, so neither strips nor bands take them."""
+    x = stored(data((1, 5, 10, 83, 81)), (0, 3, 4, 1, 2))
     x[0, 1, 0, 0, 0], x[0, 2, 3] = 11_000, 9_990
     assert check(target_of(style), x, (2, 3, 4), "normalize") == 3
 
