@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphconv.kernels.common.divisor import ceil_div
-from graphconv.kernels.common.dtypes import FLOAT64, accumulator, is_float
+from graphconv.kernels.common.dtypes import FLOAT32, FLOAT64, accumulator, is_float
 from graphconv.kernels.common.expression import (
+    Apply,
     Expression,
     Operand,
     apply,
@@ -19,6 +20,9 @@ from graphconv.kernels.common.structs import Struct
 from graphconv.kernels.common.target import Target
 from graphconv.kernels.map.launch import emit_map
 from graphconv.kernels.map.traversal import Views, renumbered, without_axes
+from graphconv.kernels.reduce.bands import Bands
+from graphconv.kernels.reduce.groups import Groups, Norm
+from graphconv.kernels.reduce.strips import Strips
 from graphconv.kernels.reduce.teams import Teams, power_of_two, results_like, with_outer_axis
 from graphconv.scheduler.plan.tasks import DType, Node, TaskGraph
 
@@ -34,7 +38,7 @@ _GPU_LEAST_SHARERS = 8
 _GPU_LANES_ACROSS = 4
 """With lanes along the results, each lane has statistics of its own, which take registers."""
 _NVIDIA_GROUP = 1024
-_NVIDIA_LONG_CACHES = (64, 80, 104)
+_NVIDIA_LONG_CACHES = (64, 80, 100, 104)
 """Cells for each work-item."""
 _LONG_ROW = 4096
 _SAMPLED = {2: 32}
@@ -65,7 +69,7 @@ def emit_rows(
     "normalize" gives mean 0 and variance 1, and "rms" a mean square of 1. `after` reads that value
     as operand `len(operands)`. The destination may not be an operand.
 
-    Few long rows take three nodes and two small temporaries, unless `split` is false.
+    Long rows can take up to three nodes and two small temporaries, unless `split` is false.
     """
     dtype, own = expression.dtype, len(operands)
     if not is_float(dtype) or not operands_of(expression):
@@ -77,13 +81,18 @@ def emit_rows(
         expression = cast(expression, accumulator(dtype))  # so that every pass rounds it alike
     cells = math.prod(shape[axis] for axis in axes)
     job = _Rows(shape, cells, FORMS.index(form), dtype, eps, kind or form, target)
-    (body, finish), sources = renumbered(shape, [expression, after], operands)
+    (body, finish), sources = renumbered(shape, [expression, _unrounded(after)], operands)
     teams = job.teams(axes, [destination, *sources])
+    expressions = {"BODY": body, "AFTER": finish}
     summed = job.first_axes(teams, axes) if split else None
+    if kernel := job.of_groups(teams, summed, split=split):
+        norm = Norm(job.kind, expressions, form == "normalize", job.sampled, eps, job.total)
+        kernel.emit(tasks, name, norm)
+        return
     if summed is None:
         if gpu_style(target) and not teams.along:
             teams = replace(teams, width=min(teams.width, _GPU_LANES_ACROSS))
-        tasks.add(job.node(name, teams, _WHOLE, {"BODY": body, "AFTER": finish}))
+        tasks.add(job.node(name, teams, _WHOLE, expressions))
         return
 
     (body,), sources = renumbered(shape, [expression], operands)
@@ -96,6 +105,15 @@ def emit_rows(
     emit_map(
         tasks, name, shape, scaled, [*operands, *statistics], destination, target, kind=job.kind
     )
+
+
+def _unrounded(result: Expression) -> Expression:
+    """Without a last cast from float32 to 16 bits, which storing repeats."""
+    if isinstance(result, Apply) and is_float(result.dtype) and result.dtype.itemsize == 2:
+        wide = result.arguments[0]
+        if wide.dtype == FLOAT32 and result == cast(wide, result.dtype):
+            return wide
+    return result
 
 
 @dataclass(frozen=True)
@@ -112,6 +130,10 @@ class _Rows:
     @property
     def total(self) -> DType:
         return accumulator(self.dtype)
+
+    @property
+    def sampled(self) -> int:
+        return _SAMPLED.get(self.dtype.itemsize, 4)
 
     def teams(self, axes: Sequence[int], tensors: Sequence[Strided]) -> Teams:
         # Stores at the ends of a row go cell by cell, which short rows of wide cells do not repay.
@@ -132,6 +154,18 @@ class _Rows:
             )
         return axes if is_idle and teams.parts() > 1 else None
 
+    def of_groups(
+        self, teams: Teams, summed: Sequence[int] | None, *, split: bool
+    ) -> Bands | Strips | None:
+        """A kernel that takes whole pixels, for a norm of channels that lie last."""
+        groups = None if FORMS[self.form].endswith("softmax") else Groups.of(teams)
+        if groups is None:
+            return None
+        if not gpu_style(self.target):
+            return Strips.of(groups)
+        reads_twice = summed is not None or not self.cache(teams)[1]
+        return Bands.of(groups, self.total) if split and reads_twice else None
+
     def cache(self, teams: Teams) -> tuple[int | None, int]:
         """The work-items of a team if they matter, and the steps that each then keeps, or 0."""
         packet_bytes = teams.width * self.total.itemsize
@@ -149,7 +183,8 @@ class _Rows:
             # Half as many work-items have twice the registers, and need no more for themselves.
             needed = ceil_div(teams.terms, most // 2) * teams.width
             for size in _NVIDIA_LONG_CACHES:
-                if 0.75 * size < needed <= size and teams.packet_bytes == VECTOR_BYTES:
+                fits = 0.75 * size < needed <= size and size % teams.width == 0
+                if fits and teams.packet_bytes == VECTOR_BYTES:
                     return most // 2, size // teams.width
         if sharers > most:
             return most if teams.width == 1 else min(most, _UNCACHED_GROUP), 0
@@ -191,7 +226,7 @@ class _Rows:
                 "FORM": self.form,
                 "STAGE": stage,
                 "CACHE": cache,
-                "SAMPLED": _SAMPLED.get(self.dtype.itemsize, 4),
+                "SAMPLED": self.sampled,
                 "BATCH": cache if cache and sharers else teams.batch,
                 "LOWEST": "(-DBL_MAX)" if self.total == FLOAT64 else "(-FLT_MAX)",
             },

@@ -248,14 +248,17 @@ def graph_operations(target):
 def tensor_operations(target):
     graph = graphconv.Graph()
     x, rows = graph.input("x", (1, 3, 5, 12), "float16"), graph.input("rows", (3, 19))
-    odd = graph.input("odd", (8, 37), "float16")
+    odd = graph.input("odd", (7, 37), "float16")  # ends within a packet
     results = [
         graph.gelu(x[:, :, ::-1] * x[:, :, :1]),
         graph.sum(rows, 1),
         graph.argmax(x, 1),
         graph.softmax(rows, 1),
         graph.softmax(odd, 1),
+        graph.softmax(odd + odd[:, :1], 1) * odd,
         graph.mean(odd, 1),
+        graph.argmax(x, 3),
+        graph.sum(graph.input("wide", (3, 67)), 0),
         graph.group_norm(x, 3, None, None),
         graph.take(rows, graph.input("indices", (30,), "int64") * 3, 0),
         graph.pad(rows, [(4, 1), (2, 3)], "reflect"),
@@ -282,6 +285,16 @@ def windows(target):
     for i, result in enumerate(results):
         graph.output(f"result{i}", result)
     yield fully_written(lower(graph._flow(), replace(target, device=device)).tasks)
+
+
+def group_norms(target):
+    """Hopper's kernel needs rows that are too long for a work-group's registers."""
+    if target.backend == "wgmma":
+        target = replace(target, device=replace(target.device, compute_units=4))
+    graph, shape = graphconv.Graph(), (2, 5, 7, 48) if target.backend == "cpu" else (1, 37, 41, 12)
+    x, scale = graph.input("x", shape), graph.input("scale", shape[-1:])
+    graph.output("y", graph.group_norm(x, shape[-1] // 6, scale, None, layout="NHWC"))
+    yield fully_written(lower(graph._flow(), target).tasks)
 
 
 def training(target):
@@ -332,6 +345,7 @@ WORKLOADS = {
         (("cpu", "portable"), (windows, training, blocks)),
         (("cpu",), (measuring, small_groups, few_channels, dot_products, wide_vectors)),
         (("cpu",), (panels, gradients_in_place)),
+        (("cpu", "wgmma"), (group_norms,)),
         (("mma",), (packing, depthwise_strips)),
         (("wgmma_f32",), (float32_pieces,)),
         (("wgmma_patch",), (patches,)),

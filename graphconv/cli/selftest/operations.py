@@ -73,6 +73,7 @@ def operation_checks() -> dict[str, Check]:
             lambda x: (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 0.5),
             limit=_ROUNDED,
         ),
+        "reduce/group-norm": _group_norm,
         "reduce/max-pool": case(
             lambda g, x: g.max_pool(x, 3, stride=2),
             lambda x: sliding_window_view(x, (3, 3), (2, 3))[:, :, ::2, ::2].max((4, 5)),
@@ -101,6 +102,16 @@ async def _check(
     graph.output("y", build(graph, graph.input("x", _SHAPE, dtype)))
     plan = await bench.plan(graph)
     compare("y", (await plan(x))["y"], expected(x.astype(np.float64)), limit)
+
+
+async def _group_norm(bench: Bench) -> None:
+    """Channels last, and large enough for the kernels that take whole pixels."""
+    graph, x = graphconv.Graph(), bench.integers((2, 64, 48, 48))
+    graph.output("y", graph.group_norm(graph.input("x", x.shape), 8, eps=0.5, layout="NHWC"))
+    groups = x.astype(np.float64).reshape(2, -1, 8, 6)
+    centred = groups - groups.mean((1, 3), keepdims=True)
+    expected = centred / np.sqrt(groups.var((1, 3), keepdims=True) + 0.5)
+    compare("y", (await (await bench.plan(graph))(x))["y"], expected.reshape(x.shape), _ROUNDED)
 
 
 async def _excitation(bench: Bench) -> None:
