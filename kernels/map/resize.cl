@@ -239,7 +239,7 @@ INLINE void slide(global cell0 *restrict view0, SOURCES TABLES, const Traversal 
         ALONG_RUN(start, packets,
             values1 total = weight[0] * ring[first & (TAPS - 1)][packet];
             EACH_TAP if (tap) total = fma(weight[tap], ring[(first + tap) & (TAPS - 1)][packet], total);
-            PREFETCH_AHEAD(view0 + at.of[0]);
+            PREFETCH((global const char *)(view0 + at.of[0]) + 4096); /* far, as stores come in bursts */
             store0(view0, at.of[0], walk->lane_stride[0], total);)
         start.of[0] += job->slide_stride;
     }
