@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from unittest import mock
 
+import anyio
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -24,12 +25,13 @@ from tests.support.runtimes import (
     drained,
     holding_kernels,
     open_runtime,
+    run_loop,
     until,
 )
 
 
 @pytest.mark.parametrize("staged", [False, True])
-async def test_concurrent_calls_finish_in_order_inside_the_limit(sized, staged):
+def test_concurrent_calls_finish_in_order_inside_the_limit(sized, staged, loop_name):
     count, limit = sized(400, 2000), 150_000
     cases = [case(seed, batch) for seed, batch in enumerate((1, 1, 2, 40))]
     finished, held, finish = [], [], Run.finish
@@ -43,17 +45,22 @@ async def test_concurrent_calls_finish_in_order_inside_the_limit(sized, staged):
         assert_array_equal(await graphconv.forward(c.x, c.w, padding=1), c.y)
         finished.append(index)
 
-    async with open_runtime(staged, memory_limit=limit) as runtime:
-        for c in cases:
-            await graphconv.plan(c.problem)
-        with mock.patch.object(Run, "finish", observing):
-            with holding_kernels(runtime):
-                calls = asyncio.gather(*map(convolve, range(count)))
-                await until(lambda: runtime.stats().runs_waiting > count // 2)
-            await calls
-        await drained(runtime)
+    async def main():
+        async with open_runtime(staged, memory_limit=limit) as runtime:
+            for c in cases:
+                await graphconv.plan(c.problem)
+            with mock.patch.object(Run, "finish", observing):
+                async with anyio.create_task_group() as group:
+                    with holding_kernels(runtime):
+                        for index in range(count):
+                            group.start_soon(convolve, index)
+                        await until(lambda: runtime.stats().runs_waiting > count // 2)
+            await drained(runtime)
+
+    run_loop(loop_name, main)
     assert limit / 2 < max(held) <= limit
-    assert finished == list(range(count))
+    # Trio shuffles the tasks that are ready.
+    assert (sorted(finished) if loop_name == "trio" else finished) == list(range(count))
 
 
 async def test_a_call_that_can_never_fit_raises_at_once():
@@ -93,13 +100,15 @@ async def test_warm_calls_allocate_almost_nothing(runtime, on_device):
     assert allocate.call_count < 25
 
 
-async def test_memory_threads_and_caches_level_off(sized, monkeypatch):
+def test_memory_threads_and_caches_level_off(sized, monkeypatch, loop_name):
+    if sized(loop_name != "asyncio", False):
+        pytest.skip("the other loops are for GRAPHCONV_LONG_TESTS=1")
     monkeypatch.setattr(state, "MAX_PLANS", 16)
     monkeypatch.setattr(shortcuts, "MAX_SHORTCUTS", 16)
     ones, weights = np.ones((1, 2, 20_000), np.float32), np.ones((2, 2, 3), np.float32)
     lengths = iter(np.random.default_rng(0).permutation(range(10_000, 20_000)))  # no repeats
 
-    async def measure_after(shapes, repeats):
+    async def measure_after(runtime, shapes, repeats):
         for length in islice(lengths, shapes):
             for _ in range(repeats):
                 y = await graphconv.forward(ones[..., :length], weights)
@@ -108,15 +117,18 @@ async def test_memory_threads_and_caches_level_off(sized, monkeypatch):
         # The collector stops tracking a tuple some passes after it was made, so those come and go.
         return sum(type(found) is not tuple for found in gc.get_objects()), runtime.stats()
 
-    threads = threading.active_count()
-    async with open_runtime() as runtime:
-        objects, early = await measure_after(70 * 16, 1)  # fills every cache
-        more_objects, late = await measure_after(sized(25, 315) * 16, sized(2, 10))
-        assert more_objects - objects < 300
-        assert late.pooled_bytes <= 1.5 * early.pooled_bytes
-        assert late.programs_built == early.programs_built
-        assert len(runtime._state.plans) == 16
-        assert threading.active_count() - threads <= 16
+    async def main():
+        threads = threading.active_count()
+        async with open_runtime() as runtime:
+            objects, early = await measure_after(runtime, 70 * 16, 1)  # fills every cache
+            more_objects, late = await measure_after(runtime, sized(25, 315) * 16, sized(2, 10))
+            assert more_objects - objects < 300
+            assert late.pooled_bytes <= 1.5 * early.pooled_bytes
+            assert late.programs_built == early.programs_built
+            assert len(runtime._state.plans) == 16
+            assert threading.active_count() - threads <= 16
+
+    run_loop(loop_name, main)
 
 
 def test_threads_with_their_own_loops_and_successive_loops_share_a_runtime(runtime, sized):
