@@ -220,7 +220,7 @@ class Monitor:
                 runs.popleft()
 
     def close_off(self, run: Run) -> None:
-        """Under the lock, for a run whose start may have been interrupted.
+        """Under the lock, for a run whose start has failed or been interrupted.
 
         What comes next on its queue must follow its branches, and count it in the backlog.
         """

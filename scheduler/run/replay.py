@@ -91,9 +91,9 @@ class Replay:
                     try:
                         if self._admit(run, arrays):
                             results = self._start(run, arrays[0].queue)
-                    finally:
-                        if results is None:
-                            monitor.close_off(run)
+                    except BaseException:
+                        monitor.close_off(run)
+                        raise
             if results is None:
                 if run.has_begun:
                     await monitor.wait_for(run)
@@ -181,6 +181,7 @@ class Replay:
             queue.handle.flush()
         except (cl.Error, DeviceError) as error:
             engine.dispatcher.give_up(run, error)
+            self._monitor.close_off(run)
             return None
 
         # The device is under way, so the rest costs a lone caller no time.

@@ -140,8 +140,8 @@ def hand_on(lease: Lease, arrays: list[Array]) -> list[Array]:
     for array in arrays:
         if (
             (allocation := array.__dict__.get("_allocation"))
-            and allocation.is_reusable
             and allocation.lease.queue is lease.queue
+            and allocation.is_reusable
         ):
             allocation.lease = lease
         else:
