@@ -17,6 +17,7 @@
 
 #define SPARES_REGISTERS
 #include "reduce/teams.cl"
+#include "common/published.cl"
 
 #define PIXELS (RANK - 1)
 
@@ -37,14 +38,6 @@ typedef struct {
 #define MOST_POLLS 1
 INLINE void start_copy(local uint4 *to, global const void *from) { *to = *(global const uint4 *)from; }
 INLINE void await_copies(void) {}
-INLINE void write_record(global uint4 *to, uint4 record) {
-    const uint words[4] = {record.x, record.y, record.z, record.w};
-    for (int i = 0; i < 4; i++) atomic_xchg((global uint *)to + i, words[i]);
-}
-INLINE uint4 read_record(global uint4 *from) {
-    global uint *words = (global uint *)from;
-    return (uint4)(atomic_or(words, 0), atomic_or(words + 1, 0), atomic_or(words + 2, 0), atomic_or(words + 3, 0));
-}
 INLINE void count_in(global int *counter, int bands) { atomic_add(counter, bands); }
 INLINE int read_counter(global int *counter) { return atomic_or(counter, 0); }
 
@@ -55,12 +48,6 @@ INLINE void start_copy(local uint4 *to, global const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)to), "l"(from) : "memory");
 }
 INLINE void await_copies(void) { asm volatile("cp.async.wait_all;" ::: "memory"); }
-INLINE void write_record(global uint4 *to, uint4 record) { *to = record; }
-INLINE uint4 read_record(global uint4 *from) {
-    uint x, y, z, w;
-    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from) : "memory");
-    return (uint4)(x, y, z, w);
-}
 INLINE void count_in(global int *counter, int bands) {
     asm volatile("red.release.gpu.global.add.s32 [%0], %1;" :: "l"(counter), "r"(bands) : "memory");
 }
@@ -117,7 +104,7 @@ INLINE float4 merged(global uint4 *records, float cells, float epsilon, const Jo
     float4 all[RECORDS];
     UNROLL for (int i = 0; i < RECORDS; i++) {
         const int band = member->rank + i * member->size;
-        all[i] = as_float4(read_record(records + min(band, job->bands - 1)));
+        all[i] = as_float4(read_published(records + min(band, job->bands - 1)));
     }
     UNROLL for (int i = 0; i < RECORDS; i++)
         if (member->rank + i * member->size >= job->bands) all[i].yzw = 0;
@@ -199,7 +186,7 @@ KERNEL bands(VIEW_PARAMETERS, const Job job, const float epsilon, global uint4 *
             if (CENTRES) sum = group_sum(sums, group, &job, &member, lanes, shares);
             const float square = group_sum(squares, group, &job, &member, lanes, shares);
             if (member.rank == 0 && team < job.groups)
-                write_record(records + band, as_uint4((float4)(centre, sum, square, (float)((end - first) * job.run.value))));
+                publish(records + band, as_uint4((float4)(centre, sum, square, (float)((end - first) * job.run.value))));
             const bool is_own = turn == 0 || turn == job.bands;
             if (is_own && meet(counters + image, turn ? job.bands : 1, &job, &seen)) break;
         }

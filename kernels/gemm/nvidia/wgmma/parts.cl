@@ -9,6 +9,7 @@
  */
 
 #include "gemm/nvidia/wgmma/sums.cl"
+#include "common/published.cl"
 
 #define COUNT_BITS 12
 #define WARP_PART (SUMS / 4 * 32) /* vectors of four sums */
@@ -22,14 +23,6 @@ INLINE ulong launch_number(void) { return 0; }
 INLINE ulong read_counter(global ulong *counter) { return atom_add(counter, 0); }
 INLINE void replace_counter(global ulong *counter, ulong old, ulong fresh) { atom_cmpxchg(counter, old, fresh); }
 INLINE uint count_in(global ulong *counter) { return atom_inc(counter); }
-INLINE void write_part(global uint4 *to, uint4 part) {
-    const uint words[4] = {part.x, part.y, part.z, part.w};
-    for (int i = 0; i < 4; i++) atomic_xchg((global uint *)to + i, words[i]);
-}
-INLINE uint4 read_part(global uint4 *from) {
-    global uint *words = (global uint *)from;
-    return (uint4)(atomic_or(words, 0), atomic_or(words + 1, 0), atomic_or(words + 2, 0), atomic_or(words + 3, 0));
-}
 
 #else
 
@@ -50,12 +43,6 @@ INLINE uint count_in(global ulong *counter) {
     ulong before;
     asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(counter) : "memory");
     return before;
-}
-INLINE void write_part(global uint4 *to, uint4 part) { *to = part; }
-INLINE uint4 read_part(global uint4 *from) {
-    uint x, y, z, w;
-    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(from) : "memory");
-    return (uint4)(x, y, z, w);
 }
 
 #endif
@@ -86,7 +73,7 @@ INLINE bool merge_parts(const Geometry *g, const Tile *tile, Meeting meeting, su
     if ((meeting.seen ^ meeting.tag) >> COUNT_BITS) replace_counter(meeting.counter, meeting.seen, meeting.tag);
     if (has_rows) UNROLL for (int i = 0; i < SUMS; i += 4) {
         const uint4 part = (uint4)(as_uint(sums[i]), as_uint(sums[i + 1]), as_uint(sums[i + 2]), as_uint(sums[i + 3]));
-        write_part(meeting.parts + tile->split * WARP_PART + 8 * i, part);
+        publish(meeting.parts + tile->split * WARP_PART + 8 * i, part);
     }
     const bool leads = get_local_id(0) % 32 == 0;
     meet_warp();
@@ -107,7 +94,7 @@ INLINE bool merge_parts(const Geometry *g, const Tile *tile, Meeting meeting, su
         uint4 parts[PARTS_IN_FLIGHT][SUMS / 4];
         UNROLL for (int p = 0; p < PARTS_IN_FLIGHT; p++) {
             UNROLL for (int i = 0; i < SUMS / 4; i++)
-                parts[p][i] = first + p < g->splits ? read_part(meeting.parts + (first + p) * WARP_PART + 32 * i) : 0;
+                parts[p][i] = first + p < g->splits ? read_published(meeting.parts + (first + p) * WARP_PART + 32 * i) : 0;
         }
         UNROLL for (int p = 0; p < PARTS_IN_FLIGHT; p++) {
             UNROLL for (int i = 0; i < SUMS; i += 4) {
